@@ -1,0 +1,1 @@
+"""The input boundary: whatever users hold becomes checked arrays here, on the host, before any training."""

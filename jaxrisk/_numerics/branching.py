@@ -1,0 +1,56 @@
+"""Branches that stay branches under `vmap`, where `lax.cond` would run both sides for everyone."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from jaxrisk._pytree import Tree, choose
+
+T = TypeVar("T")
+
+
+@custom_vmap
+def anywhere(flag: jax.Array) -> jax.Array:
+    """Whether `flag` holds for any member of any enclosing `vmap`. The answer is never batched."""
+    return jnp.any(flag)
+
+
+@anywhere.def_vmap
+def _anywhere_batched(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
+    return anywhere(flag), False
+
+
+def when(flag: jax.Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` where `flag` holds. It costs nothing if no member of the batch needs it."""
+    return lax.cond(anywhere(flag), lambda: choose(flag, compute(), otherwise), lambda: otherwise)
+
+
+def repair(broken: jax.Array, value: T, compute: Callable[..., T], *args: Tree) -> T:
+    """`value`, or `compute(*args)` where `broken`: a fast path's way out to the plain one.
+
+    The members of a batch that need it take their turns, so neither time nor memory is spent on the rest.
+    `compute` must close over no array. Reverse mode needs an enclosing `vmap`, as the engine provides.
+    """
+
+    def one(broken: jax.Array, value: T, args: Tree) -> T:
+        return when(broken, lambda: compute(*args), value)
+
+    def many(size: int, batched: Any, *inputs: Tree) -> tuple[T, Any]:
+        def spread(is_batched: bool, leaf: jax.Array) -> jax.Array:
+            return leaf if is_batched else jnp.broadcast_to(leaf, (size, *leaf.shape))
+
+        @jax.checkpoint
+        def member(index: jax.Array) -> T:
+            return one(*jax.tree.map(lambda b, leaf: leaf[index] if b else leaf, tuple(batched), inputs))
+
+        values = jax.tree.map(spread, batched[1], inputs[1])
+        values = lax.cond(anywhere(inputs[0]), lambda: lax.map(member, jnp.arange(size)), lambda: values)
+        return values, jax.tree.map(lambda _: True, values)
+
+    batchable = custom_vmap(one)
+    batchable.def_vmap(many)
+    return batchable(broken, value, args)

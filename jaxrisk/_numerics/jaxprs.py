@@ -1,0 +1,50 @@
+"""Questions answered by reading a traced program."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend.core import Var, jaxprs_in_params
+
+
+def _bytes(var: Any) -> int:
+    aval = var.aval
+    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "shape") else 0
+
+
+def _downstream(jaxpr: Any, marked: set[Any]) -> Iterator[tuple[Any, list[bool]]]:
+    """Each equation that reads a marked value, and which of its inputs are marked. Marks its outputs."""
+    for equation in jaxpr.eqns:
+        flags = [isinstance(v, Var) and v in marked for v in equation.invars]
+        if any(flags):
+            yield equation, flags
+            reached = [True] * len(equation.outvars)
+            if equation.primitive.name in ("jit", "pjit"):
+                reached = depends(next(iter(jaxprs_in_params(equation.params))), flags)
+            marked.update(v for v, flag in zip(equation.outvars, reached, strict=True) if flag)
+
+
+def depends(jaxpr: Any, inputs: list[bool]) -> list[bool]:
+    """Which outputs may depend on the flagged inputs."""
+    marked = {v for v, flag in zip(jaxpr.invars, inputs, strict=True) if flag}
+    for _ in _downstream(jaxpr, marked):
+        pass
+    return [isinstance(v, Var) and v in marked for v in jaxpr.outvars]
+
+
+def largest_result(jaxpr: Any, inputs: list[bool]) -> int:
+    """The most bytes that one operation produces from the flagged inputs: what `vmap` would multiply."""
+    largest = 0
+    for equation, flags in _downstream(
+        jaxpr, {v for v, flag in zip(jaxpr.invars, inputs, strict=True) if flag}
+    ):
+        inners = list(jaxprs_in_params(equation.params))
+        if equation.primitive.name not in ("jit", "pjit"):
+            largest = max(largest, sum(map(_bytes, equation.outvars)))
+        if equation.primitive.name.startswith("custom_vmap"):  # It has its own way to batch.
+            continue
+        for inner in inners:
+            # Loops and branches take their operands last, after any that only steer them.
+            padded = [True] * len(inner.invars) + flags
+            largest = max(largest, largest_result(inner, padded[len(padded) - len(inner.invars) :]))
+    return largest

@@ -1,0 +1,142 @@
+"""Every factorisation in the library.
+
+jaxlib up to 0.11.0 can deadlock on CPU when a program holds two independent batched LAPACK calls, so on
+CPU a batch is factorised one matrix at a time. Accelerators get the batched call.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.scipy.linalg import cho_solve
+from jax.scipy.sparse.linalg import cg
+
+from jaxrisk._pytree import Tree
+
+# Recent NVIDIA cards otherwise multiply float32 with ten bits of mantissa.
+dot = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+_SMALL = 24  # Up to this size, elimination across a batch beats a LAPACK call for each matrix.
+
+
+def _one_at_a_time(fn: Callable[..., Tree], *stacks: jax.Array) -> Tree:
+    return lax.map(lambda matrices: fn(*matrices), stacks)
+
+
+def _batchable(fn: Callable[..., Tree], on_cpu: Callable[..., Tree] = _one_at_a_time) -> Callable[..., Tree]:
+    """`fn`, with all enclosing `vmap`s folded into one stack that each platform treats in its own way.
+
+    The result has no derivative.
+    """
+
+    @custom_vmap
+    def stacked(*stacks: jax.Array) -> Tree:
+        if len(stacks[0]) == 1:
+            return jax.tree.map(lambda leaf: leaf[None], fn(*(stack[0] for stack in stacks)))
+        return lax.platform_dependent(*stacks, cpu=partial(on_cpu, fn), default=jax.vmap(fn))
+
+    @stacked.def_vmap
+    def _(size: int, batched: Any, *stacks: jax.Array) -> tuple[Tree, Tree]:
+        full = [
+            s if b else jnp.broadcast_to(s, (size, *s.shape)) for b, s in zip(batched, stacks, strict=True)
+        ]
+        out = stacked(*(s.reshape(-1, *s.shape[2:]) for s in full))
+        out = jax.tree.map(lambda leaf: leaf.reshape(size, -1, *leaf.shape[1:]), out)
+        return out, jax.tree.map(lambda _: True, out)
+
+    def call(*matrices: jax.Array) -> Tree:
+        return jax.tree.map(lambda leaf: leaf[0], stacked(*(lax.stop_gradient(m)[None] for m in matrices)))
+
+    return call
+
+
+triangle = _batchable(lambda a: jnp.linalg.qr(a, mode="r"))
+orthonormal = _batchable(lambda a: jnp.linalg.qr(a)[0])
+svd = _batchable(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)))
+
+
+def _cholesky_solve(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    factor = lax.linalg.cholesky(a, symmetrize_input=False)
+    return cho_solve((factor, True), b), jnp.min(jnp.diagonal(factor)) ** 2
+
+
+def _eliminate(fn: Callable[..., Tree], a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Gauss-Jordan elimination of a stack of small systems, with the stack along the vector lanes."""
+    size = a.shape[1]
+    if size > _SMALL:
+        return _one_at_a_time(fn, a, b)
+
+    def step(k: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        system, least = state
+        pivot = system[k, k]
+        row = system[k] / pivot
+        others = system - system[:, k, None] * row
+        return jnp.where((jnp.arange(size) == k)[:, None, None], row, others), jnp.minimum(least, pivot)
+
+    system = jnp.moveaxis(jnp.concatenate([a, b], axis=2), 0, 2)
+    system, least = lax.fori_loop(0, size, step, (system, a[:, 0, 0]))
+    return jnp.moveaxis(jnp.where(least > 0, system[:, size:], jnp.nan), 2, 0), least
+
+
+_solve = _batchable(_cholesky_solve, _eliminate)
+
+
+def solve_if_stable(a: jax.Array, b: jax.Array, floor: float) -> tuple[jax.Array, jax.Array]:
+    """Solve `a @ x = b` for a matrix `b`; also say whether every pivot is above `floor` times `a`'s scale.
+
+    If not, `x` and its derivatives are 0, so that a caller who discards it meets no NaN.
+    """
+    bound = floor * jnp.max(jnp.diagonal(lax.stop_gradient(a)))
+
+    def guarded(_: Any, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x, least = _solve(a, rhs)
+        return jnp.where(least > bound, x, 0), least
+
+    x, least = lax.custom_linear_solve(partial(dot, a), b, guarded, symmetric=True, has_aux=True)
+    return x, least > bound
+
+
+def solve(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Solve `a @ x = b` for a symmetric positive definite `a` of shape `(d, d)`, and `b` `(d,)` or `(d, k)`.
+
+    Use it in place of `jnp.linalg.solve` inside a learner: under `vmap` that one can deadlock on CPU with
+    jaxlib up to 0.11.0. It is differentiable, and NaN if `a` is not positive definite.
+
+    >>> solve(jnp.array([[4.0, 0.0], [0.0, 1.0]]), jnp.array([2.0, 3.0])).tolist()
+    [0.5, 3.0]
+    """
+    dtype = jnp.result_type(a, b, float)
+    a, b = jnp.asarray(a, dtype), jnp.asarray(b, dtype)
+    x, stable = solve_if_stable(a, b.reshape(len(b), -1), 0.0)
+    return (x * jnp.where(stable, 1, jnp.nan)).reshape(b.shape)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def at_root(residual: Callable[..., jax.Array], root: jax.Array, args: Tree, inverse: Tree) -> jax.Array:
+    """`root`, with the derivative that `residual(root, args) = 0` implies.
+
+    The residual's Jacobian must be symmetric and positive semi-definite. `inverse` is a matrix close to
+    its inverse, or None.
+    """
+    return root
+
+
+@at_root.defjvp
+def _at_root_jvp(residual: Callable[..., jax.Array], primals: Tree, tangents: Tree) -> Tree:
+    _, args, inverse = primals
+    root = at_root(residual, *primals)
+    push = jax.jvp(partial(residual, root), (args,), (tangents[1],))[1]
+    jacobian = jax.linearize(lambda point: residual(point, args), root)[1]
+    tolerance = 10 * float(jnp.finfo(root.dtype).eps)
+    precondition = partial(apply_matrix, inverse)
+    return root, cg(jacobian, -push, M=precondition, tol=tolerance, maxiter=100 + 4 * root.size)[0]
+
+
+def apply_matrix(matrix: jax.Array | None, vector: jax.Array) -> jax.Array:
+    """A symmetric matrix (None: the identity) times a flattened array."""
+    return vector if matrix is None else dot(vector.ravel(), matrix).reshape(vector.shape)

@@ -1,0 +1,20 @@
+"""How much memory there is, and the refusal of work that needs more."""
+
+import os
+
+import jax
+
+
+def capacity(device: jax.Device | None = None) -> int:  # type: ignore[valid-type]
+    """Bytes of memory on a device (by default the first)."""
+    stats = (device or jax.local_devices()[0]).memory_stats()  # type: ignore[attr-defined]
+    if stats and "bytes_limit" in stats:
+        return stats["bytes_limit"]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**35
+
+
+def require(size: float, what: str, advice: str) -> None:
+    if size > capacity():
+        raise ValueError(
+            f"{what} needs about {size / 1e9:,.1f} GB, but the device has {capacity() / 1e9:,.1f} GB. {advice}"
+        )

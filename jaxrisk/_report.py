@@ -1,0 +1,67 @@
+"""Results as text, HTML and plain dicts."""
+
+import html
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, np.ndarray | np.generic | jax.Array | int | float) or isinstance(
+        value, jax.core.Tracer
+    ):
+        return "(traced)"
+    array = np.asarray(value)
+    if array.ndim:
+        return np.array2string(array, precision=4, threshold=8).replace("\n", "")
+    return f"{array:.5g}" if array.dtype.kind == "f" else str(array)
+
+
+class Report:
+    """A result that shows itself as a small table, with a line for each reason to distrust it."""
+
+    _title: ClassVar[str]
+    _shown: ClassVar[tuple[str, ...]]
+
+    def _table(self) -> dict[str, list[Any]]:
+        """Columns by heading. By default, one row for each field in `_shown`."""
+        return {"quantity": list(self._shown), "value": [getattr(self, name) for name in self._shown]}
+
+    def _notes(self) -> list[str]:
+        return []
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """The printed table as columns of Python values: `pandas.DataFrame(result.to_dict())`."""
+        return {
+            heading: [v if isinstance(v, str) else np.asarray(v).tolist() for v in column]
+            for heading, column in self._table().items()
+        }
+
+    def _text(self) -> tuple[list[tuple[str, ...]], list[str]]:
+        columns = [[heading, *map(_cell, column)] for heading, column in self._table().items()]
+        try:
+            notes = self._notes()
+        except (TypeError, ValueError):  # A traced or vmapped result has no single verdict.
+            notes = []
+        return list(zip(*columns, strict=True)), notes
+
+    def __repr__(self) -> str:
+        rows, notes = self._text()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+            for row in rows[rows[0] == ("quantity", "value") :]
+        ]
+        return "\n".join([self._title, *lines, *(f"Note: {note}" for note in notes)])
+
+    def _repr_html_(self) -> str:
+        def tagged(tag: str, texts: Any) -> str:
+            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+        (head, *rows), notes = self._text()
+        body = "".join(f"<tr>{tagged('td', row)}</tr>" for row in rows)
+        caption = tagged("caption", [self._title])
+        return f"<table>{caption}<tr>{tagged('th', head)}</tr>{body}</table>{tagged('p', notes)}"

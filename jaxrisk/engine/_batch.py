@@ -1,0 +1,123 @@
+"""One batch of replicates, and how it is added to the running totals."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxrisk._pytree import Tree, by_row
+
+
+class Output(NamedTuple):
+    """What one replicate gives. Each part is a tree of arrays."""
+
+    sums: Tree = ()  # Added up over all replicates.
+    buckets: Tree = ()  # Added up within buckets: replicate b falls in bucket b mod G.
+    kept: Tree = ()  # Stacked.
+
+
+class Tally(NamedTuple):
+    """The outputs of the first `used` replicates. Past those, `kept` is NaN, or 0 if it is not floating."""
+
+    sums: Tree
+    buckets: Tree
+    kept: Tree
+    used: jax.Array
+
+
+class Totals(NamedTuple):
+    tally: Tally  # With spare room in `kept`, so that a last, partial batch can be written whole.
+    lost: Tree  # What rounding has dropped from the sums so far.
+
+
+class Program(NamedTuple):
+    """Everything about a run that its compiled code depends on."""
+
+    step: Callable[[Any, jax.Array], Output]
+    count: int
+    size: int  # Replicates in a batch, over all devices.
+    buckets: int
+    devices: tuple[Any, ...] | None
+
+
+def _blank(dtype: Any) -> Any:
+    return np.asarray(np.nan if jnp.issubdtype(dtype, jnp.inexact) else 0, dtype)
+
+
+def start(program: Program, shapes: Output, xp: Any) -> Totals:
+    """Empty totals, as arrays of `xp`."""
+
+    def zeros(tree: Tree, *lead: int) -> Tree:
+        return jax.tree.map(lambda s: xp.zeros((*lead, *s.shape), s.dtype), tree)
+
+    kept = jax.tree.map(
+        lambda s: xp.full((program.count + program.size, *s.shape), _blank(s.dtype)), shapes.kept
+    )
+    tally = Tally(zeros(shapes.sums), zeros(shapes.buckets, program.buckets), kept, xp.zeros((), np.int32))
+    return Totals(tally, zeros(shapes.sums))
+
+
+def finish(program: Program, totals: Totals) -> Tally:
+    return totals.tally._replace(kept=jax.tree.map(lambda leaf: leaf[: program.count], totals.tally.kept))
+
+
+@jax.jit(static_argnums=0)
+def one_replicate(step: Callable[[Any, jax.Array], Output], context: Tree, index: jax.Array) -> Output:
+    """The jit lets sizing and batching share one trace of the user's code."""
+    return step(context, index)
+
+
+def _reduced(program: Program, context: Tree, index: jax.Array, stop: jax.Array) -> Output:
+    """Consecutive replicates: those before `stop`, summed, bucketed and stacked."""
+    # Padding repeats a real replicate, so that it brings no new NaN into a gradient.
+    out = jax.vmap(lambda b: one_replicate(program.step, context, b))(jnp.minimum(index, program.count - 1))
+
+    def masked(leaf: jax.Array, fill: Any = 0) -> jax.Array:
+        return jnp.where(by_row(index < stop, leaf), leaf, fill)
+
+    def bucketed(leaf: jax.Array) -> jax.Array:
+        padding = [(0, -len(leaf) % program.buckets)] + [(0, 0)] * (leaf.ndim - 1)
+        layers = jnp.pad(masked(leaf), padding).reshape(-1, program.buckets, *leaf.shape[1:])
+        return layers.sum(axis=0)[(jnp.arange(program.buckets) - index[0]) % program.buckets]
+
+    return Output(
+        jax.tree.map(lambda leaf: masked(leaf).sum(axis=0, dtype=leaf.dtype), out.sums),
+        jax.tree.map(bucketed, out.buckets),
+        jax.tree.map(lambda leaf: masked(leaf, _blank(leaf.dtype)), out.kept),
+    )
+
+
+def _across_devices(program: Program, context: Tree, index: jax.Array, stop: jax.Array) -> Output:
+    def part(context: Tree, index: jax.Array, stop: jax.Array) -> Output:
+        out = _reduced(program, context, index, stop)
+        kept = lax.all_gather(out.kept, "replicates", tiled=True)
+        return Output(lax.psum(out.sums, "replicates"), lax.psum(out.buckets, "replicates"), kept)
+
+    mesh, whole = Mesh(np.array(program.devices), ("replicates",)), PartitionSpec()
+    specs = (whole, PartitionSpec("replicates"), whole)
+    # The check of varying axes would reject ordinary scans in users' code.
+    return jax.shard_map(part, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)(
+        context, index, stop
+    )
+
+
+def add_batch(program: Program, context: Tree, totals: Totals, first: jax.Array, stop: jax.Array) -> Totals:
+    """Run the batch that begins with replicate `first`, leaving out those from `stop` on."""
+    index = first + jnp.arange(program.size, dtype=jnp.int32)
+    out = (_across_devices if program.devices else _reduced)(program, context, index, stop)
+    tally = totals.tally
+    # Kahan's summation: a plain float32 running sum drifts by several per cent over 1e7 terms.
+    terms = jax.tree.map(jnp.add, out.sums, totals.lost)
+    sums = jax.tree.map(jnp.add, tally.sums, terms)
+    lost = jax.tree.map(
+        lambda t, new, old: jnp.where(jnp.isfinite(new), t - (new - old), 0), terms, sums, tally.sums
+    )
+    kept = jax.tree.map(
+        lambda all_, new: lax.dynamic_update_slice_in_dim(all_, new, first, 0), tally.kept, out.kept
+    )
+    used = jnp.minimum(first + program.size, stop).astype(jnp.int32)
+    return Totals(Tally(sums, jax.tree.map(jnp.add, tally.buckets, out.buckets), kept, used), lost)

@@ -1,0 +1,63 @@
+"""The user's say in how replicates are run, and the batch size that follows from it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxrisk._inputs.options import whole
+from jaxrisk._numerics import memory
+from jaxrisk._pytree import assign, pytree, static
+
+_CACHE = 2**19  # Bytes of a batch's largest array on CPU.
+_FILL = 2**28  # The same on an accelerator, where launches cost more than cache misses.
+_LEAST = 16  # Fewer replicates do not repay reading the shared arrays.
+_ALIVE = 8  # About how many arrays of the largest size exist at once.
+_CPU_MEMORY = 2**30
+
+
+@pytree
+class Run:
+    """How replicates are run. It changes results by rounding only.
+
+    `batch_size` is the number of replicates in one batch (None: chosen from the sizes and the device).
+    `devices` is a list of devices that share each batch. `progress` shows a bar (None: for long runs on a
+    terminal or in a notebook).
+    """
+
+    batch_size: int | None = static(default=None)
+    devices: Sequence[Any] | None = static(default=None)
+    progress: bool | None = static(default=None)
+
+    def __post_init__(self) -> None:
+        if self.batch_size is not None:
+            assign(self, batch_size=whole(self.batch_size, "batch_size"))
+        if self.devices is not None:
+            devices = tuple(self.devices) if isinstance(self.devices, list | tuple) else ()
+            if (
+                not devices
+                or not all(isinstance(d, jax.Device) for d in devices)
+                or len({*devices}) < len(devices)
+            ):
+                raise ValueError(
+                    f"devices must list distinct devices, as jax.devices() does: got {self.devices!r}."
+                )
+            assign(self, devices=devices)
+
+
+def batch_size(run: Run, count: int, footprint: int, multiple: int, platform: str) -> int:
+    """Replicates on each device at a time, if the largest array of one takes `footprint` bytes."""
+    devices = len(run.devices or [None])
+    count = -(-count // devices)
+    if run.batch_size is not None:
+        size = min(-(-run.batch_size // devices), count)
+    else:
+        on_cpu = platform == "cpu"
+        room = (_CPU_MEMORY if on_cpu else memory.capacity() // 2) // (_ALIVE * footprint)
+        size = max(1, min(max((_CACHE if on_cpu else _FILL) // footprint, _LEAST), room))
+        size = -(-count // -(-count // size))  # Equal batches waste the least on padding.
+        if multiple <= size < count:
+            size = round(size / multiple) * multiple
+    advice = "Use a smaller Run(batch_size=)." if size > 1 else "Use fewer rows or a smaller model."
+    memory.require(2 * size * footprint, f"A batch of {size:,} replicates", advice)
+    return size

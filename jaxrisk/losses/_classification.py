@@ -1,0 +1,82 @@
+"""Losses of class scores `(rows, classes)` against codes `0..classes-1`."""
+
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrisk._inputs.arrays import float_type, single_column
+from jaxrisk.losses._loss import Loss
+
+_FEW = 8  # XLA reduces a short last axis slowly, so up to this many classes are compared column by column.
+
+
+def class_scores(prediction: Any, y: Any) -> tuple[jax.Array, jax.Array]:
+    """The scores, and a matrix that marks each row's class. A label out of range marks none."""
+    scores, y = jnp.asarray(prediction), single_column(jnp.asarray(y))
+    if scores.ndim != 2 or scores.shape[1] < 2:
+        raise ValueError(
+            f"This loss takes scores of shape (rows, classes), but got {scores.shape}: one number a row could "
+            "be a logit or a probability. For a logit z return jnp.stack([0 * z, z], axis=1); for a probability "
+            "p, jnp.log(jnp.stack([1 - p, p], axis=1)). A built-in learner needs classes=."
+        )
+    if y.shape != scores.shape[:1]:
+        raise ValueError(f"y must be one label for each of {len(scores)} rows, not one-hot: got {y.shape}.")
+    return scores.astype(float_type()), y[:, None] == jnp.arange(scores.shape[1])
+
+
+def predicted_class(scores: jax.Array) -> jax.Array:
+    """The first class with the highest score."""
+    if scores.shape[1] > _FEW:
+        return jnp.argmax(scores, axis=1)
+    best, top = jnp.zeros(len(scores), jnp.int32), scores[:, 0]
+    for k in range(1, scores.shape[1]):
+        best, top = jnp.where(scores[:, k] > top, k, best), jnp.maximum(top, scores[:, k])
+    return best
+
+
+def usable(scores: jax.Array, is_class: jax.Array) -> jax.Array:
+    """Rows with a label in range and no NaN score."""
+    top = reduce(jnp.maximum, scores.T) if scores.shape[1] <= _FEW else jnp.max(scores, axis=1)
+    return is_class.any(axis=1) & (top > -jnp.inf)
+
+
+def _zero_one(prediction: Any, y: Any) -> jax.Array:
+    prediction, y = single_column(jnp.asarray(prediction)), single_column(jnp.asarray(y))
+    if prediction.ndim == y.ndim == 1 and not jnp.issubdtype(prediction.dtype, jnp.floating):
+        return jnp.where(y == jnp.round(y.astype(float)), prediction != y, jnp.nan)
+    scores, is_class = class_scores(prediction, y)
+    return jnp.where(usable(scores, is_class), predicted_class(scores) != y, jnp.nan)
+
+
+def _log_loss(prediction: Any, y: Any) -> jax.Array:
+    scores, is_class = class_scores(prediction, y)
+    if scores.shape[1] == 2:
+        values = jax.nn.softplus(jnp.where(is_class[:, 1], -1, 1) * (scores[:, 1] - scores[:, 0]))
+    else:
+        values = -jnp.sum(jnp.where(is_class, jax.nn.log_softmax(scores), 0), axis=1)
+    return jnp.where(usable(scores, is_class), values, jnp.nan)
+
+
+def _brier(prediction: Any, y: Any) -> jax.Array:
+    scores, is_class = class_scores(prediction, y)
+    if scores.shape[1] == 2:
+        values = (jax.nn.sigmoid(scores[:, 1] - scores[:, 0]) - is_class[:, 1]) ** 2
+    else:
+        values = jnp.sum((jax.nn.softmax(scores) - is_class) ** 2, axis=1)
+    return jnp.where(usable(scores, is_class), values, jnp.nan)
+
+
+def _hinge(prediction: Any, y: Any) -> jax.Array:
+    scores, is_class = class_scores(prediction, y)
+    margin = jnp.sum(jnp.where(is_class, scores, 0), axis=1) - jnp.max(
+        jnp.where(is_class, -jnp.inf, scores), 1
+    )
+    return jnp.where(usable(scores, is_class), jnp.maximum(1 - margin, 0), jnp.nan)
+
+
+zero_one = Loss(_zero_one, of_labels=True, has_gradient=False)
+log_loss = Loss(_log_loss, of_labels=True, needs_logits=True)
+brier = Loss(_brier, of_labels=True, needs_logits=True)
+hinge = Loss(_hinge, of_labels=True)

@@ -1,0 +1,73 @@
+"""Losses of a numeric prediction. Several targets are averaged."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from jaxrisk._inputs.arrays import float_type, single_column
+from jaxrisk._inputs.options import hyperparameter, share
+from jaxrisk._pytree import Tree
+from jaxrisk.losses._loss import Loss
+
+
+def columns(values: Tree) -> jax.Array:
+    """An array, or a tree of them, as one floating matrix with a row for each row."""
+    arrays = [values] if isinstance(values, list) and not jnp.ndim(values[0]) else jax.tree.leaves(values)
+    return jnp.concatenate([jnp.asarray(a, float_type()).reshape(len(a), -1) for a in arrays], axis=1)
+
+
+def residuals(prediction: Tree, y: Tree) -> jax.Array:
+    """`y - prediction`, of shape `(rows, targets)`."""
+    ours, theirs = (
+        [jnp.shape(single_column(jnp.asarray(a))) for a in jax.tree.leaves(t)] for t in (prediction, y)
+    )
+    if ours != theirs:
+        raise ValueError(
+            f"A regression loss needs predictions shaped like y, but they are {ours[0]} and {theirs[0]}. "
+            "For class scores use losses.zero_one, log_loss or brier."
+        )
+    return columns(y) - columns(prediction)
+
+
+def _squared(prediction: Tree, y: Tree) -> jax.Array:
+    return jnp.mean(residuals(prediction, y) ** 2, axis=1)
+
+
+def _absolute(prediction: Tree, y: Tree) -> jax.Array:
+    return jnp.mean(jnp.abs(residuals(prediction, y)), axis=1)
+
+
+def _huber(delta: jax.Array, prediction: Tree, y: Tree) -> jax.Array:
+    size = jnp.abs(residuals(prediction, y))
+    inner = jnp.minimum(size, delta)
+    return jnp.mean(inner * (size - inner / 2), axis=1)
+
+
+def _pinball(q: jax.Array, prediction: Tree, y: Tree) -> jax.Array:
+    residual = residuals(prediction, y)
+    return jnp.mean(jnp.maximum(q * residual, (q - 1) * residual), axis=1)
+
+
+squared = Loss(_squared)
+absolute = Loss(_absolute)
+
+
+def huber(delta: Any = 1.0) -> Callable[[Tree, Tree], jax.Array]:
+    """Half the squared residual up to `delta`, and linear beyond it.
+
+    >>> huber(1.0)(jnp.zeros(2), jnp.array([1.0, 3.0])).tolist()
+    [0.5, 2.5]
+    """
+    return Loss(Partial(_huber, hyperparameter(delta, "delta", positive=True)))
+
+
+def pinball(q: Any = 0.5) -> Callable[[Tree, Tree], jax.Array]:
+    """The loss that the `q` quantile minimises.
+
+    >>> pinball(0.75)(jnp.zeros(2), jnp.array([1.0, -1.0])).tolist()
+    [0.75, 0.25]
+    """
+    return Loss(Partial(_pinball, hyperparameter(share(q, "q"), "q")))

@@ -1,0 +1,97 @@
+"""Plans that draw with replacement, and test on what was not drawn."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrisk._inputs.options import whole
+from jaxrisk._pytree import assign, pytree, static
+from jaxrisk.plans._plan import Plan
+from jaxrisk.plans._random import below, bits, stream_of
+from jaxrisk.plans._units import Units
+
+
+def _counted(drawn: jax.Array, units: Units) -> tuple[jax.Array, jax.Array]:
+    """The split in which the first `units.total` entries of `drawn` are the units that train."""
+    n = len(drawn)
+    amount = 1 if units.plain else (jnp.arange(n) < units.total).astype(jnp.int32)
+    counts = (
+        jnp.zeros(n, jnp.int32).at[drawn].add(amount, mode="promise_in_bounds", wrap_negative_indices=False)
+    )
+    counts = counts if units.plain else counts[units.position]
+    return counts, counts == 0
+
+
+@pytree
+class Bootstrap(Plan):
+    """As many rows (or groups) as there are, drawn with replacement, within each stratum.
+
+    >>> Bootstrap(3).splits(jax.random.key(0), 10).train.sum(axis=1).tolist()
+    [10.0, 10.0, 10.0]
+    """
+
+    replicates: int = static()
+    strata: Any = None
+    groups: Any = None
+
+    _independent = True
+    _is_bootstrap = True
+
+    def __post_init__(self) -> None:
+        assign(self, replicates=whole(self.replicates, "replicates"))
+        self._code_ids()
+
+    def _count(self, n: int) -> int:
+        return self.replicates
+
+    def _train_units(self, units: int) -> set[int]:
+        if units < 2:
+            raise self._too_few(units, "at least 2 to draw from")
+        return {units}
+
+    def _drawn(self, seed: jax.Array, units: Units, replicate: jax.Array) -> jax.Array:
+        n = len(units.rank)
+        start, size = units.start, units.size
+        if jnp.ndim(size):  # Draw number j comes from the stratum of unit j.
+            unit = units.position if units.active is None else jnp.where(units.active, units.position, n)
+            start, size = (jnp.zeros(n, jnp.int32).at[unit].set(v, mode="drop") for v in (start, size))
+        return start + below(bits(stream_of(seed, replicate), jnp.arange(n)), size)
+
+    def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _counted(self._drawn(seed, units, replicate), units)
+
+
+@pytree
+class BlockBootstrap(Plan):
+    """For rows in time order: runs of `length` rows, drawn until there are `n`.
+
+    Runs wrap round from the last row to the first, so that every row has the same chance.
+
+    >>> BlockBootstrap(2, length=4).splits(jax.random.key(0), 10).train.sum(axis=1).tolist()
+    [10.0, 10.0]
+    """
+
+    replicates: int = static()
+    length: int = static()
+
+    _independent = True
+    _is_bootstrap = True
+
+    def __post_init__(self) -> None:
+        assign(self, replicates=whole(self.replicates, "replicates"), length=whole(self.length, "length"))
+
+    def _count(self, n: int) -> int:
+        return self.replicates
+
+    def _train_units(self, units: int) -> set[int]:
+        if units <= self.length:
+            raise self._too_few(units, f"more rows than length={self.length}")
+        return {units}
+
+    def _drawn(self, seed: jax.Array, units: Units, replicate: jax.Array) -> jax.Array:
+        block, step = jnp.divmod(jnp.arange(len(units.rank), dtype=jnp.int32), self.length)
+        return (below(bits(stream_of(seed, replicate), block), units.total) + step) % units.total
+
+    def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _counted(self._drawn(seed, units, replicate), units)

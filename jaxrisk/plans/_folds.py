@@ -1,0 +1,92 @@
+"""Plans in which every row is tested exactly once in each pass."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrisk._inputs.options import whole
+from jaxrisk._pytree import assign, is_traced, pytree, static
+from jaxrisk.plans._plan import Plan
+from jaxrisk.plans._random import shuffled, stream_of
+from jaxrisk.plans._units import Units
+
+
+@pytree
+class KFold(Plan):
+    """`folds` parts of nearly equal size, each tested once; all of it `repeats` times.
+
+    With `strata`, every fold gets its share of each stratum. With `groups`, folds hold nearly equal numbers
+    of whole groups, and a group counts towards the stratum that most of its rows have.
+
+    >>> KFold(3).splits(jax.random.key(0), 7).test.sum(axis=1).tolist()
+    [3.0, 2.0, 2.0]
+    """
+
+    folds: int = static(default=10)
+    repeats: int = static(default=1)
+    shuffle: bool = static(default=True)
+    strata: Any = None
+    groups: Any = None
+
+    def __post_init__(self) -> None:
+        assign(self, folds=whole(self.folds, "folds", 2), repeats=whole(self.repeats, "repeats"))
+        if self.repeats > 1 and not self.shuffle:
+            raise ValueError("With shuffle=False all repeats would be the same. Shuffle, or set repeats=1.")
+        self._code_ids()
+
+    def _count(self, n: int) -> int:
+        return self.folds * self.repeats
+
+    def _train_units(self, units: int) -> set[int]:
+        if units < self.folds:
+            raise self._too_few(units, f"something to test in each of {self.folds} folds")
+        return {units - units // self.folds, units + -units // self.folds}
+
+    def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
+        repeat, fold = jnp.divmod(replicate, self.folds)
+        rank = (
+            shuffled(stream_of(seed, repeat), units.rank, units.size, units.start)
+            if self.shuffle
+            else units.rank
+        )
+
+        def before(fold: jax.Array) -> jax.Array:
+            """How many of a stratum's units the earlier folds get, if all units are dealt out in turn."""
+            ends = units.start, units.start + units.size
+            first, last = (end // self.folds * fold + jnp.minimum(end % self.folds, fold) for end in ends)
+            return last - first
+
+        test = (before(fold) <= rank) & (rank < before(fold + 1))
+        return ~test, test
+
+
+@pytree
+class LeaveOneOut(Plan):
+    """Each row, or each group, is tested alone.
+
+    >>> LeaveOneOut(groups=["b", "a", "b"]).splits(jax.random.key(0), 3).test.tolist()
+    [[0.0, 1.0, 0.0], [1.0, 0.0, 1.0]]
+    """
+
+    groups: Any = None
+    # Traced groups cannot be counted, so they get a replicate for each row, and the spare ones test nothing.
+    _group_count: int | None = static(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self._code_ids()
+        known = self.groups is not None and not is_traced(self.groups)
+        assign(self, _group_count=int(np.max(self.groups)) + 1 if known else None)
+
+    def _count(self, n: int) -> int:
+        return self._group_count or n
+
+    def _train_units(self, units: int) -> set[int]:
+        if units < 2:
+            raise self._too_few(units, "one to test and one to train on")
+        return {units - 1}
+
+    def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
+        test = units.position == replicate
+        return ~test, test

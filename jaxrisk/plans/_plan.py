@@ -1,0 +1,130 @@
+"""What all plans have in common."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrisk._inputs import options
+from jaxrisk._inputs.arrays import float_type
+from jaxrisk._inputs.labels import identifiers
+from jaxrisk._numerics import memory
+from jaxrisk._pytree import assign, is_traced, pytree, replace, static
+from jaxrisk.plans._random import seed_of
+from jaxrisk.plans._units import Units
+
+
+class Split(NamedTuple):
+    """How often each row trains, and how much it tests."""
+
+    train: jax.Array
+    test: jax.Array
+
+
+class Plan:
+    """The type of every plan. For splits of your own, use `Explicit`."""
+
+    strata: Any = None
+    groups: Any = None
+    # Replicates are independent draws, so their spread measures the Monte-Carlo error.
+    _independent: ClassVar[bool] = False
+    _is_bootstrap: ClassVar[bool] = False
+
+    def splits(self, key: jax.Array, n: int) -> Split:
+        """Weights of shape `(replicates, n)`: exactly those that an entry point uses with this key.
+
+        >>> from jaxrisk import plans
+        >>> plans.KFold(2, shuffle=False).splits(jax.random.key(0), 4).test.tolist()
+        [[1.0, 1.0, 0.0, 0.0], [0.0, 0.0, 1.0, 1.0]]
+        """
+        plan = checked_plan(self, options.whole(n, "n"))
+        memory.require(16 * plan._count(n) * n, "The table of all splits", "resample visits them in batches.")
+        return _all_splits(options.random_key(key), plan, n)
+
+    def _count(self, n: int) -> int:
+        """The number of replicates."""
+        raise NotImplementedError
+
+    def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The training and test weights of one replicate."""
+        raise NotImplementedError
+
+    def _train_units(self, units: int) -> set[int]:
+        """How many of so many units a replicate may train on. Raises if they are too few."""
+        raise NotImplementedError
+
+    def _code_ids(self) -> None:
+        assign(self, strata=identifiers(self.strata, "strata"), groups=identifiers(self.groups, "groups"))
+
+    def _too_few(self, units: int, needs: str) -> ValueError:
+        found = f"{units} {'rows' if self.groups is None else 'groups'}"
+        return ValueError(f"{type(self).__name__} needs {needs}, but there are only {found}.")
+
+    def _sizes(self, n: int) -> tuple[int, ...] | None:
+        """Every training size in rows that can occur, or None if chance or traced groups decide."""
+        if self.groups is None:
+            return tuple(sorted(self._train_units(n)))
+        if is_traced(self.groups):
+            return None
+        rows = np.unique(self.groups, return_counts=True)[1]
+        counts = self._train_units(len(rows))
+        if counts == {len(rows) - 1}:
+            return tuple(np.unique(n - rows).tolist())
+        return tuple(sorted(c * int(rows[0]) for c in counts)) if np.ptp(rows) == 0 else None
+
+
+def checked_plan(plan: Any, n: int) -> Any:
+    """`plan`, once it is known to suit `n` rows."""
+    if not isinstance(plan, Plan):
+        raise ValueError(
+            f"plan must come from jaxrisk.plans, such as plans.KFold(10), but it is {plan!r}. "
+            "For a scikit-learn splitter use plans.Explicit.from_splitter."
+        )
+    for name in ("strata", "groups"):
+        ids = getattr(plan, name)
+        if ids is not None and len(ids) != n:
+            raise ValueError(
+                f"{name} has {len(ids)} entries but the data has {n} rows. Give one for each row."
+            )
+    plan._sizes(n)
+    return plan
+
+
+def keys(key: jax.Array) -> jax.Array:
+    """An entry point's key, split by purpose: the plan, the replicates' fits, shared work, the summary."""
+    return jax.random.split(key, 4)
+
+
+@pytree
+class Splitter:
+    """A plan bound to a key and to the rows: `splitter(b)` is replicate `b`'s split."""
+
+    plan: Plan
+    seed: jax.Array
+    units: Units
+    count: int = static()
+
+    @staticmethod
+    def of(
+        plan: Plan, key: jax.Array, n: int, active: jax.Array | None = None, groups: Any = None
+    ) -> "Splitter":
+        """Inside a learner, `active` marks the rows to split and `groups` are the outer plan's."""
+        if plan.groups is None and groups is not None:
+            if "groups" not in vars(plan):
+                raise ValueError(
+                    f"{type(plan).__name__} cannot keep the outer plan's groups together. Use KFold."
+                )
+            plan = replace(plan, groups=groups)
+        return Splitter(plan, seed_of(key), Units.of(n, plan.strata, plan.groups, active), plan._count(n))
+
+    def __call__(self, replicate: jax.Array) -> Split:
+        active = self.units.active
+        weights = self.plan._draw(self.seed, self.units, jnp.asarray(replicate, jnp.int32))
+        return Split(*((w if active is None else w * active).astype(float_type()) for w in weights))
+
+
+@jax.jit(static_argnums=2)
+def _all_splits(key: jax.Array, plan: Plan, n: int) -> Split:
+    splitter = Splitter.of(plan, keys(key)[0], n)
+    return jax.vmap(splitter)(jnp.arange(splitter.count))

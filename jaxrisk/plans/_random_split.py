@@ -1,0 +1,102 @@
+"""Plans that draw a test set without replacement."""
+
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrisk._inputs.options import share, whole
+from jaxrisk._pytree import assign, pytree, static
+from jaxrisk.plans._plan import Plan
+from jaxrisk.plans._random import bits, shuffled, stream_of, uniform
+from jaxrisk.plans._units import Units
+
+
+def _checked_test(test: Any) -> float:
+    return whole(test, "test") if hasattr(test, "denominator") and test >= 1 else float(share(test, "test"))
+
+
+def test_size(test: float, units: Any) -> Any:
+    """Rounded up, in integer arithmetic: 0.07 of 100 is 7, though the float product exceeds 7."""
+    if test >= 1:
+        return int(test)
+    top, bottom = Fraction(test).limit_denominator(40_000 if test > 1e-4 else 10**8).as_integer_ratio()
+    return units // bottom * top + (units % bottom * top + bottom - 1) // bottom
+
+
+def _train_units(plan: Plan, test: float, units: int) -> set[int]:
+    if test_size(test, units) >= units:
+        raise plan._too_few(units, f"something left to train on after test={test}")
+    return {units - test_size(test, units)}
+
+
+def _draw(stream: jax.Array, units: Units, test: float) -> tuple[jax.Array, jax.Array]:
+    count = test_size(test, units.total)
+    if jnp.ndim(units.size):
+        # Rounding the strata's boundaries with one random offset gives every row the same chance.
+        offset = uniform(bits(stream, -1))
+        first, last = (
+            jnp.where(
+                end == units.total, count, jnp.minimum(jnp.floor(end * (count / units.total) + offset), count)
+            )
+            for end in (units.start, units.start + units.size)
+        )
+        count = last - first
+    tested = shuffled(stream, units.rank, units.size, units.start) < count
+    return ~tested, tested
+
+
+@pytree
+class HoldOut(Plan):
+    """One random split. `test` is a share of the rows (or groups), rounded up, or their number.
+
+    >>> float(HoldOut(0.25).splits(jax.random.key(0), 10).test.sum())
+    3.0
+    """
+
+    test: float = static(default=0.25)
+    strata: Any = None
+    groups: Any = None
+
+    def __post_init__(self) -> None:
+        assign(self, test=_checked_test(self.test))
+        self._code_ids()
+
+    def _count(self, n: int) -> int:
+        return 1
+
+    def _train_units(self, units: int) -> set[int]:
+        return _train_units(self, self.test, units)
+
+    def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _draw(stream_of(seed, replicate), units, self.test)
+
+
+@pytree
+class MonteCarlo(Plan):
+    """`replicates` independent hold-outs.
+
+    >>> MonteCarlo(50, test=0.2).splits(jax.random.key(0), 10).train.shape
+    (50, 10)
+    """
+
+    replicates: int = static()
+    test: float = static(default=0.1)
+    strata: Any = None
+    groups: Any = None
+
+    _independent = True
+
+    def __post_init__(self) -> None:
+        assign(self, replicates=whole(self.replicates, "replicates"), test=_checked_test(self.test))
+        self._code_ids()
+
+    def _count(self, n: int) -> int:
+        return self.replicates
+
+    def _train_units(self, units: int) -> set[int]:
+        return _train_units(self, self.test, units)
+
+    def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _draw(stream_of(seed, replicate), units, self.test)

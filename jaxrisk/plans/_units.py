@@ -1,0 +1,65 @@
+"""The units that a plan moves (rows, or whole groups), lined up stratum by stratum."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrisk._pytree import pytree, static
+
+
+def dense(*ids: jax.Array) -> jax.Array:
+    """Codes 0, 1, ... for the distinct combinations of `ids`. The last one varies slowest."""
+    order = jnp.lexsort(ids)
+    changes = jnp.stack([column[order][1:] != column[order][:-1] for column in ids]).any(axis=0)
+    codes = jnp.append(0, jnp.cumsum(changes)).astype(jnp.int32)
+    return jnp.zeros_like(codes).at[order].set(codes)
+
+
+def _commonest(strata: jax.Array, group: jax.Array) -> jax.Array:
+    """For each group code, the stratum that most of its rows have."""
+    n = len(group)
+    pair = dense(strata, group)
+    votes = jnp.bincount(pair, length=n)[pair]
+    wins = votes == jax.ops.segment_max(votes, group, n)[group]
+    return jnp.minimum(jax.ops.segment_min(jnp.where(wins, strata, n), group, n), n - 1)
+
+
+@pytree
+class Units:
+    """For each row: its unit is number `rank` among the `size` units of a stratum that begins at `start`.
+
+    Every count may be traced. Without strata or groups, `start`, `size` and `total` are scalars.
+    """
+
+    rank: jax.Array
+    start: Any
+    size: Any
+    total: Any
+    active: jax.Array | None  # Rows that take part; None for all.
+    plain: bool = static()  # Row i is unit i, and all rows form one stratum.
+
+    @staticmethod
+    def of(n: int, strata: Any, groups: Any, active: jax.Array | None) -> "Units":
+        unit = jnp.arange(n, dtype=jnp.int32) if groups is None else dense(jnp.asarray(groups))
+        if strata is None and groups is None and active is None:
+            return Units(unit, 0, n, n, None, True)
+        present = jnp.zeros(n, jnp.int32).at[unit].max(1 if active is None else active.astype(jnp.int32))
+        total = jnp.sum(present, dtype=jnp.int32)
+        if strata is None:
+            return Units(jnp.maximum(jnp.cumsum(present) - 1, 0)[unit], 0, total, total, active, False)
+        stratum = dense(jnp.asarray(strata))
+        if groups is not None:
+            stratum = _commonest(stratum, unit)
+        order = jnp.argsort(stratum)
+        position = jnp.zeros(n, jnp.int32).at[order].set(jnp.cumsum(present[order]) - 1)
+        sizes = jax.ops.segment_sum(present, stratum, n)
+        start = (jnp.cumsum(sizes) - sizes)[stratum]
+        return Units(
+            jnp.maximum(position - start, 0)[unit], start[unit], sizes[stratum][unit], total, active, False
+        )
+
+    @property
+    def position(self) -> jax.Array:
+        """Each row's unit, numbered `0..total-1`."""
+        return self.start + self.rank

@@ -1,0 +1,52 @@
+"""Data and oracles that several test files use."""
+
+from contextlib import contextmanager
+
+import jax
+import numpy as np
+from sklearn import datasets
+from sklearn.base import clone
+from sklearn.preprocessing import scale
+
+KEY = jax.random.key(0)
+_compiled = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, seconds, **about: _compiled.append(about) if "backend_compile" in event else None
+)
+
+
+@contextmanager
+def compilations():
+    """A list that afterwards has an entry for each program compiled inside the block."""
+    seen, before = [], len(_compiled)
+    yield seen
+    seen.extend(_compiled[before:])
+
+
+def load(name, scaled=False):
+    """One of scikit-learn's bundled data sets, in its original units unless `scaled`."""
+    options = {"scaled": False} if name == "diabetes" else {}
+    x, y = getattr(datasets, f"load_{name}")(return_X_y=True, **options)
+    return (scale(x) if scaled else x), y
+
+
+def regression(n=40, d=3, seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(n, d))
+    return x, x @ rng.normal(size=d) + rng.normal(size=n)
+
+
+def classification(n=40, d=3, seed=0, classes=2):
+    x, y = regression(n, d, seed)
+    return x, np.argsort(np.argsort(y)) * classes // n
+
+
+def sklearn_fits(estimator, x, y, splits):
+    """A clone fitted to each replicate's training rows, with repeats written out."""
+    for counts in np.asarray(splits.train).astype(int):
+        rows = np.repeat(np.arange(len(y)), counts)
+        yield clone(estimator).fit(x[rows], y[rows])
+
+
+def finite_difference(fn, at, direction=1.0, step=1e-2):
+    return (float(fn(at + step * direction)) - float(fn(at - step * direction))) / (2 * step)
