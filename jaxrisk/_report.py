@@ -10,9 +10,7 @@ import numpy as np
 def _cell(value: Any) -> str:
     if isinstance(value, str):
         return value
-    if not isinstance(value, np.ndarray | np.generic | jax.Array | int | float) or isinstance(
-        value, jax.core.Tracer
-    ):
+    if not isinstance(value, np.ndarray | np.generic | jax.Array | int | float) or isinstance(value, jax.core.Tracer):
         return "(traced)"
     array = np.asarray(value)
     if array.ndim:

@@ -25,11 +25,7 @@ def place(name: str, flags: np.ndarray) -> str:
 
 def _is_missing(value: Any) -> bool:
     # pandas' NA answers every comparison with itself.
-    return (
-        value is None
-        or ((value == value) is value and not isinstance(value, bool | np.bool_))
-        or value != value
-    )
+    return value is None or ((value == value) is value and not isinstance(value, bool | np.bool_)) or value != value
 
 
 def host_array(value: Any, name: str) -> np.ndarray:
@@ -136,15 +132,11 @@ def rows_of(value: Any, name: str, rows: int | None = None, other: str = "y") ->
         label = name + jax.tree_util.keystr(path)
         array = numeric(leaf, label)
         if array.ndim == 0 or array.size == 0:
-            raise ValueError(
-                f"{label} must have at least one row and one column, but has shape {array.shape}."
-            )
+            raise ValueError(f"{label} must have at least one row and one column, but has shape {array.shape}.")
         if rows is None:
             rows, other = len(array), label
         if len(array) != rows:
-            raise ValueError(
-                f"{label} has {len(array)} rows but {other} has {rows}. Rows come first in both."
-            )
+            raise ValueError(f"{label} has {len(array)} rows but {other} has {rows}. Rows come first in both.")
         arrays.append(array)
     return jax.tree.unflatten(structure, arrays)
 

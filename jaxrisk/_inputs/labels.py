@@ -34,9 +34,7 @@ class Target(NamedTuple):
                 return Target(len(labels), labels)
         elif isinstance(classes, int | np.integer) and classes >= 2:
             return Target(int(classes))
-        raise ValueError(
-            f"classes must be a count of 2 or more, or a tuple of distinct labels: got {classes!r}."
-        )
+        raise ValueError(f"classes must be a count of 2 or more, or a tuple of distinct labels: got {classes!r}.")
 
     @staticmethod
     def common(targets: list["Target"]) -> "Target":

@@ -35,9 +35,7 @@ def depends(jaxpr: Any, inputs: list[bool]) -> list[bool]:
 def largest_result(jaxpr: Any, inputs: list[bool]) -> int:
     """The most bytes that one operation produces from the flagged inputs: what `vmap` would multiply."""
     largest = 0
-    for equation, flags in _downstream(
-        jaxpr, {v for v, flag in zip(jaxpr.invars, inputs, strict=True) if flag}
-    ):
+    for equation, flags in _downstream(jaxpr, {v for v, flag in zip(jaxpr.invars, inputs, strict=True) if flag}):
         inners = list(jaxprs_in_params(equation.params))
         if equation.primitive.name not in ("jit", "pjit"):
             largest = max(largest, sum(map(_bytes, equation.outvars)))

@@ -54,9 +54,7 @@ def start(program: Program, shapes: Output, xp: Any) -> Totals:
     def zeros(tree: Tree, *lead: int) -> Tree:
         return jax.tree.map(lambda s: xp.zeros((*lead, *s.shape), s.dtype), tree)
 
-    kept = jax.tree.map(
-        lambda s: xp.full((program.count + program.size, *s.shape), _blank(s.dtype)), shapes.kept
-    )
+    kept = jax.tree.map(lambda s: xp.full((program.count + program.size, *s.shape), _blank(s.dtype)), shapes.kept)
     tally = Tally(zeros(shapes.sums), zeros(shapes.buckets, program.buckets), kept, xp.zeros((), np.int32))
     return Totals(tally, zeros(shapes.sums))
 
@@ -100,9 +98,7 @@ def _across_devices(program: Program, context: Tree, index: jax.Array, stop: jax
     mesh, whole = Mesh(np.array(program.devices), ("replicates",)), PartitionSpec()
     specs = (whole, PartitionSpec("replicates"), whole)
     # The check of varying axes would reject ordinary scans in users' code.
-    return jax.shard_map(part, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)(
-        context, index, stop
-    )
+    return jax.shard_map(part, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)(context, index, stop)
 
 
 def add_batch(program: Program, context: Tree, totals: Totals, first: jax.Array, stop: jax.Array) -> Totals:
@@ -113,11 +109,7 @@ def add_batch(program: Program, context: Tree, totals: Totals, first: jax.Array,
     # Kahan's summation: a plain float32 running sum drifts by several per cent over 1e7 terms.
     terms = jax.tree.map(jnp.add, out.sums, totals.lost)
     sums = jax.tree.map(jnp.add, tally.sums, terms)
-    lost = jax.tree.map(
-        lambda t, new, old: jnp.where(jnp.isfinite(new), t - (new - old), 0), terms, sums, tally.sums
-    )
-    kept = jax.tree.map(
-        lambda all_, new: lax.dynamic_update_slice_in_dim(all_, new, first, 0), tally.kept, out.kept
-    )
+    lost = jax.tree.map(lambda t, new, old: jnp.where(jnp.isfinite(new), t - (new - old), 0), terms, sums, tally.sums)
+    kept = jax.tree.map(lambda all_, new: lax.dynamic_update_slice_in_dim(all_, new, first, 0), tally.kept, out.kept)
     used = jnp.minimum(first + program.size, stop).astype(jnp.int32)
     return Totals(Tally(sums, jax.tree.map(jnp.add, tally.buckets, out.buckets), kept, used), lost)

@@ -48,9 +48,7 @@ def _looks(count: int, until: Until | None) -> list[int]:
 
 @jax.jit(static_argnums=0)
 def _precise(program: Program, context: Tree, totals: Totals, until: Until) -> jax.Array:
-    errors = jnp.concatenate(
-        [e.ravel() for e in jax.tree.leaves(until.error(context, finish(program, totals)))]
-    )
+    errors = jnp.concatenate([e.ravel() for e in jax.tree.leaves(until.error(context, finish(program, totals)))])
     return jnp.all(errors < until.tolerance) & jnp.any(errors > 0)
 
 
@@ -65,15 +63,11 @@ def _advance(program: Program, context: Tree, totals: Totals, first: jax.Array, 
 _finish = jax.jit(finish, static_argnums=0)
 
 
-def _eager(
-    program: Program, context: Tree, shapes: Output, until: Until | None, progress: bool | None
-) -> Tally:
+def _eager(program: Program, context: Tree, shapes: Output, until: Until | None, progress: bool | None) -> Tally:
     totals, done, batches = start(program, shapes, np), 0, 1
     if program.devices:  # Placed as the loop returns them, or its second stretch would compile again.
         everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(program.devices), ("replicates",)), jax.P())
-        totals = jax.tree.map(
-            lambda a: jax.make_array_from_callback(a.shape, everywhere, a.__getitem__), totals
-        )
+        totals = jax.tree.map(lambda a: jax.make_array_from_callback(a.shape, everywhere, a.__getitem__), totals)
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     hidden = not watched if progress is None else not progress
     with tqdm(total=program.count, unit=" replicates", disable=hidden, delay=0 if progress else 3) as bar:

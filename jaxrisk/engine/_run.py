@@ -34,14 +34,8 @@ class Run:
             assign(self, batch_size=whole(self.batch_size, "batch_size"))
         if self.devices is not None:
             devices = tuple(self.devices) if isinstance(self.devices, list | tuple) else ()
-            if (
-                not devices
-                or not all(isinstance(d, jax.Device) for d in devices)
-                or len({*devices}) < len(devices)
-            ):
-                raise ValueError(
-                    f"devices must list distinct devices, as jax.devices() does: got {self.devices!r}."
-                )
+            if not devices or not all(isinstance(d, jax.Device) for d in devices) or len({*devices}) < len(devices):
+                raise ValueError(f"devices must list distinct devices, as jax.devices() does: got {self.devices!r}.")
             assign(self, devices=devices)
 
 

@@ -85,8 +85,7 @@ class BootstrapRisk(Report):
             f"With such small strata or so few groups, a sample holds {self._in_bag:.2f} of the rows, not 0.632, "
             "so the .632 estimates are off. Use out_of_bag, or merge strata.": self._in_bag > 0.66,
             "The fit on all rows did not converge.": not self._model_converged,
-            "The fit on all rows has a loss that is not finite.": not self.failed
-            and not jnp.isfinite(self.apparent),
+            "The fit on all rows has a loss that is not finite.": not self.failed and not jnp.isfinite(self.apparent),
         }
         return [text for text, applies in cautions.items() if applies]
 
@@ -95,9 +94,7 @@ class BootstrapRisk(Report):
         if self.relative_overfitting > 0.5:
             notes.append("The learner overfits heavily, so corrected and e632 flatter it. Trust e632_plus.")
         if self.never_tested:
-            notes.append(
-                f"{self.never_tested} rows were never out of bag and are skipped. Use more replicates."
-            )
+            notes.append(f"{self.never_tested} rows were never out of bag and are skipped. Use more replicates.")
         return notes
 
 
@@ -116,9 +113,7 @@ def _jackknife(total: RowSums, buckets: RowSums, weight: jax.Array, used: jax.Ar
     per_row, left = ratio(total.loss, total.count, 0), total.count - buckets.count
     centred = per_row - weighted_mean(per_row, weight * (total.count > 0))
     # As differences from the estimate, which float32 resolves even after a million replicates.
-    shifts = weighted_mean(
-        centred + ratio(per_row * buckets.count - buckets.loss, left, 0), weight * (left > 0)
-    )
+    shifts = weighted_mean(centred + ratio(per_row * buckets.count - buckets.loss, left, 0), weight * (left > 0))
     filled = (jnp.arange(len(shifts)) < used) & ~jnp.isnan(shifts)
     error = deviation(shifts, filled) * (filled.sum() - 1) / jnp.sqrt(filled.sum())
     return jnp.where(error <= 1e-7 * jnp.abs(weighted_mean(per_row, weight)), 0, error)
@@ -132,9 +127,7 @@ def _prepare(key: jax.Array, problem: Problem) -> tuple[Job, Fit]:
 
 def _replicate(job: Job, b: jax.Array) -> Output:
     problem, (split, fitted) = job.problem, job.fit(b)
-    means, rows = zip(
-        *(scored(problem, m, fitted.prediction, split, full=True) for m in problem.measures), strict=True
-    )
+    means, rows = zip(*(scored(problem, m, fitted.prediction, split, full=True) for m in problem.measures), strict=True)
     predictions, model = extras(problem, fitted, split)
     has_test = jnp.sum(split.test * problem.test_weight) > 0
     return Output((rows, split.test, predictions), rows, (means, has_test, fitted.info, model))
@@ -168,14 +161,10 @@ def _summary(job: Job, whole: Fit, tally: Tally) -> tuple[BootstrapRisk, ...]:
                 weighted_mean(measure(whole.prediction, y), weight),
                 ratio(rows.loss, rows.count),
             )
-            out_of_bag = unless_failed(
-                weighted_mean(per_row, weight * (rows.count > 0)), means.failed, problem.drop
-            )
+            out_of_bag = unless_failed(weighted_mean(per_row, weight * (rows.count > 0)), means.failed, problem.drop)
         else:
             apparent, per_row, out_of_bag = measure(whole.prediction, y, weight), None, mean(means.test)
-        chance = no_information(
-            job.spare_key, measure, whole.prediction, y, weight, problem.learner._target.classes
-        )
+        chance = no_information(job.spare_key, measure, whole.prediction, y, weight, problem.learner._target.classes)
         way = jnp.nan if measure.higher_is_better is None else sign(measure)
         plus, relative = e632_plus(way * apparent, way * out_of_bag, way * chance)
         gaps = jnp.asarray(means.full) - means.train
@@ -210,9 +199,7 @@ def _summary(job: Job, whole: Fit, tally: Tally) -> tuple[BootstrapRisk, ...]:
     return tuple(map(result, problem.measures, all_rows, all_means, _errors(job, tally)))
 
 
-def bootstrapped(
-    key: jax.Array, problem: Problem, run: Run, stop: Until | None = None
-) -> tuple[BootstrapRisk, ...]:
+def bootstrapped(key: jax.Array, problem: Problem, run: Run, stop: Until | None = None) -> tuple[BootstrapRisk, ...]:
     """`bootstrap_risk` behind the input boundary: one result for each measure."""
     job, whole = _prepare(key, problem)
     count, n = job.splitter.count, len(problem.test_weight)
@@ -248,12 +235,8 @@ def bootstrap_risk(
     """
     problem, labels = checked_problem(learner, x, y, loss, plan, weight, test_weight, keep, on_failure)
     if not (plan._is_bootstrap or isinstance(plan, plans.Explicit)):
-        raise ValueError(
-            f"bootstrap_risk needs plans.Bootstrap. For {type(plan).__name__}, use cross_validate."
-        )
-    results = delivered(
-        bootstrapped(random_key(key), problem, run, until(_errors, tolerance, plan)), labels, tolerance
-    )
+        raise ValueError(f"bootstrap_risk needs plans.Bootstrap. For {type(plan).__name__}, use cross_validate.")
+    results = delivered(bootstrapped(random_key(key), problem, run, until(_errors, tolerance, plan)), labels, tolerance)
     if not is_traced(results):
         for caution in dict.fromkeys(text for result in results for text in result._cautions()):
             warn(caution)

@@ -33,9 +33,7 @@ def t_quantile(level: Any, freedom: Any) -> Any:
     share(level, "level")
     if not is_traced((level, freedom)):
         return scipy.special.stdtrit(np.asarray(freedom, float), (1 + np.asarray(level, float)) / 2)
-    level, freedom = jnp.broadcast_arrays(
-        *lax.stop_gradient((jnp.asarray(level, float), jnp.asarray(freedom, float)))
-    )
+    level, freedom = jnp.broadcast_arrays(*lax.stop_gradient((jnp.asarray(level, float), jnp.asarray(freedom, float))))
 
     def halve(step: jax.Array, log_t: jax.Array) -> jax.Array:
         return log_t + jnp.where(t_tail(jnp.exp(log_t), freedom) > 1 - level, 8.0, -8.0) / 2.0**step

@@ -46,25 +46,18 @@ def no_information(
     if losses.squared.same_as(measure):
         sides = [columns(prediction).T, columns(y).T]
         means = [weighted_mean(side, weight) for side in sides]
-        spreads = [
-            weighted_mean((side - mean[:, None]) ** 2, weight)
-            for side, mean in zip(sides, means, strict=True)
-        ]
+        spreads = [weighted_mean((side - mean[:, None]) ** 2, weight) for side, mean in zip(sides, means, strict=True)]
         return jnp.mean(spreads[0] + spreads[1] + (means[0] - means[1]) ** 2)
     if measure.of_labels and classes is None:
         if prediction.size == n:  # Predicted labels: the chance that two draws differ.
             order = jnp.argsort(y)
             below = jnp.append(0, jnp.cumsum(weight[order]))
-            first, last = (
-                below[jnp.searchsorted(y[order], prediction.ravel(), side)] for side in ("left", "right")
-            )
+            first, last = (below[jnp.searchsorted(y[order], prediction.ravel(), side)] for side in ("left", "right"))
             return 1 - weighted_mean(last - first, weight) / below[-1]
         classes = prediction.shape[1]
     if classes is not None:
         labels = jnp.arange(classes).astype(y.dtype)
-        risks = jax.lax.map(
-            lambda label: weighted_mean(measure(prediction, jnp.full_like(y, label)), weight), labels
-        )
+        risks = jax.lax.map(lambda label: weighted_mean(measure(prediction, jnp.full_like(y, label)), weight), labels)
         return weighted_mean(risks, jnp.sum(weight * (y == labels[:, None]), axis=1))
     count = min(n, max(_PAIRS // n, 1))
     order = jnp.arange(n) if count == n else shuffled(stream_of(seed_of(key), jnp.int32(0)), jnp.arange(n), n)

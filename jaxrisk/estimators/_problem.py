@@ -42,11 +42,7 @@ def check_measure(measure: Measure, target: Target, plan: Plan | None = None) ->
             "Use losses.hinge, zero_one or auc."
         )
     built_in = map(jax.tree.structure, (losses.auc, losses.r2, losses.f1, losses.balanced_accuracy))
-    if (
-        isinstance(plan, plans.LeaveOneOut)
-        and plan.groups is None
-        and jax.tree.structure(measure) in built_in
-    ):
+    if isinstance(plan, plans.LeaveOneOut) and plan.groups is None and jax.tree.structure(measure) in built_in:
         raise ValueError(
             "A score of a whole sample, such as AUC or R², is undefined on the single test row of leave-one-out. "
             "Use plans.KFold (with strata for classes), or a loss for each row."

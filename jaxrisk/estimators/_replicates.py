@@ -49,9 +49,7 @@ def _finite_rows(prediction: Tree) -> jax.Array:
     return jnp.stack([jnp.isfinite(leaf).reshape(len(leaf), -1).all(axis=1) for leaf in leaves]).all(axis=0)
 
 
-def scored(
-    problem: Problem, measure: Measure, prediction: Tree, split: Split, full: bool
-) -> tuple[Means, Any]:
+def scored(problem: Problem, measure: Measure, prediction: Tree, split: Split, full: bool) -> tuple[Means, Any]:
     """A replicate's means and, for a loss, its `RowSums`."""
     y, weight = problem.sample.y, problem.test_weight
     parts = [split.train * weight, split.test * weight] + [weight] * full
@@ -74,9 +72,7 @@ def extras(problem: Problem, fitted: Fit, split: Split) -> tuple[Any, Any]:
     predictions = None
     if "predictions" in problem.keep:
         count = split.test * _finite_rows(fitted.prediction) if problem.drop else split.test
-        terms = jax.tree.map(
-            lambda p: jnp.where(by_row(count, p) > 0, p, 0) * by_row(count, p), fitted.prediction
-        )
+        terms = jax.tree.map(lambda p: jnp.where(by_row(count, p) > 0, p, 0) * by_row(count, p), fitted.prediction)
         predictions = terms, count
     return predictions, check_stackable(fitted.model) if "models" in problem.keep else None
 
@@ -138,14 +134,10 @@ def delivered(results: tuple[Any, ...], labels: Labels | None, tolerance: Any = 
                 )
         messages = [message for result in results for message in troubles(result)]
         if tolerance is not None and not all(0 < r.monte_carlo_error < tolerance for r in results):
-            messages.append(
-                f"The plan's {int(results[0].used)} replicates did not reach tolerance={tolerance}."
-            )
+            messages.append(f"The plan's {int(results[0].used)} replicates did not reach tolerance={tolerance}.")
         for message in dict.fromkeys(messages):
             warn(message)
     return [
-        replace(
-            r, **{name: with_labels(vars(r)[name], labels) for name in ("model", "models") if name in vars(r)}
-        )
+        replace(r, **{name: with_labels(vars(r)[name], labels) for name in ("model", "models") if name in vars(r)})
         for r in results
     ]

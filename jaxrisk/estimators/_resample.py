@@ -25,9 +25,7 @@ def _replicate(context: tuple[Callable[..., Tree], Splitter, jax.Array], b: jax.
     return Output(kept=jax.tree.map(jnp.asarray, fn(jax.random.fold_in(key, b), splitter(b))))
 
 
-def resample(
-    key: jax.Array, fn: Callable[[jax.Array, Split], Tree], n: int, *, plan: Plan, run: Run = Run()
-) -> Tree:
+def resample(key: jax.Array, fn: Callable[[jax.Array, Split], Tree], n: int, *, plan: Plan, run: Run = Run()) -> Tree:
     """Stack `fn(key, split)` over the plan's replicates; `split.train` and `split.test` have shape `(n,)`.
 
     >>> from jaxrisk import plans

@@ -102,9 +102,7 @@ def checked_sample(target: Target, x: Tree, y: Tree, weight: Any = None) -> tupl
     """A user's data as a sample, and the labels behind its class codes."""
     y, labels = targets(y, target)
     n = row_count(y)
-    sample = Sample(
-        rows_of(x, "x", n), y, weights(weight, "weight", n), None, (n,) if weight is None else None
-    )
+    sample = Sample(rows_of(x, "x", n), y, weights(weight, "weight", n), None, (n,) if weight is None else None)
     return sample, labels
 
 
@@ -118,9 +116,7 @@ def fit_sample(key: jax.Array, learner: BaseLearner, sample: Sample) -> tuple[Tr
     model, _, info = learner._fit(key, sample)
     if learner._target.classes is not None:  # Traced labels could not be checked on the host.
         bad = jnp.any((sample.weight > 0) & ((sample.y < 0) | (sample.y >= learner._target.classes)))
-        model = jax.tree.map(
-            lambda a: jnp.where(bad, jnp.nan, a) if jnp.result_type(a).kind == "f" else a, model
-        )
+        model = jax.tree.map(lambda a: jnp.where(bad, jnp.nan, a) if jnp.result_type(a).kind == "f" else a, model)
     return model, info
 
 

@@ -29,9 +29,7 @@ class Linear(NamedTuple):
 def predict_linear(model: Linear, x: Tree) -> jax.Array:
     features = columns(x)
     if features.shape[1] != len(model.coef):
-        raise ValueError(
-            f"x has {features.shape[1]} features, but the model was fitted on {len(model.coef)}."
-        )
+        raise ValueError(f"x has {features.shape[1]} features, but the model was fitted on {len(model.coef)}.")
     return jnp.tensordot(features, model.coef, 1, precision=lax.Precision.HIGHEST) + model.intercept
 
 
@@ -41,9 +39,7 @@ def target_array(y: Tree) -> jax.Array:
     return y.astype(float_type())
 
 
-def gaussian_likelihood(
-    prediction: jax.Array, sample: Sample, freedom: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def gaussian_likelihood(prediction: jax.Array, sample: Sample, freedom: jax.Array) -> tuple[jax.Array, jax.Array]:
     """With a fitted variance for each target, which counts as one more parameter."""
     n = sample.weight.sum()
     variance = dot(sample.weight, (columns(sample.y) - columns(prediction)) ** 2) / n
@@ -77,9 +73,7 @@ class Features:
             noise = 10 * jnp.finfo(x.dtype).eps * jnp.linalg.norm(lax.stop_gradient(x), axis=1, keepdims=True)
             x = dot(x, rotation)
             x -= lax.stop_gradient(jnp.where(jnp.abs(x) < noise, x, 0))  # Or it would pass for a feature.
-        return Features(
-            x, origin, rotation, jnp.broadcast_to(strength, x.shape[1:]).astype(x.dtype), standardized
-        )
+        return Features(x, origin, rotation, jnp.broadcast_to(strength, x.shape[1:]).astype(x.dtype), standardized)
 
     def penalty(self, weight: jax.Array) -> jax.Array:
         """Standardising a feature is the same as multiplying its penalty by its variance."""

@@ -107,9 +107,7 @@ class Logistic(BaseLearner):
         return self._as_fit(shared.features, solution)
 
     def _likelihood(self, fitted: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
-        chart, objective = self._minimised(
-            Features.of(sample, 1 / self.C, self.standardized), sample.y, sample.weight
-        )
+        chart, objective = self._minimised(Features.of(sample, 1 / self.C, self.standardized), sample.y, sample.weight)
 
         def hessian(objective: Objective) -> jax.Array:
             slope = jax.jacfwd(lambda u: objective.gradient(u, objective.residual(objective.at(u))))

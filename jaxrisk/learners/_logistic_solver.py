@@ -87,9 +87,7 @@ class Objective:
 
     def size(self, u: jax.Array, z: jax.Array) -> jax.Array:
         """What the tolerance is relative to. The floor ends a fit of one class, whose objective tends to 0."""
-        return (
-            dot(self.weight, jnp.abs(self.residual(z)).sum(axis=0)) + self.cost(u) + 1e-6 * self.weight.sum()
-        )
+        return dot(self.weight, jnp.abs(self.residual(z)).sum(axis=0)) + self.cost(u) + 1e-6 * self.weight.sum()
 
     def inverse_hessian(self) -> jax.Array | None:
         """At u = 0; None where the basis alone makes it the identity, or has to do."""
@@ -147,9 +145,7 @@ def descend(
     gradient = objective.gradient(u, objective.residual(z))
     scaled = apply_matrix(inverse, gradient)
     first = _Descent(u, z, gradient, -scaled, jnp.sum(gradient * scaled), jnp.int32(0))
-    last = lax.while_loop(
-        lambda s: (s.decrement > tolerance(u.dtype) * size) & (s.steps < steps), step, first
-    )
+    last = lax.while_loop(lambda s: (s.decrement > tolerance(u.dtype) * size) & (s.steps < steps), step, first)
     return last.u, last.decrement / size, first.decrement / size
 
 
@@ -189,15 +185,11 @@ def minimise(x: jax.Array, y: jax.Array, weight: jax.Array, penalty: jax.Array, 
 
     def one_round(state: tuple[Chart, jax.Array]) -> tuple[Chart, jax.Array]:
         coef, intercept = state[0].model(state[0].u)
-        old = Chart(state[0].basis, coef, intercept, None, zero, jnp.array(False)).objective(
-            x, y, weight, penalty
-        )
+        old = Chart(state[0].basis, coef, intercept, None, zero, jnp.array(False)).objective(x, y, weight, penalty)
         # The floor keeps a basis alive where every row is fitted perfectly.
         bend = old.bend(old.logits, old.residual(old.logits)) + 1e-20 * weight
         basis = Basis.of(x, bend, penalty, origin)
-        objective = Chart(basis, coef, intercept, None, zero, jnp.array(False)).objective(
-            x, y, weight, penalty
-        )
+        objective = Chart(basis, coef, intercept, None, zero, jnp.array(False)).objective(x, y, weight, penalty)
         inverse, size = objective.inverse_hessian(), objective.size(zero, objective.logits)
         steps = _STEPS_IN_ROUND if k == 1 or inverse is not None else 20 * _STEPS_IN_ROUND
         u, _, at_start = descend(objective, zero, inverse, size, steps, careful=True)

@@ -23,9 +23,7 @@ class Model:
 
     @property
     def value(self) -> Tree:
-        leaves = [
-            other if array is None else array for array, other in zip(self._arrays, self._others, strict=True)
-        ]
+        leaves = [other if array is None else array for array, other in zip(self._arrays, self._others, strict=True)]
         return jax.tree.unflatten(self._structure, leaves)
 
     def __getattr__(self, name: str) -> Any:

@@ -23,12 +23,8 @@ class _Unstackable:
 
 
 def check_stackable(model: Tree) -> Tree:
-    if any(
-        isinstance(m, _Unstackable) for m in jax.tree.leaves(model, lambda m: isinstance(m, _Unstackable))
-    ):
-        raise ValueError(
-            "The models' shapes depend on the training size, which varies, so they cannot be kept."
-        )
+    if any(isinstance(m, _Unstackable) for m in jax.tree.leaves(model, lambda m: isinstance(m, _Unstackable))):
+        raise ValueError("The models' shapes depend on the training size, which varies, so they cannot be kept.")
     return model
 
 
@@ -69,9 +65,7 @@ class Learner(BaseLearner):
         prediction = self._predict_with(unwrapped(model), x)
         for leaf in jax.tree.leaves(prediction):
             if jnp.shape(leaf)[:1] != (row_count(x),):
-                raise ValueError(
-                    f"predict must give one entry for each of {row_count(x)} rows: got {jnp.shape(leaf)}."
-                )
+                raise ValueError(f"predict must give one entry for each of {row_count(x)} rows: got {jnp.shape(leaf)}.")
         return prediction
 
     def _fit(self, key: jax.Array, sample: Sample) -> Fit:

@@ -37,12 +37,7 @@ class Pipeline(BaseLearner):
         """The last step alone, if it can do the standardising itself and so keep its shared work."""
         n, d = sample.features.shape
         first, last = self.steps[0], self.steps[-1]
-        if (
-            len(self.steps) == 2
-            and isinstance(first, Standardize)
-            and hasattr(last, "standardized")
-            and d <= n
-        ):
+        if len(self.steps) == 2 and isinstance(first, Standardize) and hasattr(last, "standardized") and d <= n:
             return replace(last, standardized=True)
         return None
 
@@ -84,12 +79,8 @@ def pipeline(*steps: BaseLearner) -> BaseLearner:
     """
     flat: list[BaseLearner] = []
     for step in steps:
-        flat += (
-            step.steps if isinstance(step, Pipeline) else [checked_learner(step, "Each step of a pipeline")]
-        )
+        flat += step.steps if isinstance(step, Pipeline) else [checked_learner(step, "Each step of a pipeline")]
     if not flat:
         raise ValueError("A pipeline needs at least one step.")
     classes = flat[-1]._target.classes
-    return Pipeline(
-        tuple(replace(s, ranks_classes=classes) if isinstance(s, SelectFeatures) else s for s in flat)
-    )
+    return Pipeline(tuple(replace(s, ranks_classes=classes) if isinstance(s, SelectFeatures) else s for s in flat))

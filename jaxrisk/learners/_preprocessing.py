@@ -44,9 +44,7 @@ class Standardize(BaseLearner):
     def _predict(self, model: Scaler, x: Tree) -> Tree:
         def apply(leaf: jax.Array, mean: jax.Array, scale: jax.Array) -> jax.Array:
             if leaf.shape[1:] != mean.shape:
-                raise ValueError(
-                    f"The rows of x have shape {leaf.shape[1:]}, but the model's had {mean.shape}."
-                )
+                raise ValueError(f"The rows of x have shape {leaf.shape[1:]}, but the model's had {mean.shape}.")
             return (leaf.astype(float_type()) - mean) / scale
 
         return jax.tree.map(apply, x, model.mean, model.scale)
@@ -60,9 +58,7 @@ class SelectFeatures(BaseLearner):
     def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         x, weight = lax.stop_gradient((sample.features, sample.weight))
         if self.k > x.shape[1]:
-            raise ValueError(
-                f"select_features(k={self.k}) asks for more than the {x.shape[1]} features of x."
-            )
+            raise ValueError(f"select_features(k={self.k}) asks for more than the {x.shape[1]} features of x.")
         x = centred(x, weight)[0]
         # The F statistic rises with the share of a feature's variance that y explains, so rank by that.
         if self.ranks_classes is None:

@@ -117,9 +117,7 @@ class Ridge(BaseLearner):
         spare = 1 - jnp.sum(system.design * right, axis=1)
         residual = system.y - dot(system.design, dot(right.T, system.y))
         unstable = ~(spare > STABLE)
-        return Smoother(
-            residual, residual / jnp.where(unstable, 1, spare)[:, None], system.design, right, unstable
-        )
+        return Smoother(residual, residual / jnp.where(unstable, 1, spare)[:, None], system.design, right, unstable)
 
     def _likelihood(self, fitted: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
         y = columns(sample.y)

@@ -70,9 +70,7 @@ def _brier(prediction: Any, y: Any) -> jax.Array:
 
 def _hinge(prediction: Any, y: Any) -> jax.Array:
     scores, is_class = class_scores(prediction, y)
-    margin = jnp.sum(jnp.where(is_class, scores, 0), axis=1) - jnp.max(
-        jnp.where(is_class, -jnp.inf, scores), 1
-    )
+    margin = jnp.sum(jnp.where(is_class, scores, 0), axis=1) - jnp.max(jnp.where(is_class, -jnp.inf, scores), 1)
     return jnp.where(usable(scores, is_class), jnp.maximum(1 - margin, 0), jnp.nan)
 
 

@@ -62,9 +62,7 @@ class Score:
         weight = jnp.ones(row_count(y)) if weight is None else jnp.asarray(weight, float_type())
         value = jnp.asarray(self.fn(prediction, y, weight), float_type())
         if value.shape != ():
-            raise ValueError(
-                f"A Score must return one number for the sample, but returned shape {value.shape}."
-            )
+            raise ValueError(f"A Score must return one number for the sample, but returned shape {value.shape}.")
         return value
 
 
@@ -75,9 +73,7 @@ def as_measure(loss: Any) -> Measure:
     if isinstance(loss, Loss | Score):
         return loss
     if not callable(loss):
-        raise ValueError(
-            f"loss must be one function, such as losses.squared, or a Score, but it is {loss!r}."
-        )
+        raise ValueError(f"loss must be one function, such as losses.squared, or a Score, but it is {loss!r}.")
     return Loss(loss)
 
 

@@ -21,9 +21,7 @@ def columns(values: Tree) -> jax.Array:
 
 def residuals(prediction: Tree, y: Tree) -> jax.Array:
     """`y - prediction`, of shape `(rows, targets)`."""
-    ours, theirs = (
-        [jnp.shape(single_column(jnp.asarray(a))) for a in jax.tree.leaves(t)] for t in (prediction, y)
-    )
+    ours, theirs = ([jnp.shape(single_column(jnp.asarray(a))) for a in jax.tree.leaves(t)] for t in (prediction, y))
     if ours != theirs:
         raise ValueError(
             f"A regression loss needs predictions shaped like y, but they are {ours[0]} and {theirs[0]}. "

@@ -16,9 +16,7 @@ def _counted(drawn: jax.Array, units: Units) -> tuple[jax.Array, jax.Array]:
     """The split in which the first `units.total` entries of `drawn` are the units that train."""
     n = len(drawn)
     amount = 1 if units.plain else (jnp.arange(n) < units.total).astype(jnp.int32)
-    counts = (
-        jnp.zeros(n, jnp.int32).at[drawn].add(amount, mode="promise_in_bounds", wrap_negative_indices=False)
-    )
+    counts = jnp.zeros(n, jnp.int32).at[drawn].add(amount, mode="promise_in_bounds", wrap_negative_indices=False)
     counts = counts if units.plain else counts[units.position]
     return counts, counts == 0
 

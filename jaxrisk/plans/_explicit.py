@@ -67,9 +67,7 @@ class Explicit(Plan):
     def _sizes(self, n: int) -> tuple[int, ...]:
         for name, rows in (("train", self._train), ("test", self._test)):
             if rows is not None and not is_traced(rows) and np.max(np.asarray(rows)) >= n:
-                raise ValueError(
-                    f"The plan's {name} indices reach {np.max(rows)}, but the data has {n} rows."
-                )
+                raise ValueError(f"The plan's {name} indices reach {np.max(rows)}, but the data has {n} rows.")
         return self._lengths
 
     def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:

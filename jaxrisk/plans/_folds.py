@@ -46,11 +46,7 @@ class KFold(Plan):
 
     def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
         repeat, fold = jnp.divmod(replicate, self.folds)
-        rank = (
-            shuffled(stream_of(seed, repeat), units.rank, units.size, units.start)
-            if self.shuffle
-            else units.rank
-        )
+        rank = shuffled(stream_of(seed, repeat), units.rank, units.size, units.start) if self.shuffle else units.rank
 
         def before(fold: jax.Array) -> jax.Array:
             """How many of a stratum's units the earlier folds get, if all units are dealt out in turn."""

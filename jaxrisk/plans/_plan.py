@@ -84,9 +84,7 @@ def checked_plan(plan: Any, n: int) -> Any:
     for name in ("strata", "groups"):
         ids = getattr(plan, name)
         if ids is not None and len(ids) != n:
-            raise ValueError(
-                f"{name} has {len(ids)} entries but the data has {n} rows. Give one for each row."
-            )
+            raise ValueError(f"{name} has {len(ids)} entries but the data has {n} rows. Give one for each row.")
     plan._sizes(n)
     return plan
 
@@ -106,15 +104,11 @@ class Splitter:
     count: int = static()
 
     @staticmethod
-    def of(
-        plan: Plan, key: jax.Array, n: int, active: jax.Array | None = None, groups: Any = None
-    ) -> "Splitter":
+    def of(plan: Plan, key: jax.Array, n: int, active: jax.Array | None = None, groups: Any = None) -> "Splitter":
         """Inside a learner, `active` marks the rows to split and `groups` are the outer plan's."""
         if plan.groups is None and groups is not None:
             if "groups" not in vars(plan):
-                raise ValueError(
-                    f"{type(plan).__name__} cannot keep the outer plan's groups together. Use KFold."
-                )
+                raise ValueError(f"{type(plan).__name__} cannot keep the outer plan's groups together. Use KFold.")
             plan = replace(plan, groups=groups)
         return Splitter(plan, seed_of(key), Units.of(n, plan.strata, plan.groups, active), plan._count(n))
 

@@ -37,9 +37,7 @@ def _draw(stream: jax.Array, units: Units, test: float) -> tuple[jax.Array, jax.
         # Rounding the strata's boundaries with one random offset gives every row the same chance.
         offset = uniform(bits(stream, -1))
         first, last = (
-            jnp.where(
-                end == units.total, count, jnp.minimum(jnp.floor(end * (count / units.total) + offset), count)
-            )
+            jnp.where(end == units.total, count, jnp.minimum(jnp.floor(end * (count / units.total) + offset), count))
             for end in (units.start, units.start + units.size)
         )
         count = last - first

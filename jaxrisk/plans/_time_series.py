@@ -37,9 +37,7 @@ class TimeSeries(Plan):
     def _train_units(self, units: int) -> set[int]:
         if units <= self.folds or self._test_start(units, 0) <= self.gap:
             raise self._too_few(units, f"rows to train on before {self.folds} folds and a gap of {self.gap}")
-        return {
-            min(self._test_start(units, fold) - self.gap, self.window or units) for fold in range(self.folds)
-        }
+        return {min(self._test_start(units, fold) - self.gap, self.window or units) for fold in range(self.folds)}
 
     def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
         start, stop = (self._test_start(units.total, fold) for fold in (replicate, replicate + 1))

@@ -55,9 +55,7 @@ class Units:
         position = jnp.zeros(n, jnp.int32).at[order].set(jnp.cumsum(present[order]) - 1)
         sizes = jax.ops.segment_sum(present, stratum, n)
         start = (jnp.cumsum(sizes) - sizes)[stratum]
-        return Units(
-            jnp.maximum(position - start, 0)[unit], start[unit], sizes[stratum][unit], total, active, False
-        )
+        return Units(jnp.maximum(position - start, 0)[unit], start[unit], sizes[stratum][unit], total, active, False)
 
     @property
     def position(self) -> jax.Array:
