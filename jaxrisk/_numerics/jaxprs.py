@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from jax.extend.core import Var, jaxprs_in_params
+
+_EXTERNAL = {"cholesky", "eig", "eigh", "geqp3", "geqrf", "lu", "qr", "svd", "triangular_solve", "ffi_call"}
 
 
 def _bytes(var: Any) -> int:
@@ -32,8 +35,7 @@ def depends(jaxpr: Any, inputs: list[bool]) -> list[bool]:
     return [isinstance(v, Var) and v in marked for v in jaxpr.outvars]
 
 
-def largest_result(jaxpr: Any, inputs: list[bool]) -> int:
-    """The most bytes that one operation produces from the flagged inputs: what `vmap` would multiply."""
+def _largest_result(jaxpr: Any, inputs: list[bool]) -> int:
     largest = 0
     for equation, flags in _downstream(jaxpr, {v for v, flag in zip(jaxpr.invars, inputs, strict=True) if flag}):
         inners = list(jaxprs_in_params(equation.params))
@@ -44,5 +46,27 @@ def largest_result(jaxpr: Any, inputs: list[bool]) -> int:
         for inner in inners:
             # Loops and branches take their operands last, after any that only steer them.
             padded = [True] * len(inner.invars) + flags
-            largest = max(largest, largest_result(inner, padded[len(padded) - len(inner.invars) :]))
+            largest = max(largest, _largest_result(inner, padded[len(padded) - len(inner.invars) :]))
     return largest
+
+
+@lru_cache(maxsize=64)
+def largest_result(jaxpr: Any) -> int:
+    """The most bytes that one operation produces from the last input: what a `vmap` over it multiplies."""
+    return _largest_result(jaxpr, [False] * (len(jaxpr.invars) - 1) + [True])
+
+
+def _calls_out(jaxpr: Any) -> bool:
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name in _EXTERNAL or "callback" in name:
+            return True
+        if not name.startswith("custom_vmap") and any(map(_calls_out, jaxprs_in_params(equation.params))):
+            return True
+    return False
+
+
+@lru_cache(maxsize=64)
+def calls_out(jaxpr: Any) -> bool:
+    """Whether a `vmap` of it would call Python or hand LAPACK a batch. Two such must not run at once."""
+    return _calls_out(jaxpr)

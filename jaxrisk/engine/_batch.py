@@ -31,7 +31,7 @@ class Tally(NamedTuple):
 
 class Totals(NamedTuple):
     tally: Tally  # With spare room in `kept`, so that a last, partial batch can be written whole.
-    lost: Tree  # What rounding has dropped from the sums so far.
+    lost: Tree  # What rounding has dropped from the sums and the buckets so far.
 
 
 class Program(NamedTuple):
@@ -56,7 +56,7 @@ def start(program: Program, shapes: Output, xp: Any) -> Totals:
 
     kept = jax.tree.map(lambda s: xp.full((program.count + program.size, *s.shape), _blank(s.dtype)), shapes.kept)
     tally = Tally(zeros(shapes.sums), zeros(shapes.buckets, program.buckets), kept, xp.zeros((), np.int32))
-    return Totals(tally, zeros(shapes.sums))
+    return Totals(tally, (zeros(shapes.sums), zeros(shapes.buckets, program.buckets)))
 
 
 def finish(program: Program, totals: Totals) -> Tally:
@@ -77,10 +77,12 @@ def _reduced(program: Program, context: Tree, index: jax.Array, stop: jax.Array)
     def masked(leaf: jax.Array, fill: Any = 0) -> jax.Array:
         return jnp.where(by_row(index < stop, leaf), leaf, fill)
 
+    turn = jnp.arange(program.buckets, 2 * program.buckets, dtype=jnp.int32) - index[0] % program.buckets
+
     def bucketed(leaf: jax.Array) -> jax.Array:
         padding = [(0, -len(leaf) % program.buckets)] + [(0, 0)] * (leaf.ndim - 1)
         layers = jnp.pad(masked(leaf), padding).reshape(-1, program.buckets, *leaf.shape[1:])
-        return layers.sum(axis=0)[(jnp.arange(program.buckets) - index[0]) % program.buckets]
+        return layers.sum(axis=0)[lax.rem(turn, jnp.int32(program.buckets))]
 
     return Output(
         jax.tree.map(lambda leaf: masked(leaf).sum(axis=0, dtype=leaf.dtype), out.sums),
@@ -89,13 +91,17 @@ def _reduced(program: Program, context: Tree, index: jax.Array, stop: jax.Array)
     )
 
 
+def mesh_of(program: Program) -> Mesh:
+    return Mesh(np.array(program.devices), ("replicates",))
+
+
 def _across_devices(program: Program, context: Tree, index: jax.Array, stop: jax.Array) -> Output:
     def part(context: Tree, index: jax.Array, stop: jax.Array) -> Output:
         out = _reduced(program, context, index, stop)
         kept = lax.all_gather(out.kept, "replicates", tiled=True)
         return Output(lax.psum(out.sums, "replicates"), lax.psum(out.buckets, "replicates"), kept)
 
-    mesh, whole = Mesh(np.array(program.devices), ("replicates",)), PartitionSpec()
+    mesh, whole = mesh_of(program), PartitionSpec()
     specs = (whole, PartitionSpec("replicates"), whole)
     # The check of varying axes would reject ordinary scans in users' code.
     return jax.shard_map(part, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)(context, index, stop)
@@ -107,9 +113,9 @@ def add_batch(program: Program, context: Tree, totals: Totals, first: jax.Array,
     out = (_across_devices if program.devices else _reduced)(program, context, index, stop)
     tally = totals.tally
     # Kahan's summation: a plain float32 running sum drifts by several per cent over 1e7 terms.
-    terms = jax.tree.map(jnp.add, out.sums, totals.lost)
-    sums = jax.tree.map(jnp.add, tally.sums, terms)
-    lost = jax.tree.map(lambda t, new, old: jnp.where(jnp.isfinite(new), t - (new - old), 0), terms, sums, tally.sums)
+    old, terms = tally[:2], jax.tree.map(jnp.add, out[:2], totals.lost)
+    new = jax.tree.map(jnp.add, old, terms)
+    lost = jax.tree.map(lambda t, a, b: jnp.where(jnp.isfinite(b), t - (b - a), 0), terms, old, new)
     kept = jax.tree.map(lambda all_, new: lax.dynamic_update_slice_in_dim(all_, new, first, 0), tally.kept, out.kept)
     used = jnp.minimum(first + program.size, stop).astype(jnp.int32)
-    return Totals(Tally(sums, jax.tree.map(jnp.add, tally.buckets, out.buckets), kept, used), lost)
+    return Totals(Tally(new[0], new[1], kept, used), lost)

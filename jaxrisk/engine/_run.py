@@ -1,5 +1,6 @@
 """The user's say in how replicates are run, and the batch size that follows from it."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ _FILL = 2**28  # The same on an accelerator, where launches cost more than cache
 _LEAST = 16  # Fewer replicates do not repay reading the shared arrays.
 _ALIVE = 8  # About how many arrays of the largest size exist at once.
 _CPU_MEMORY = 2**30
+_LANES = 16
 
 
 @pytree
@@ -39,19 +41,31 @@ class Run:
             assign(self, devices=devices)
 
 
-def batch_size(run: Run, count: int, footprint: int, multiple: int, platform: str) -> int:
-    """Replicates on each device at a time, if the largest array of one takes `footprint` bytes."""
+def _on_cpu(run: Run) -> bool:
+    return (run.devices[0].platform if run.devices else jax.default_backend()) == "cpu"
+
+
+def lane_count(run: Run, count: int, footprint: int, kept: int) -> int:
+    """How many batches to run side by side on the CPU's cores. Each has its own copy of what is kept."""
+    if run.devices or not _on_cpu(run):
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    room = _CPU_MEMORY // (_ALIVE * max(footprint * (run.batch_size or 1), count * kept))
+    return max(1, min(cores, _LANES, room, count // (run.batch_size or 1), count * footprint // _CACHE))
+
+
+def batch_size(run: Run, count: int, footprint: int, lanes: int, multiple: int) -> int:
+    """Replicates in a batch, over all devices, if the largest array of one takes `footprint` bytes."""
     devices = len(run.devices or [None])
-    count = -(-count // devices)
+    count = -(-count // (devices * lanes))
     if run.batch_size is not None:
         size = min(-(-run.batch_size // devices), count)
     else:
-        on_cpu = platform == "cpu"
-        room = (_CPU_MEMORY if on_cpu else memory.capacity() // 2) // (_ALIVE * footprint)
-        size = max(1, min(max((_CACHE if on_cpu else _FILL) // footprint, _LEAST), room))
+        aim, limit = (_CACHE, _CPU_MEMORY // lanes) if _on_cpu(run) else (_FILL, memory.capacity() // 2)
+        size = max(1, min(max(aim // footprint, _LEAST), limit // (_ALIVE * footprint)))
         size = -(-count // -(-count // size))  # Equal batches waste the least on padding.
         if multiple <= size < count:
             size = round(size / multiple) * multiple
     advice = "Use a smaller Run(batch_size=)." if size > 1 else "Use fewer rows or a smaller model."
     memory.require(2 * size * footprint, f"A batch of {size:,} replicates", advice)
-    return size
+    return size * devices

@@ -1,5 +1,6 @@
 """The bootstrap estimates of risk (Efron 1983; Efron and Tibshirani 1997)."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,13 +8,15 @@ import jax.numpy as jnp
 
 from jaxrisk import plans
 from jaxrisk._inputs.options import random_key
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.masked import deviation, ratio, root, weighted_mean
 from jaxrisk._pytree import Tree, is_traced, pytree
 from jaxrisk._report import Report
 from jaxrisk._warnings import warn
 from jaxrisk.engine._batch import Output, Tally
-from jaxrisk.engine._loop import Until, replicate
+from jaxrisk.engine._loop import replicate
 from jaxrisk.engine._run import Run
+from jaxrisk.engine._until import Until
 from jaxrisk.estimators._interval import Interval, t_interval
 from jaxrisk.estimators._no_information import no_information
 from jaxrisk.estimators._problem import Job, Problem, checked_problem, named
@@ -24,6 +27,7 @@ from jaxrisk.estimators._replicates import (
     delivered,
     extras,
     has_value,
+    masses,
     mean_over_replicates,
     mean_predictions,
     scored,
@@ -83,15 +87,15 @@ class BootstrapRisk(Report):
     def _cautions(self) -> list[str]:
         cautions = {
             f"With such small strata or so few groups, a sample holds {self._in_bag:.2f} of the rows, not 0.632, "
-            "so the .632 estimates are off. Use out_of_bag, or merge strata.": self._in_bag > 0.66,
+            "so the .632 estimates are off. Use out_of_bag, or merge strata.": float(self._in_bag) > 0.66,
             "The fit on all rows did not converge.": not self._model_converged,
-            "The fit on all rows has a loss that is not finite.": not self.failed and not jnp.isfinite(self.apparent),
+            "The fit on all rows has a loss that is not finite.": not self.failed and not math.isfinite(self.apparent),
         }
         return [text for text, applies in cautions.items() if applies]
 
     def _notes(self) -> list[str]:
         notes = troubles(self) + self._cautions()
-        if self.relative_overfitting > 0.5:
+        if float(self.relative_overfitting) > 0.5:
             notes.append("The learner overfits heavily, so corrected and e632 flatter it. Trust e632_plus.")
         if self.never_tested:
             notes.append(f"{self.never_tested} rows were never out of bag and are skipped. Use more replicates.")
@@ -119,7 +123,7 @@ def _jackknife(total: RowSums, buckets: RowSums, weight: jax.Array, used: jax.Ar
     return jnp.where(error <= 1e-7 * jnp.abs(weighted_mean(per_row, weight)), 0, error)
 
 
-@jax.jit
+@compiled
 def _prepare(key: jax.Array, problem: Problem) -> tuple[Job, Fit]:
     job = Job.of(key, problem)
     return job, job.fit_all()
@@ -129,8 +133,13 @@ def _replicate(job: Job, b: jax.Array) -> Output:
     problem, (split, fitted) = job.problem, job.fit(b)
     means, rows = zip(*(scored(problem, m, fitted.prediction, split, full=True) for m in problem.measures), strict=True)
     predictions, model = extras(problem, fitted, split)
-    has_test = jnp.sum(split.test * problem.test_weight) > 0
-    return Output((rows, split.test, predictions), rows, (means, has_test, fitted.info, model))
+    has_test = masses(split, problem.test_weight)[1] > 0
+    return Output(predictions, (rows, split.test), (means, has_test, fitted.info, model))
+
+
+def _totals(tally: Tally) -> tuple[tuple[RowSums | None, ...], jax.Array]:
+    """Each measure's sums over all buckets, and how often each row was tested."""
+    return jax.tree.map(lambda buckets: buckets.sum(axis=0), tally.buckets)
 
 
 def _errors(job: Job, tally: Tally) -> list[jax.Array]:
@@ -142,13 +151,13 @@ def _errors(job: Job, tally: Tally) -> list[jax.Array]:
             value = deviation(means.test, counts) / root(counts.sum())
         return unless_failed(value, means.failed, job.problem.drop)
 
-    return list(map(error, tally.sums[0], tally.buckets, tally.kept[0]))
+    return list(map(error, _totals(tally)[0], tally.buckets[0], tally.kept[0]))
 
 
-@jax.jit
+@compiled
 def _summary(job: Job, whole: Fit, tally: Tally) -> tuple[BootstrapRisk, ...]:
     problem, units = job.problem, job.splitter.units
-    (all_rows, tested, predictions), (all_means, has_test, info, models) = tally.sums, tally.kept
+    (all_rows, tested), (all_means, has_test, info, models) = _totals(tally), tally.kept
     y, weight = problem.sample.y, problem.test_weight
     in_bag = -jnp.expm1(units.size * jnp.log1p(-1 / jnp.maximum(units.size, 1)))
 
@@ -188,7 +197,7 @@ def _summary(job: Job, whole: Fit, tally: Tally) -> tuple[BootstrapRisk, ...]:
             undefined=jnp.sum(ran & (~counts | has_test & jnp.isnan(means.test))),
             never_tested=jnp.sum((tested == 0) & (weight > 0)),
             model=whole.model,
-            predictions=mean_predictions(predictions),
+            predictions=mean_predictions(tally.sums),
             models=models,
             _optimism_error=deviation(gaps, counts) / jnp.sqrt(counts.sum()),
             _optimism_count=counts.sum(),

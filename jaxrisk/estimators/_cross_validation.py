@@ -7,12 +7,14 @@ import jax.numpy as jnp
 
 from jaxrisk import losses, plans
 from jaxrisk._inputs.options import random_key
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.masked import deviation, ratio, root, weighted_mean, weighted_sum
 from jaxrisk._pytree import Tree, pytree
 from jaxrisk._report import Report
 from jaxrisk.engine._batch import Output, Tally
-from jaxrisk.engine._loop import Until, replicate
+from jaxrisk.engine._loop import replicate
 from jaxrisk.engine._run import Run
+from jaxrisk.engine._until import Until
 from jaxrisk.estimators._problem import Job, Problem, checked_problem, named
 from jaxrisk.estimators._replicates import (
     Means,
@@ -21,6 +23,7 @@ from jaxrisk.estimators._replicates import (
     delivered,
     extras,
     has_value,
+    masses,
     mean_over_replicates,
     mean_predictions,
     scored,
@@ -62,7 +65,7 @@ class CrossValidation(Report):
         return notes
 
 
-@jax.jit
+@compiled
 def _prepare(key: jax.Array, problem: Problem) -> tuple[Job, Any]:
     job = Job.of(key, problem)
     single_rows = isinstance(problem.plan, plans.LeaveOneOut) and job.splitter.units.plain
@@ -84,11 +87,12 @@ def _replicate(context: tuple[Job, Any], b: jax.Array) -> Output:
         *(scored(problem, m, fitted.prediction, split, full=False) for m in problem.measures), strict=True
     )
     predictions, model = extras(problem, fitted, split)
-    masses = tuple(jnp.sum(part * problem.test_weight) for part in split)
-    return Output(sums=(rows, split.test, predictions), kept=(means, masses, fitted.info, model))
+    return Output(
+        sums=(rows, split.test, predictions), kept=(means, masses(split, problem.test_weight), fitted.info, model)
+    )
 
 
-@jax.jit
+@compiled
 def _closed_form(context: tuple[Job, Any]) -> Tally:
     """What the replicates of leave-one-out would add up to, for a linear smoother under squared loss."""
     job, smoother = context
@@ -116,7 +120,7 @@ def _monte_carlo_error(plan: plans.Plan, test: jax.Array, mass: jax.Array) -> ja
     return root(jnp.sum(centred**2) * ratio(parts, parts - 1)) / mass.sum()
 
 
-@jax.jit
+@compiled
 def _summary(context: tuple[Job, Any], tally: Tally) -> tuple[CrossValidation, ...]:
     problem = context[0].problem
     (all_rows, tested, predictions), (all_means, (train_mass, test_mass), info, models) = (
@@ -129,13 +133,13 @@ def _summary(context: tuple[Job, Any], tally: Tally) -> tuple[CrossValidation, .
         counts = has_value(means.test, means.failed)
         if rows is None:
             risk = mean_over_replicates(means.test, means.failed, problem.drop)
-            masses = has_test, counts.astype(risk.dtype)
+            mass = has_test, counts.astype(risk.dtype)
         else:
             risk = ratio(weighted_sum(rows.loss, weight), jnp.sum(rows.count * weight))
             risk = unless_failed(risk, means.failed, problem.drop)
-            masses = jnp.where(has_test, train_mass, 0), jnp.where(counts, test_mass, 0)
-        train_risk = mean_over_replicates(means.train, means.failed, problem.drop, masses[0])
-        error = _monte_carlo_error(problem.plan, means.test, masses[1])
+            mass = jnp.where(has_test, train_mass, 0), jnp.where(counts, test_mass, 0)
+        train_risk = mean_over_replicates(means.train, means.failed, problem.drop, mass[0])
+        error = _monte_carlo_error(problem.plan, means.test, mass[1])
         echoes = (jnp.abs(risk - train_risk) <= 1e-5 * risk) & (risk > 0)
         return CrossValidation(
             risk=risk,

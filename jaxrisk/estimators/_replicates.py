@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxrisk._inputs.labels import Labels
 from jaxrisk._inputs.options import hyperparameter
-from jaxrisk._numerics.masked import ratio, weighted_mean, weighted_sum
+from jaxrisk._numerics.linalg import dot
+from jaxrisk._numerics.masked import ratio, weighted_mean
 from jaxrisk._pytree import Tree, by_row, is_traced, pytree, replace
 from jaxrisk._warnings import warn
-from jaxrisk.engine._loop import Until
+from jaxrisk.engine._until import Until
 from jaxrisk.estimators._problem import Problem
 from jaxrisk.learners._base import Fit
 from jaxrisk.learners._model import with_labels
@@ -49,18 +50,25 @@ def _finite_rows(prediction: Tree) -> jax.Array:
     return jnp.stack([jnp.isfinite(leaf).reshape(len(leaf), -1).all(axis=1) for leaf in leaves]).all(axis=0)
 
 
+def masses(split: Split, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The total weight of the training rows, and of the test rows."""
+    return dot(split.train, weight), dot(split.test, weight)
+
+
 def scored(problem: Problem, measure: Measure, prediction: Tree, split: Split, full: bool) -> tuple[Means, Any]:
     """A replicate's means and, for a loss, its `RowSums`."""
     y, weight = problem.sample.y, problem.test_weight
-    parts = [split.train * weight, split.test * weight] + [weight] * full
     if isinstance(measure, Loss):
         values = measure(prediction, y)
-        sums = [weighted_sum(values, part) for part in parts]
-        failed = ~jnp.isfinite(jnp.stack(sums)).all()
-        means = [ratio(total, part.sum()) for total, part in zip(sums, parts, strict=True)]
+        matters = weight > 0 if full else (split.train + split.test) * weight > 0
+        values = jnp.where(matters | jnp.isfinite(values), values, 0)
+        sums = [dot(split.train * values, weight), dot(split.test * values, weight)] + [dot(values, weight)] * full
+        failed = ~jnp.isfinite(sum(sums))
+        means = list(map(ratio, sums, [*masses(split, weight), weight.sum()]))
         count = split.test * ~failed if problem.drop else split.test
         rows = RowSums(jnp.where(count > 0, values, 0) * count, count)
     else:
+        parts = [split.train * weight, split.test * weight] + [weight] * full
         means = [jnp.where(part.any(), measure(prediction, y, part), jnp.nan) for part in parts]
         failed = jnp.any(~_finite_rows(prediction) & (sum(parts) > 0)) | jnp.isinf(jnp.stack(means)).any()
         rows = None

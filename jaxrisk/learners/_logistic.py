@@ -35,9 +35,8 @@ def _solution(chart: Chart, objective: Objective, u: jax.Array, converged: jax.A
     return coef, intercept - dot(coef, chart.basis.anchor), objective.at(u), converged
 
 
-def _bends(objective: Objective, u: jax.Array, squares: jax.Array) -> jax.Array:
+def _bends(objective: Objective, z: jax.Array, squares: jax.Array) -> jax.Array:
     """The Hessian's diagonal, along the features and along the basis."""
-    z = objective.at(u)
     penalty = jnp.concatenate([objective.penalty, dot(objective.coefs**2, objective.penalty)])
     return dot(objective.bend(z, objective.residual(z)), squares) + penalty
 
@@ -87,7 +86,7 @@ class Logistic(BaseLearner):
         x, fixed = lax.stop_gradient((features.x, objective))
         squares = jnp.concatenate([x, fixed.design], axis=1) ** 2
         size = fixed.size(chart.u, fixed.logits)
-        return _Shared(features, chart, objective, size, squares, _bends(fixed, chart.u, squares))
+        return _Shared(features, chart, objective, size, squares, _bends(fixed, fixed.logits, squares))
 
     def _train_all(self, shared: _Shared, key: jax.Array, sample: Sample) -> Fit:
         chart = shared.chart
@@ -98,11 +97,11 @@ class Logistic(BaseLearner):
         penalty, accurate = shared.features.quick_penalty(sample.weight)
         objective = replace(shared.objective, weight=sample.weight, penalty=penalty)
         fixed = lax.stop_gradient(objective)
-        u, decrement, _ = descend(fixed, chart.u, chart.inverse, shared.size, _STEPS, careful=False)
+        end = descend(fixed, chart.u, chart.inverse, shared.size, _STEPS, careful=False)[0]
         # A small gradient proves a small error only if the replicate's curvature has not collapsed.
-        curved = jnp.all(_bends(fixed, u, shared.squares) >= STABLE * shared.bends)
-        good = accurate & curved & (decrement <= tolerance(u.dtype)) & chart.converged
-        quick = _solution(chart, objective, jnp.where(good, u, chart.u), good)
+        curved = jnp.all(_bends(fixed, end.z, shared.squares) >= STABLE * shared.bends)
+        good = accurate & curved & (end.decrement <= tolerance(end.u.dtype) * shared.size) & chart.converged
+        quick = _solution(chart, objective, jnp.where(good, end.u, chart.u), good)
         solution = repair(~good, quick, Logistic._plain, self, shared.features, sample.y, sample.weight)
         return self._as_fit(shared.features, solution)
 

@@ -14,9 +14,10 @@ import numpy as np
 import scipy.linalg
 from jax import lax
 
+from jaxrisk._numerics.branching import anywhere
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import apply_matrix, at_root, dot, einsum, solve
-from jaxrisk._pytree import choose, pytree
+from jaxrisk._pytree import pytree
 from jaxrisk.learners._basis import Basis, anchor
 
 _EXPLICIT = 1024  # The most unknowns for which a Hessian of several contrasts is formed.
@@ -107,6 +108,7 @@ class Objective:
 class _Descent(NamedTuple):
     u: jax.Array
     z: jax.Array
+    residual: jax.Array
     gradient: jax.Array
     direction: jax.Array
     decrement: jax.Array
@@ -115,18 +117,20 @@ class _Descent(NamedTuple):
 
 def descend(
     objective: Objective, u: jax.Array, inverse: jax.Array | None, size: jax.Array, steps: int, careful: bool
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Polak-Ribiere steps from `u`. Returns the end, and the relative decrement there and at the start.
+) -> tuple[_Descent, jax.Array]:
+    """Polak-Ribiere steps from `u`. Returns the end, and the relative decrement at the start.
 
     A step goes to the minimum of the local parabola. If `careful`, it is shortened until the objective falls.
     """
+    enough = tolerance(u.dtype) * size
 
     def step(state: _Descent) -> _Descent:
-        u, z, gradient, direction, decrement, done = state
+        u, z, residual, gradient, direction, decrement, done = state
         moved = dot(direction, objective.design.T)
-        bend = objective.bend(z, objective.residual(z), moved).sum()
+        bend = dot(objective.bend(z, residual, moved), jnp.ones_like(objective.design[:, 0]))
         bend += jnp.sum(objective.penalty * dot(direction, objective.coefs) ** 2)
-        length = -jnp.sum(gradient * direction) / bend
+        # A finished fit takes steps of length 0 while the rest of its batch goes on.
+        length = jnp.where(decrement > enough, -jnp.sum(gradient * direction) / bend, 0)
         if careful:
             ceiling = objective.value(u, z) * (1 + 1e-5)
             length = lax.while_loop(
@@ -135,18 +139,19 @@ def descend(
                 jnp.minimum(length, 1e6),
             )
         u, z = u + length * direction, z + length * moved
-        new = objective.gradient(u, objective.residual(z))
+        residual = objective.residual(z)
+        new = objective.gradient(u, residual)
         scaled = apply_matrix(inverse, new)
         direction = jnp.maximum(jnp.sum(scaled * (new - gradient)) / decrement, 0) * direction - scaled
         direction = jnp.where(jnp.sum(direction * new) < 0, direction, -scaled)
-        return _Descent(u, z, new, direction, jnp.sum(new * scaled), done + 1)
+        return _Descent(u, z, residual, new, direction, jnp.sum(new * scaled), done + 1)
 
     z = objective.at(u)
     gradient = objective.gradient(u, objective.residual(z))
     scaled = apply_matrix(inverse, gradient)
-    first = _Descent(u, z, gradient, -scaled, jnp.sum(gradient * scaled), jnp.int32(0))
-    last = lax.while_loop(lambda s: (s.decrement > tolerance(u.dtype) * size) & (s.steps < steps), step, first)
-    return last.u, last.decrement / size, first.decrement / size
+    first = _Descent(u, z, objective.residual(z), gradient, -scaled, jnp.sum(gradient * scaled), jnp.int32(0))
+    last = lax.while_loop(lambda s: anywhere(s.decrement > enough) & (s.steps < steps), step, first)
+    return last, first.decrement / size
 
 
 def differentiable(objective: Objective, u: jax.Array, inverse: jax.Array | None) -> jax.Array:
@@ -192,9 +197,9 @@ def minimise(x: jax.Array, y: jax.Array, weight: jax.Array, penalty: jax.Array, 
         objective = Chart(basis, coef, intercept, None, zero, jnp.array(False)).objective(x, y, weight, penalty)
         inverse, size = objective.inverse_hessian(), objective.size(zero, objective.logits)
         steps = _STEPS_IN_ROUND if k == 1 or inverse is not None else 20 * _STEPS_IN_ROUND
-        u, _, at_start = descend(objective, zero, inverse, size, steps, careful=True)
+        end, at_start = descend(objective, zero, inverse, size, steps, careful=True)
         converged = at_start < 100 * tolerance(x.dtype)
-        u = choose(jnp.isnan(at_start), jnp.nan * u, u)
+        u = jnp.where(jnp.isnan(at_start), jnp.nan, end.u)
         return Chart(basis, coef, intercept, inverse, u, converged), jnp.where(
             jnp.isnan(at_start), _ROUNDS, state[1] + 1
         )

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 
 from jaxrisk._inputs.options import whole
 from jaxrisk._pytree import assign, pytree, static
@@ -12,11 +13,30 @@ from jaxrisk.plans._random import below, bits, stream_of
 from jaxrisk.plans._units import Units
 
 
+@custom_vmap
+def _histogram(values: jax.Array) -> jax.Array:
+    """Row by row, how often each of `0..n-1` occurs among `n` values. A batch stays one flat scatter.
+
+    Left to `vmap`, XLA would draw the values inside a scalar loop that pairs them with their row numbers.
+    """
+    rows, n = values.shape
+    flat = (values + n * jnp.arange(rows, dtype=jnp.int32)[:, None]).ravel()
+    counts = jnp.zeros(rows * n, jnp.int32).at[flat].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+    return counts.reshape(rows, n)
+
+
+@_histogram.def_vmap
+def _histograms(size: int, batched: Any, values: jax.Array) -> tuple[jax.Array, bool]:
+    if values.size >= 2**31:
+        return jax.lax.map(_histogram, values), True
+    return _histogram(values.reshape(-1, values.shape[-1])).reshape(values.shape), True
+
+
 def _counted(drawn: jax.Array, units: Units) -> tuple[jax.Array, jax.Array]:
     """The split in which the first `units.total` entries of `drawn` are the units that train."""
     n = len(drawn)
-    amount = 1 if units.plain else (jnp.arange(n) < units.total).astype(jnp.int32)
-    counts = jnp.zeros(n, jnp.int32).at[drawn].add(amount, mode="promise_in_bounds", wrap_negative_indices=False)
+    # Spare draws go to the last slot, which is no unit's when there are any.
+    counts = _histogram((drawn if units.plain else jnp.where(jnp.arange(n) < units.total, drawn, n - 1))[None])[0]
     counts = counts if units.plain else counts[units.position]
     return counts, counts == 0
 
