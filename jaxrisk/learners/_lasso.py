@@ -1,0 +1,176 @@
+"""The lasso, by accelerated proximal gradient steps on centred columns of unit variance.
+
+Every fit starts from 0. A lasso can have many solutions, and a start at the all-rows fit would let the test
+rows choose among them.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrisk._inputs.options import hyperparameter
+from jaxrisk._numerics.branching import repair
+from jaxrisk._numerics.gram import Gram, plain_gram
+from jaxrisk._numerics.linalg import at_root, dot
+from jaxrisk._pytree import Tree, pytree, static
+from jaxrisk.learners._base import BaseLearner, Fit, Sample
+from jaxrisk.learners._basis import anchor
+from jaxrisk.learners._linear import Linear, gaussian_likelihood, predict_linear, target_array
+from jaxrisk.learners._preprocessing import centred
+from jaxrisk.losses._regression import columns
+
+_STEPS = 50_000
+_TOLERANCE = 4  # On the optimality conditions, in units of the rounding error of a gradient.
+
+
+class _Correlation(NamedTuple):
+    """The features' correlation matrix: `matrix` itself, or for wide data `matrix' diag(share) matrix`."""
+
+    matrix: jax.Array
+    share: jax.Array | None
+
+    def times(self, u: jax.Array) -> jax.Array:
+        if self.share is None:
+            return jnp.sum(self.matrix * u[:, None], axis=0)
+        return dot(self.share * dot(self.matrix, u), self.matrix)
+
+    def ceiling(self) -> jax.Array:
+        """A bound on the largest eigenvalue: the fourth root of the sum of all fourth powers."""
+        square = self.matrix
+        if self.share is not None:
+            rows = jnp.sqrt(self.share)[:, None] * self.matrix
+            square = dot(rows, rows.T)
+        return jnp.maximum(jnp.sum(dot(square, square) ** 2) ** 0.25, 1)
+
+
+class _State(NamedTuple):
+    u: jax.Array
+    ahead: jax.Array
+    age: jax.Array  # Steps since the momentum was last dropped.
+    excess: jax.Array
+    steps: jax.Array
+
+
+def _minimise(
+    correlation: _Correlation, pull: jax.Array, penalty: jax.Array, spread: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Minimise `u' correlation u / 2 - pull' u + penalty' |u|` by FISTA with restarts."""
+    ceiling, tolerance = correlation.ceiling(), _TOLERANCE * jnp.finfo(pull.dtype).eps
+
+    def step(state: _State) -> _State:
+        moved = state.ahead + (pull - correlation.times(state.ahead)) / ceiling
+        u = moved - jnp.clip(moved, -penalty / ceiling, penalty / ceiling)
+        age = jnp.where(jnp.sum((state.ahead - u) * (u - state.u)) > 0, 0, state.age + 1)
+        excess = jnp.max(ceiling * (jnp.abs(u - state.ahead) - tolerance / 4 * jnp.abs(u))) - tolerance * spread
+        return _State(u, u + age / (age + 3) * (u - state.u), age, excess, state.steps + 1)
+
+    zero, one = jnp.zeros_like(pull), jnp.ones_like(spread)
+    last = lax.while_loop(
+        lambda s: (s.excess > 0) & (s.steps < _STEPS), step, _State(zero, zero, 0 * one, one, jnp.int32(0))
+    )
+    return last.u, last.excess <= 0
+
+
+def _stationarity(step: jax.Array, args: tuple[_Correlation, jax.Array, jax.Array, jax.Array]) -> jax.Array:
+    correlation, pull, penalty, u = args
+    gradient = correlation.times(u + (u != 0) * step) - pull + penalty * jnp.sign(u)
+    # The trace of damping keeps the derivative finite when active features are collinear.
+    return jnp.where(u != 0, gradient + 4 * jnp.finfo(u.dtype).eps * step, step)
+
+
+def _solve(
+    correlation: _Correlation, pull: jax.Array, penalty: jax.Array, variance: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """One target's coefficients, differentiable with the active features and their signs held fixed."""
+    u, converged = _minimise(*lax.stop_gradient((correlation, pull, penalty, jnp.sqrt(variance))))
+    step = at_root(_stationarity, jnp.zeros_like(u), (correlation, pull, penalty, u), None)
+    return u + (u != 0) * step, converged
+
+
+def _side_by_side(sample: Sample) -> jax.Array:
+    return jnp.concatenate([sample.features, columns(target_array(sample.y))], axis=1)
+
+
+def _moments(data: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+    deviations, mean = centred(data, weight)
+    return mean, plain_gram(deviations, weight / weight.sum())
+
+
+def _scale(variance: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.where(variance > 0, variance, 1))
+
+
+@pytree
+class Lasso(BaseLearner):
+    alpha: Any
+    standardized: bool = static(default=False)
+
+    def _predict(self, model: Linear, x: Tree) -> jax.Array:
+        return predict_linear(model, x)
+
+    def _solved(
+        self, sample: Sample, mean: jax.Array, variance: jax.Array, correlation: _Correlation, cross: jax.Array
+    ) -> Fit:
+        """From the moments of features and targets side by side. `cross` is `(targets, features)`."""
+        x, shape, d = sample.features, sample.y.shape, cross.shape[1]
+        if jnp.ndim(self.alpha) and len(self.alpha) != d:
+            raise ValueError(f"There are {len(self.alpha)} penalties, but x has {d} features.")
+        scale = _scale(variance[:d])
+        penalty = self.alpha / (jnp.ones_like(scale) if self.standardized else scale)
+        u, converged = jax.vmap(_solve, (None, 0, None, 0))(correlation, cross / scale, penalty, variance[d:])
+        coef = u / scale
+        intercept = mean[d:] - dot(coef, mean[:d])
+        model = Linear(coef.T.reshape(d, *shape[1:]), intercept.reshape(shape[1:]))
+        return Fit(model, (dot(coef, x.T).T + intercept).reshape(shape), {"converged": converged.all()})
+
+    def _from_moments(self, sample: Sample, mean: jax.Array, covariance: jax.Array) -> Fit:
+        d, variance = sample.features.shape[1], jnp.diagonal(covariance)
+        scale = _scale(variance[:d])
+        correlation = _Correlation(covariance[:d, :d] / scale / scale[:, None], None)
+        return self._solved(sample, mean, variance, correlation, covariance[d:, :d])
+
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        n, d = sample.features.shape
+        if d <= n:
+            return self._from_moments(sample, *_moments(_side_by_side(sample), sample.weight))
+        share = sample.weight / sample.weight.sum()
+        data, mean = centred(_side_by_side(sample), sample.weight)
+        variance = dot(share, data**2)
+        correlation = _Correlation(data[:, :d] / _scale(variance[:d]), share)
+        return self._solved(sample, mean, variance, correlation, dot(data[:, d:].T * share, data[:, :d]))
+
+    def _share(self, key: jax.Array, sample: Sample) -> tuple[jax.Array, Gram] | None:
+        n, d = sample.features.shape
+        if d > n:
+            return None
+        data = _side_by_side(sample)
+        origin = anchor(data, sample.weight)
+        return origin, Gram.of(data - origin)
+
+    def _train(self, shared: tuple[jax.Array, Gram] | None, key: jax.Array, sample: Sample) -> Fit:
+        if shared is None:
+            return self._fit(key, sample)
+        (origin, gram), share = shared, sample.weight / sample.weight.sum()
+        shift, square = dot(share, gram.rows), gram(share)
+        quick = origin + shift, square - shift * shift[:, None]
+        # Far from the shared origin, the difference of squares loses digits.
+        accurate = jnp.all(jnp.diagonal(quick[1]) >= 0.1 * jnp.diagonal(square))
+        return self._from_moments(sample, *repair(~accurate, quick, _moments, _side_by_side(sample), sample.weight))
+
+    def _likelihood(self, fitted: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
+        freedom = jnp.count_nonzero(fitted.model.coef) + fitted.model.intercept.size
+        return gaussian_likelihood(fitted.prediction, sample, freedom.astype(sample.weight.dtype))
+
+
+def lasso(alpha: Any = 1.0) -> BaseLearner:
+    """Minimise `sum(weight * residual**2) / (2 * sum(weight)) + sum(alpha * abs(coef))`, with a free intercept.
+
+    `alpha` is a number or one penalty for each feature. Several columns of `y` are fitted one by one. The
+    model has `.coef` of shape `(features,)` or `(features, targets)`, and `.intercept`.
+
+    >>> round(float(lasso(1.0).fit(jax.random.key(0), [[0], [1], [2]], [1, 3, 5]).coef[0]), 4)
+    0.5
+    """
+    return Lasso(hyperparameter(alpha, "alpha", vector=True))
