@@ -1,0 +1,1 @@
+"""Choosing, tuning, comparing and averaging learners."""

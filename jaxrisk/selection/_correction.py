@@ -1,0 +1,72 @@
+"""The risk of whichever candidate wins, without refitting (Tsamardinos, Greasidou and Borboudakis 2018)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrisk import plans
+from jaxrisk._numerics.linalg import dot
+from jaxrisk._numerics.masked import ratio, weighted_mean
+from jaxrisk._pytree import Tree, by_row, pytree, replace, static
+from jaxrisk.engine._batch import Output
+from jaxrisk.engine._loop import replicate
+from jaxrisk.engine._run import Run
+from jaxrisk.estimators._problem import Problem
+from jaxrisk.losses._loss import Measure, Score, sign
+from jaxrisk.plans._plan import Splitter
+from jaxrisk.selection._assess import Assessment, winner
+
+_RESAMPLES = 500
+
+
+@pytree
+class _Table:
+    """Candidates by rows: held-out losses, or for a score held-out predictions."""
+
+    values: Tree
+    measure: Measure
+    y: Tree
+    weight: jax.Array  # 0 for rows that were never tested.
+    usable: jax.Array
+    errors: jax.Array
+    rule: str = static()
+
+    def risks(self, counts: Any) -> jax.Array:
+        """Every candidate's risk on a resample of the rows, signed so that lower is better."""
+        weight = counts * self.weight
+        if isinstance(self.measure, Score):
+            risks = jax.vmap(lambda prediction: self.measure(prediction, self.y, weight))(self.values)
+        else:
+            risks = ratio(dot(weight, self.values.T), weight.sum())
+        return jnp.where(self.usable & (weight.sum() > 0), sign(self.measure) * risks, jnp.nan)
+
+
+def _resample(context: tuple[_Table, Splitter, jax.Array, jax.Array], b: jax.Array) -> Output:
+    table, splitter, offsets, best = context
+    split = splitter(b)
+    drawn, others = table.risks(split.train), table.risks(split.test) + offsets
+    chosen = winner(drawn, table.errors, table.rule)
+    return Output(kept=jnp.where(jnp.isfinite(drawn[chosen]), others[chosen] - others[best], jnp.nan))
+
+
+def corrected(key: jax.Array, problem: Problem, found: Assessment, best: jax.Array, rule: str) -> jax.Array:
+    """Pick the winner on resampled rows, score it on the others, and average."""
+    measure, usable, n = problem.measures[0], jnp.isfinite(found.risk), len(problem.test_weight)
+    if len(usable) == 1:
+        return found.held_out[0]
+    values = found.predictions if isinstance(measure, Score) else found.per_row
+    known = [jnp.isfinite(leaf).reshape(len(usable), n, -1).all(axis=2) for leaf in jax.tree.leaves(values)]
+    tested = jnp.all(jnp.stack(known) | ~usable[:, None], axis=(0, 1))
+    values = jax.tree.map(lambda leaf: jnp.where(by_row(usable[:, None] & tested, leaf), leaf, 0), values)
+    weight = problem.test_weight * tested
+    table = _Table(values, measure, problem.sample.y, weight, usable, found.standard_error, rule)
+    # Predictions pooled over folds, or averaged over repeats, score otherwise than single fits do.
+    offsets = sign(measure) * found.held_out - table.risks(1)
+    plan = problem.plan
+    blocks = isinstance(plan, plans.BlockBootstrap)
+    rows = replace(plan, replicates=_RESAMPLES) if blocks else plans.Bootstrap(_RESAMPLES)
+    context = table, Splitter.of(rows, key, n, None, plan.groups), offsets, best
+    # As differences from the actual winner, whose mean is known: that cancels most of the resampling noise.
+    gaps = replicate(_resample, context, _RESAMPLES, Run()).kept
+    return found.held_out[best] + sign(measure) * weighted_mean(gaps, jnp.isfinite(gaps))

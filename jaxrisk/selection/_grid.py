@@ -1,0 +1,62 @@
+"""Named candidates from lists of settings."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrisk._pytree import is_traced
+from jaxrisk.learners._base import BaseLearner, checked_learner
+
+
+def _label(value: Any, position: int, digits: int) -> str:
+    if is_traced(value):
+        return f"#{position}"
+    if isinstance(value, np.ndarray | jax.Array):
+        return f"#{position}" if value.ndim else _label(np.asarray(value)[()], position, digits)
+    if isinstance(value, float | np.floating):
+        return repr(float(f"{value:.{digits}g}"))
+    if value is None or isinstance(value, str | int | np.generic | tuple | list):
+        return str(value)
+    return getattr(value, "__name__", f"#{position}")
+
+
+def _labelled(name: str, values: Any) -> list[tuple[str, Any]]:
+    scalar = not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0
+    if scalar or isinstance(values, str | Mapping | set):
+        raise ValueError(f"{name} must be a list of values to try, as in {name}=[{values!r}].")
+    values = list(np.asarray(values) if isinstance(values, jax.Array) and not is_traced(values) else values)
+    if not values:
+        raise ValueError(f"{name} is empty. List at least one value.")
+    for digits in (6, 17):
+        labels = [_label(value, position, digits) for position, value in enumerate(values)]
+        if len(set(labels)) == len(labels):
+            break
+    else:
+        twice = next(label for label in labels if labels.count(label) > 1)
+        if not any(map(callable, values)):
+            raise ValueError(f"{name} lists {twice} twice. List each value once.")
+        labels = [f"#{position}" for position in range(len(values))]  # All lambdas have one name.
+    return [(f"{name}={label}", value) for label, value in zip(labels, values, strict=True)]
+
+
+def grid(make_learner: Callable[..., BaseLearner], /, **settings: Any) -> OrderedDict[str, BaseLearner]:
+    """`make_learner` for every combination of the settings, by name. The last setting varies fastest.
+
+    Names show six digits. A value that cannot be shown, such as a traced one, goes by its position: `alpha=#0`.
+
+    >>> from jaxrisk import learners
+    >>> list(grid(learners.logistic, C=[0.1, 1.0], classes=[3]))
+    ['C=0.1, classes=3', 'C=1.0, classes=3']
+    """
+    if not callable(make_learner) or not settings:
+        raise ValueError("grid takes a function and lists of its arguments: grid(learners.ridge, alpha=[1, 10]).")
+    candidates = OrderedDict()
+    for combination in itertools.product(*itertools.starmap(_labelled, settings.items())):
+        labels, values = zip(*combination, strict=True)
+        learner = make_learner(**dict(zip(settings, values, strict=True)))
+        candidates[", ".join(labels)] = checked_learner(learner, "What grid's function returns")
+    return candidates
