@@ -1,0 +1,170 @@
+"""Statistics for `jaxrisk.bootstrap`: `statistic(data, weight)`, where a row of weight 2 is there twice.
+
+`data` has its rows first. Each column, and each array of a tree, gets its own value.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrisk._inputs.arrays import float_type, is_array_like
+from jaxrisk._numerics.masked import ratio, root, weighted_mean, weighted_sum
+from jaxrisk._pytree import Tree, is_traced, pytree
+
+__all__ = ["correlation", "mean", "median", "quantile", "variance"]
+
+
+def _rows_last(data: Tree) -> Tree:
+    return jax.tree.map(lambda a: jnp.moveaxis(jnp.asarray(a, float_type()), 0, -1), data, is_leaf=is_array_like)
+
+
+def _weights(weight: Any, values: jax.Array) -> jax.Array:
+    weight = jnp.ones(values.shape[-1]) if weight is None else jnp.asarray(weight, float_type())
+    if weight.shape != values.shape[-1:]:
+        raise ValueError(f"weight must have shape ({values.shape[-1]},), one for each row: got {weight.shape}.")
+    return weight
+
+
+def _origin(values: jax.Array) -> jax.Array:
+    """The point of the data's range nearest to 0. Subtracting it removes an offset and never costs a digit."""
+    nearest = jnp.clip(0, values.min(axis=-1), values.max(axis=-1))
+    return lax.stop_gradient(jnp.where(jnp.isfinite(nearest), nearest, 0))
+
+
+def _centred(values: jax.Array, weight: jax.Array) -> jax.Array:
+    # From a value that is present, so that a sample of equal values has a spread of exactly 0.
+    start = jnp.min(jnp.where(weight > 0, jnp.abs(values), jnp.inf), axis=-1, keepdims=True)
+    start = jnp.where(weighted_sum(values, weight)[..., None] < 0, -start, start)
+    shifted = values - lax.stop_gradient(start)
+    return shifted - weighted_mean(shifted, weight)[..., None]
+
+
+def mean(data: Tree, weight: Any = None) -> Tree:
+    """The mean of the rows.
+
+    >>> float(mean([1.0, 4.0], [2, 1]))
+    2.0
+    """
+
+    def of(values: jax.Array) -> jax.Array:
+        origin = _origin(values)
+        return origin + weighted_mean(values - origin[..., None], _weights(weight, values))
+
+    return jax.tree.map(of, _rows_last(data))
+
+
+def variance(data: Tree, weight: Any = None) -> Tree:
+    """The variance of the rows, with ddof 1.
+
+    >>> float(variance([1.0, 4.0], [2, 1]))
+    3.0
+    """
+
+    def of(values: jax.Array) -> jax.Array:
+        counts = _weights(weight, values)
+        return ratio(weighted_sum(_centred(values, counts) ** 2, counts), jnp.maximum(counts.sum() - 1, 0))
+
+    return jax.tree.map(of, _rows_last(data))
+
+
+def correlation(data: Tree, weight: Any = None) -> jax.Array:
+    """Pearson's correlation of a pair `(x, y)`, or of the columns of an `(n, 2)` array; NaN if one is constant.
+
+    >>> round(float(correlation(([1, 2, 3], [1, 3, 2]))), 4)
+    0.5
+    """
+    arrays = jax.tree.leaves(_rows_last(dict(enumerate(data)) if isinstance(data, tuple) else data))
+    pair = jnp.concatenate([a.reshape(-1, a.shape[-1]) for a in arrays])
+    if len(pair) != 2:
+        raise ValueError(f"correlation takes two columns, as a pair (x, y) or an (n, 2) array: got {len(pair)}.")
+    counts = _weights(weight, pair)
+    centred = _centred(pair, counts)
+    sizes = root(weighted_mean(centred**2, counts))
+    return jnp.clip(ratio(weighted_mean(centred[0] * centred[1], counts), sizes[0] * sizes[1]), -1, 1)
+
+
+def _blocks(values: jax.Array, fill: float) -> jax.Array:
+    width = math.isqrt(len(values))
+    return jnp.pad(values, (0, -len(values) % width), constant_values=fill).reshape(-1, width)
+
+
+def _column_quantile(q: jax.Array, ordered: jax.Array, counts: jax.Array) -> jax.Array:
+    """Finds a rank's block and then its place there, because XLA's running sum over all rows is slow on CPU."""
+    blocks = _blocks(counts, 0)
+    ends = jnp.cumsum(blocks.sum(axis=1))
+
+    def value(rank: jax.Array) -> jax.Array:
+        passed = ends <= rank
+        block = passed.sum()
+        within = jnp.cumsum(blocks[block]) + jnp.max(jnp.where(passed, ends, 0))
+        return ordered[block * blocks.shape[1] + jnp.sum(within <= rank)]
+
+    place = q * (ends[-1] - 1)
+    below, above = jax.vmap(value)(jnp.stack([jnp.floor(place), jnp.minimum(jnp.floor(place) + 1, ends[-1] - 1)]))
+    return jnp.where(ends[-1] > 0, below + (place - jnp.floor(place)) * (above - below), jnp.nan)
+
+
+@pytree
+class _Sorted:
+    values: jax.Array  # Rows last.
+    order: jax.Array
+
+
+@pytree
+class _Quantile:
+    """A quantile of the rows. `bootstrap` sorts once, and hands every replicate the sorted data."""
+
+    q: Any
+
+    @staticmethod
+    def _sorted(data: Tree) -> Tree:
+        def of(values: jax.Array) -> _Sorted:
+            order = jnp.argsort(values, axis=-1)
+            return _Sorted(jnp.take_along_axis(values, order, axis=-1), order)
+
+        return jax.tree.map(of, _rows_last(data))
+
+    def _of_sorted(self, data: Tree, weight: Any) -> Tree:
+        def of(column: _Sorted) -> jax.Array:
+            counts = _weights(weight, column.values).at[column.order]
+            counts = counts.get(mode="promise_in_bounds", wrap_negative_indices=False)
+            q = jnp.asarray(self.q, float_type())
+            q = q.reshape(q.shape + (1,) * (counts.ndim - 1))
+            return jnp.vectorize(_column_quantile, signature="(),(n),(n)->()")(q, column.values, counts)
+
+        return jax.tree.map(of, data, is_leaf=lambda node: isinstance(node, _Sorted))
+
+    def __call__(self, data: Tree, weight: Any = None) -> Tree:
+        ordered = self._sorted(data)
+        counts = _weights(weight, jax.tree.leaves(ordered)[0])
+        whole = jnp.all(counts == jnp.round(counts))
+        if not is_traced(whole) and not whole:
+            raise ValueError("A quantile's weights count rows, so they must be whole numbers.")
+
+        def checked(value: jax.Array, column: _Sorted) -> jax.Array:
+            missing = jnp.any(jnp.isnan(column.values) & (counts[column.order] > 0), axis=-1)
+            return jnp.where(whole & ~missing, value, jnp.nan)
+
+        return jax.tree.map(checked, self._of_sorted(ordered, counts), ordered)
+
+
+def quantile(q: Any) -> Any:
+    """The statistic that equals `numpy.quantile(rows, q, axis=0)`. `q` is a number or several.
+
+    Weights must be whole numbers; under a trace, others give NaN.
+
+    >>> float(quantile(0.75)([1.0, 4.0], [2, 1]))
+    2.5
+    """
+    if not is_traced(q):
+        q = np.asarray(q, float)
+        if not np.all((q >= 0) & (q <= 1)):
+            raise ValueError(f"q must lie between 0 and 1, as in 0.25, but it is {q.tolist()}.")
+    return _Quantile(q)
+
+
+median = quantile(0.5)
