@@ -15,13 +15,16 @@ from jaxrisk.plans._units import Units
 
 @custom_vmap
 def _histogram(values: jax.Array) -> jax.Array:
-    """Row by row, how often each of `0..n-1` occurs among `n` values. A batch stays one flat scatter.
-
-    Left to `vmap`, XLA would draw the values inside a scalar loop that pairs them with their row numbers.
-    """
+    """Row by row, how often each of `0..n-1` occurs among `n` values. A batch stays one flat scatter."""
     rows, n = values.shape
-    flat = (values + n * jnp.arange(rows, dtype=jnp.int32)[:, None]).ravel()
-    counts = jnp.zeros(rows * n, jnp.int32).at[flat].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+    slots = values + n * jnp.arange(rows, dtype=jnp.int32)[:, None]
+    counts = jnp.zeros(rows * n, jnp.int32)
+    # The branch is always taken. It keeps XLA from drawing the values inside the scatter's scalar loop.
+    counts = jax.lax.cond(
+        slots[0, 0] >= 0,
+        lambda: counts.at[slots].add(1, mode="promise_in_bounds", wrap_negative_indices=False),
+        lambda: counts,
+    )
     return counts.reshape(rows, n)
 
 
