@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import jax
 import numpy as np
+import pytest
 from sklearn import datasets
 from sklearn.base import clone
 from sklearn.preprocessing import scale
@@ -50,3 +51,8 @@ def sklearn_fits(estimator, x, y, splits):
 
 def finite_difference(fn, at, direction=1.0, step=1e-2):
     return (float(fn(at + step * direction)) - float(fn(at - step * direction))) / (2 * step)
+
+
+def near(expected, rel=1e-6, abs=0.0):
+    """`pytest.approx` for a JAX scalar on either side."""
+    return pytest.approx(float(expected), rel, abs or 1e-12)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxrisk._inputs import options
 from jaxrisk._inputs.arrays import rows_of, weights
 from jaxrisk._inputs.labels import Labels, Target, targets
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, is_traced, pytree, row_count, static
 from jaxrisk._warnings import warn
 from jaxrisk.learners._model import unwrapped, with_labels
@@ -49,7 +50,7 @@ class BaseLearner:
 
     def predict(self, model: Tree, x: Tree) -> Tree:
         """One entry for each row. Classifiers give scores of shape `(rows, classes)`."""
-        return _predict(self, unwrapped(model), rows_of(x, "x"))
+        return _predict(self, model, rows_of(x, "x"))
 
     @property
     def _target(self) -> Target:
@@ -108,10 +109,10 @@ def checked_sample(target: Target, x: Tree, y: Tree, weight: Any = None) -> tupl
 
 @jax.jit
 def _predict(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
-    return learner._predict(model, x)
+    return learner._predict(unwrapped(model), x)
 
 
-@jax.jit
+@compiled
 def fit_sample(key: jax.Array, learner: BaseLearner, sample: Sample) -> tuple[Tree, dict[str, jax.Array]]:
     model, _, info = learner._fit(key, sample)
     if learner._target.classes is not None:  # Traced labels could not be checked on the host.
@@ -132,4 +133,6 @@ def fit(key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, weight: Any = No
     model, info = fit_sample(options.random_key(key), learner, sample)
     if not is_traced(info) and not info.get("converged", True):
         warn("The fit did not converge. Standardise the features, or use a stronger penalty.")
+    if not is_traced(info) and info.get("diverged", False):
+        warn("The fit diverged in training. Lower the learning rate.")
     return with_labels(model, labels)

@@ -24,7 +24,14 @@ def anchor(x: jax.Array, weight: jax.Array) -> jax.Array:
     """
     x, weight = lax.stop_gradient((x, weight))
     distance = jnp.where(weight[:, None] > 0, jnp.abs(x - dot(weight, x) / weight.sum()), jnp.inf)
-    return jnp.min(jnp.where(distance == distance.min(axis=0), x, jnp.inf), axis=0)
+    return jnp.take_along_axis(x, jnp.argmin(distance, axis=0)[None], 0)[0]
+
+
+def less(x: jax.Array, origin: jax.Array) -> jax.Array:
+    """`x - origin`, and exactly 0 for the anchor's equals, even if XLA fuses it with the product that made `x`."""
+    difference = x - origin
+    noise = jnp.abs(difference) < jnp.finfo(difference.dtype).eps / 2 * jnp.abs(origin)
+    return difference - lax.stop_gradient(jnp.where(noise, difference, 0))
 
 
 def whitening(rows: jax.Array, penalty: jax.Array, shortest: bool = True) -> jax.Array:
@@ -58,9 +65,9 @@ class Basis:
 
     @staticmethod
     def of(x: jax.Array, weight: jax.Array, penalty: jax.Array, origin: jax.Array) -> "Basis":
-        x, weight = lax.stop_gradient((x, weight))
-        shift = dot(weight, x - origin) / weight.sum()
-        transform = whitening(jnp.sqrt(weight)[:, None] * (x - origin - shift), penalty)
+        x, weight = lax.stop_gradient((less(x, origin), weight))
+        shift = dot(weight, x) / weight.sum()
+        transform = whitening(jnp.sqrt(weight)[:, None] * (x - shift), penalty)
         return Basis(origin, shift, lax.rsqrt(weight.sum()), jnp.pad(transform.T, ((1, 0), (0, 0))))
 
     def design(self, x: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from jaxrisk._inputs.arrays import float_type
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.learners._base import Sample
-from jaxrisk.learners._basis import anchor, row_space
+from jaxrisk.learners._basis import anchor, less, row_space
 from jaxrisk.learners._preprocessing import scaler
 from jaxrisk.losses._regression import columns
 
@@ -67,7 +67,7 @@ class Features:
         if jnp.ndim(strength) and jnp.shape(strength) != x.shape[1:]:
             raise ValueError(f"There are {len(strength)} penalties, but x has {x.shape[1]} features.")
         origin = anchor(x, sample.weight)
-        x, rotation = x - origin, None
+        x, rotation = less(x, origin), None
         if is_wide(x, strength):
             rotation = row_space(x)
             noise = 10 * jnp.finfo(x.dtype).eps * jnp.linalg.norm(lax.stop_gradient(x), axis=1, keepdims=True)

@@ -12,7 +12,7 @@ from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.learners._base import BaseLearner, Fit, Sample
-from jaxrisk.learners._basis import anchor
+from jaxrisk.learners._basis import anchor, less
 from jaxrisk.losses._regression import columns
 
 
@@ -24,8 +24,9 @@ class Scaler(NamedTuple):
 def centred(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The columns less their means, and the means. A constant column is exactly 0 on the training rows."""
     origin = anchor(x, weight)
-    shift = dot(weight, x - origin) / weight.sum()
-    return x - origin - shift, origin + shift
+    x = less(x, origin)
+    shift = dot(weight, x) / weight.sum()
+    return x - shift, origin + shift
 
 
 def scaler(x: jax.Array, weight: jax.Array) -> Scaler:
