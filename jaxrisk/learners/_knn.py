@@ -120,8 +120,8 @@ class Knn(BaseLearner):
     def _model(self, sample: Sample) -> Neighbours:
         if self.k > len(sample.weight):
             raise ValueError(f"knn(k={self.k}) asks for more neighbours than the {len(sample.weight)} rows of x.")
-        data = sample.features, responses(sample, self.classes.classes)
-        return Neighbours(*(training_rows(part, sample.weight) for part in data), sample.weight)  # type: ignore[call-arg]
+        values, weight = responses(sample, self.classes.classes), sample.weight
+        return Neighbours(training_rows(sample.features, weight), training_rows(values, weight), weight)
 
     def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         return self._fitted(self._model(sample), sample)

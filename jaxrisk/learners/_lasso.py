@@ -85,7 +85,8 @@ def _solve(
 ) -> tuple[jax.Array, jax.Array]:
     """One target's coefficients, differentiable with the active features and their signs held fixed."""
     u, converged = _minimise(*lax.stop_gradient((correlation, pull, penalty, jnp.sqrt(variance))))
-    step = at_root(_stationarity, jnp.zeros_like(u), (correlation, pull, penalty, u), None)
+    # The root has to be batched whenever its derivative is, which a constant 0 would not be.
+    step = at_root(_stationarity, 0 * u, (correlation, pull, penalty, u), None)
     return u + (u != 0) * step, converged
 
 

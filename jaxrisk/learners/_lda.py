@@ -13,7 +13,7 @@ from jaxrisk._numerics.linalg import dot, solve_if_stable, svd
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.learners._base import BaseLearner, Fit, Sample
-from jaxrisk.learners._basis import anchor, row_space, whitening
+from jaxrisk.learners._basis import anchor, whitening
 from jaxrisk.learners._constant import as_prediction
 from jaxrisk.learners._linear import STABLE, Linear, predict_linear
 
@@ -28,10 +28,12 @@ def _whitened(residual: jax.Array, weight: jax.Array) -> jax.Array:
         return whitening(root * lax.stop_gradient(residual), jnp.zeros(d, residual.dtype), shortest=False)
     energy = dot(weight, residual**2)
     unit = (energy > 0) * lax.rsqrt(jnp.where(energy > 0, energy, 1))
-    span = row_space(root * residual * unit)
-    _, values, directions = svd(dot(root * residual * unit, span))
-    kept = values > 30 * jnp.finfo(values.dtype).eps * values[0]
-    return unit[:, None] * dot(span, directions.T * ratio(kept, values, 0))
+    rows = root * residual * unit
+    left, values, right = svd(rows)
+    inverse = ratio(values > 30 * jnp.finfo(values.dtype).eps * values[0], values, 0)
+    # The range moves with the rows. This term is 0, and carries that derivative.
+    turn = dot((rows - lax.stop_gradient(rows)).T, left * inverse)
+    return unit[:, None] * (right.T + turn) * inverse
 
 
 @pytree

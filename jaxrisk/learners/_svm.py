@@ -79,15 +79,13 @@ class Svm(BaseLearner):
         return jax.vmap(lambda s, c, *rest: fn(Dual(shared.kernel, shared.diagonal, s, c), *rest))(sign, cap, *args)
 
     def _solution(self, shared: _Shared, sample: Sample) -> tuple[jax.Array, jax.Array, jax.Array]:
-        def one_pair(dual: Dual, warm: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-            dual, warm = lax.stop_gradient((dual, warm))
-            cold = shared.splitting is None
-            return minimise(dual, jnp.zeros_like(dual.cap) if cold else shared.splitting.start(dual, *warm))  # type: ignore[union-attr]
-
-        warm = None
-        if shared.splitting is not None:
-            warm = shared.solution[0] * ratio(sample.weight, shared.weight, 0), shared.margins
-        return self._for_pairs(one_pair, shared, sample, warm)
+        shared, sample, fixed = lax.stop_gradient((shared, sample, self))
+        if shared.splitting is None:
+            start = jnp.zeros((len(_pairs(self._count)), len(sample.weight)), sample.weight.dtype)
+        else:
+            guess = shared.solution[0] * ratio(sample.weight, shared.weight, 0)
+            start = fixed._for_pairs(shared.splitting.start, shared, sample, guess, shared.margins)
+        return fixed._for_pairs(minimise, shared, sample, start)
 
     def _as_fit(self, shared: _Shared, sample: Sample, solution: tuple[jax.Array, ...]) -> Fit:
         a, intercept, margins = self._for_pairs(finished, shared, sample, solution[0])
@@ -109,8 +107,7 @@ class Svm(BaseLearner):
             return shared
         solution = self._solution(shared, sample)
         margins = self._for_pairs(finished, shared, sample, solution[0])[2]
-        kernel = lax.stop_gradient(shared.kernel)
-        splitting = Splitting.of(kernel, _stiffness(kernel, solution[0]))
+        splitting = Splitting.of(shared.kernel, solution[0])
         return replace(shared, splitting=splitting, solution=solution, margins=margins, weight=sample.weight)
 
     def _train_all(self, shared: _Shared, key: jax.Array, sample: Sample) -> Fit:
@@ -118,10 +115,6 @@ class Svm(BaseLearner):
 
     def _train(self, shared: _Shared, key: jax.Array, sample: Sample) -> Fit:
         return self._as_fit(shared, sample, self._solution(shared, sample))
-
-
-def _stiffness(kernel: jax.Array, a: jax.Array) -> jax.Array:
-    return 1 / ratio(jnp.abs(a).sum(), jnp.count_nonzero(a), 1)
 
 
 def svm(

@@ -16,8 +16,8 @@ from jaxrisk._numerics.masked import ratio
 _ROUNDS = 40
 _STEPS_IN_ROUND = 1000  # At least, and five for each row.
 _COARSEST = 1e-2  # Margins with more rounding error than this do not count as a solution.
-_SPLITTING_STEPS = 20
-_RELAXATION = 1.8
+_SPLITTING_STEPS = 16  # Later ones each save fewer pair steps than they cost.
+_RELAXATION = 1.9
 
 
 class Dual(NamedTuple):
@@ -64,13 +64,14 @@ def _pair_step(dual: Dual, state: _State) -> _State:
     """Move the pair of coefficients that LIBSVM's second-order rule picks (Fan, Chen and Lin 2005)."""
     a, residual, (top, _), steps = state
     (low, high), (rises, falls) = dual.box, dual.movable(a)
-    i = _first(rises & (residual == top))
-    row = dual.kernel[i]
+    # Nearly the best will do. An equality could fail, as XLA may round two uses of one value differently.
+    i = _first(rises & (residual >= top - state.gap / 64))
+    row, top = dual.kernel[i], residual[i]
     bend = jnp.maximum(dual.diagonal[i] + dual.diagonal - 2 * row, 1e-12)
     gain = jnp.where(falls & (residual < top), (top - residual) ** 2 / bend, -1)
-    j = _first(gain == gain.max())
+    j = _first(gain >= 0.999 * gain.max())
     up, down = high[i] - a[i], a[j] - low[j]
-    length = jnp.minimum((top - residual[j]) / bend[j], jnp.minimum(up, down))
+    length = jnp.clip((top - residual[j]) / bend[j], 0, jnp.minimum(up, down))
     # A coefficient that reaches its bound must equal it exactly.
     new_i, new_j = jnp.where(length < up, a[i] + length, high[i]), jnp.where(length < down, a[j] - length, low[j])
     index = jnp.arange(len(a))
@@ -132,7 +133,7 @@ def finished(dual: Dual, a: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]
     free = jnp.logical_and(*dual.movable(a, slack))
     pushed = jnp.where(~free & (jnp.abs(a) > cap / 2), dual.sign * (dual.cap - cap), 0)
     moved = a + pushed - free * ratio(pushed.sum(), free.sum(), 0)
-    moved += _centred(at_root(_stationarity, jnp.zeros_like(a), (dual, moved, free), None), free)
+    moved += _centred(at_root(_stationarity, 0 * a, (dual, moved, free), None), free)
     sums = dot(moved, dual.kernel)
     residual = dual.sign - sums
     # Without a row on the margin, LIBSVM takes the middle of the bracket. An absent class leaves it open.
@@ -149,7 +150,9 @@ class Splitting(NamedTuple):
     stiffness: jax.Array
 
     @staticmethod
-    def of(kernel: jax.Array, stiffness: jax.Array) -> "Splitting":
+    def of(kernel: jax.Array, a: jax.Array) -> "Splitting":
+        """`a` is a solution on all rows. The best stiffness is about a margin over a typical coefficient."""
+        kernel, stiffness = lax.stop_gradient(kernel), 0.6 * ratio(jnp.count_nonzero(a), jnp.abs(a).sum(), 1)
         eye = jnp.eye(len(kernel), dtype=kernel.dtype)
         inverse = solve(kernel / stiffness + eye, eye)
         sums = inverse.sum(axis=0)
