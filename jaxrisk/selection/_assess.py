@@ -12,7 +12,7 @@ from jaxrisk import plans
 from jaxrisk._inputs.labels import Labels, Target
 from jaxrisk._inputs.options import one_of
 from jaxrisk._numerics.masked import deviation
-from jaxrisk._pytree import Tree, pytree, replace, static
+from jaxrisk._pytree import Tree, by_row, pytree, replace, static
 from jaxrisk.engine._run import Run
 from jaxrisk.estimators._bootstrap_risk import bootstrapped
 from jaxrisk.estimators._cross_validation import cross_validated
@@ -39,9 +39,16 @@ class Assessment(NamedTuple):
     failed: jax.Array
     undefined: jax.Array
 
+    def known(self, table: Tree) -> tuple[Tree, jax.Array]:
+        """A table of all candidates by rows with 0 for what is missing, and the rows that were tested."""
+        usable = jnp.isfinite(self.risk)[:, None]
+        finite = [jnp.isfinite(leaf).reshape(*leaf.shape[:2], -1).all(axis=2) for leaf in jax.tree.leaves(table)]
+        tested = jnp.all(jnp.stack(finite) | ~usable, axis=(0, 1))
+        return jax.tree.map(lambda leaf: jnp.where(by_row(usable & tested, leaf), leaf, 0), table), tested
+
 
 @pytree
-class _Anyone(BaseLearner):
+class Anyone(BaseLearner):
     """Holds the candidates' place in a problem."""
 
     classes: Target = static()
@@ -49,11 +56,11 @@ class _Anyone(BaseLearner):
 
 def common_problem(target: Target, x: Tree, y: Tree, loss: Any, *more: Any) -> tuple[Problem, Labels | None]:
     """`checked_problem` for one loss and several learners."""
-    return checked_problem(_Anyone(target), x, y, as_measure(loss), *more)
+    return checked_problem(Anyone(target), x, y, as_measure(loss), *more)
 
 
 def inner_problem(target: Target, sample: Any, measure: Measure, plan: plans.Plan) -> Problem:
-    return Problem.inside(_Anyone(target), sample, measure, plan)
+    return Problem.inside(Anyone(target), sample, measure, plan)
 
 
 def checked_criterion(loss: Any, target: Target, plan: Any) -> Measure:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxrisk import plans
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, weighted_mean
-from jaxrisk._pytree import Tree, by_row, pytree, replace, static
+from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.engine._batch import Output
 from jaxrisk.engine._loop import replicate
 from jaxrisk.engine._run import Run
@@ -55,10 +55,7 @@ def corrected(key: jax.Array, problem: Problem, found: Assessment, best: jax.Arr
     measure, usable, n = problem.measures[0], jnp.isfinite(found.risk), len(problem.test_weight)
     if len(usable) == 1:
         return found.held_out[0]
-    values = found.predictions if isinstance(measure, Score) else found.per_row
-    known = [jnp.isfinite(leaf).reshape(len(usable), n, -1).all(axis=2) for leaf in jax.tree.leaves(values)]
-    tested = jnp.all(jnp.stack(known) | ~usable[:, None], axis=(0, 1))
-    values = jax.tree.map(lambda leaf: jnp.where(by_row(usable[:, None] & tested, leaf), leaf, 0), values)
+    values, tested = found.known(found.predictions if isinstance(measure, Score) else found.per_row)
     weight = problem.test_weight * tested
     table = _Table(values, measure, problem.sample.y, weight, usable, found.standard_error, rule)
     # Predictions pooled over folds, or averaged over repeats, score otherwise than single fits do.

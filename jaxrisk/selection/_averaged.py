@@ -1,0 +1,203 @@
+"""A weighted average of candidates, as a learner."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrisk import losses, plans
+from jaxrisk._inputs.arrays import float_type
+from jaxrisk._inputs.labels import Target
+from jaxrisk._numerics.linalg import at_root, einsum
+from jaxrisk._numerics.masked import weighted_mean
+from jaxrisk._pytree import Tree, by_row, choose, is_traced, pytree, replace, static
+from jaxrisk.learners._base import BaseLearner, Fit, Sample
+from jaxrisk.losses._loss import Loss, Measure, sign
+from jaxrisk.selection._assess import HEALTHY, assess_all, checked_criterion, inner_problem
+from jaxrisk.selection._candidates import Candidates, Names, Sharing
+from jaxrisk.selection._tune import has_gradient, states_gradient
+
+_STEPS = 300
+
+
+def _mixed(weights: jax.Array, predictions: Tree, of_logits: bool) -> Tree:
+    """The average along the first axis; logits are averaged as probabilities."""
+
+    def mix(stack: jax.Array) -> jax.Array:
+        stack = jnp.where(by_row(weights == 0, stack) & ~jnp.isfinite(stack), 0, stack)
+        if not of_logits:
+            return einsum("c,c...->...", weights, stack)
+        # The floor keeps the logarithm and two of its derivatives finite in float32.
+        return jnp.log(jnp.maximum(einsum("c,c...->...", weights, jax.nn.softmax(stack)), 1e-18))
+
+    return jax.tree.map(mix, predictions)
+
+
+@pytree
+class _Stacking:
+    """The held-out risk of an average, as a function of its weights."""
+
+    predictions: Tree
+    y: Tree
+    weight: jax.Array
+    measure: Measure
+    of_logits: bool = static()
+
+    def __call__(self, weights: jax.Array) -> jax.Array:
+        prediction = _mixed(weights, self.predictions, self.of_logits)
+        if isinstance(self.measure, Loss):
+            return weighted_mean(self.measure(prediction, self.y), self.weight)
+        return sign(self.measure) * self.measure(prediction, self.y, self.weight)
+
+
+def _on_simplex(point: jax.Array, usable: jax.Array) -> jax.Array:
+    """The nearest weights that are 0 or more, sum to 1, and leave out what is not usable."""
+    point = jnp.where(usable, point, -jnp.inf)
+    point = jnp.maximum(point - point.max(), -2)
+    above = point >= point[:, None]  # In place of a sort, which is slow on CPU.
+    return jnp.maximum(point - jnp.max((jnp.sum(above * point, axis=1) - 1) / above.sum(axis=1)), 0)
+
+
+def _along(face: jax.Array, move: jax.Array) -> jax.Array:
+    return face * (move - weighted_mean(move, face))
+
+
+def _stationarity(move: jax.Array, args: tuple[_Stacking, jax.Array, jax.Array]) -> jax.Array:
+    risk, weights, face = args
+    return _along(face, jax.grad(risk)(weights + _along(face, move)))
+
+
+def _learned(risk: _Stacking, usable: jax.Array) -> jax.Array:
+    """Projected gradient descent with momentum, in which a step that does not help is taken back."""
+    descent = jax.value_and_grad(lax.stop_gradient(risk))
+
+    def step(_: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        weights, value, slope, velocity, rate = state
+        trial = _on_simplex(weights + 0.9 * velocity - rate * slope, usable)
+        found, gradient = descent(trial)
+        shorter = jnp.where(velocity.any(), rate, rate / 4)  # The momentum may have been at fault.
+        onward = trial, found, gradient, trial - weights, 1.2 * rate
+        return choose(found < value, onward, (weights, value, slope, 0 * velocity, shorter))
+
+    weights = usable.astype(float_type()) / usable.sum()
+    value, slope = descent(weights)
+    rate = 1 / (jnp.abs(_along(usable, slope)).max() + 1e-6 * jnp.abs(slope).max() + 1e-30)
+    weights = lax.fori_loop(0, _STEPS, step, (weights, value, slope, 0 * weights, rate))[0]
+    face = (weights > 0).astype(weights.dtype)
+    weights += _along(face, at_root(_stationarity, 0 * weights, (risk, weights, face), None))
+    return weights * jnp.where(jnp.isfinite(value), 1, jnp.nan)
+
+
+class Average(NamedTuple):
+    """The model of `averaged`."""
+
+    weights: jax.Array
+    models: tuple[Tree, ...]  # Stacked, for each set of candidates that differ only in leaves.
+
+
+@pytree
+class Averaged(BaseLearner):
+    candidates: Candidates
+    weights: Any
+    measure: Measure | None
+    plan: plans.Plan | None
+    classifies: bool = static()
+
+    @property
+    def _target(self) -> Target:
+        return self.candidates.target
+
+    @property
+    def _of_logits(self) -> bool:
+        return self.classifies and not self._target.margins
+
+    def _mix(self, weights: jax.Array, stacks: list[Tree]) -> Tree:
+        predictions = self.candidates.in_order(stacks)
+        if self.classifies and (jnp.ndim(predictions) != 3 or predictions.shape[2] < 2):
+            raise ValueError("To be averaged, classifiers must predict scores of shape (rows, classes), not labels.")
+        return _mixed(weights, predictions, self._of_logits)
+
+    def _predict(self, model: Average, x: Tree) -> Tree:
+        pairs = zip(self.candidates.families, model.models, strict=True)
+        return self._mix(model.weights, [f.map(lambda learner, m: learner._predict(m, x), ms) for f, ms in pairs])
+
+    def _weights(self, candidates: Candidates, key: jax.Array, sample: Sample) -> jax.Array:
+        if self.measure is None or self.plan is None:
+            return self.weights
+        problem = inner_problem(self._target, sample, self.measure, self.plan)
+        found = assess_all(key, (candidates, replace(problem, keep=frozenset({"predictions"}))))
+        usable = jnp.isfinite(found.risk)
+        predictions, tested = found.known(found.predictions)
+        measure, one = self.measure, jax.tree.map(lambda leaf: leaf[0], predictions)
+        if not has_gradient(measure, one, sample.y):
+            if not self.classifies:
+                raise ValueError("The loss has no gradient to learn weights from. Use a smooth one, or weights=.")
+            measure = losses.brier if self._of_logits else losses.hinge
+        return _learned(_Stacking(predictions, sample.y, sample.weight * tested, measure, self._of_logits), usable)
+
+    def _averaged(self, candidates: Candidates, key: jax.Array, sample: Sample, fit: Callable[..., Fit]) -> Fit:
+        fits = [family.map(fit) for family in candidates.families]
+        weights = self._weights(candidates, jax.random.fold_in(key, 1), sample)
+        info = {"weights": weights}
+        for name, healthy in HEALTHY.items():
+            if any(name in f.info for f in fits):
+                pairs = zip(fits, candidates.families, strict=True)
+                flags = candidates.in_order([f.info.get(name, np.full(len(family), healthy)) for f, family in pairs])
+                info[name] = healthy ^ jnp.any((flags != healthy) & (weights > 0))
+        prediction = self._mix(weights, [f.prediction for f in fits])
+        return Fit(Average(weights, tuple(f.model for f in fits)), prediction, info)
+
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        return self._averaged(self.candidates, key, sample, lambda learner: learner._fit(key, sample))
+
+    def _share(self, key: jax.Array, sample: Sample) -> Tree:
+        return self.candidates.share(key, sample)
+
+    def _train(self, shared: Tree, key: jax.Array, sample: Sample) -> Fit:
+        def fit(learner: BaseLearner) -> Fit:
+            return learner._train(None, key, sample) if isinstance(learner, Sharing) else learner._fit(key, sample)
+
+        return self._averaged(self.candidates.sharing(shared), key, sample, fit)
+
+
+def _given(weights: Any, names: Names) -> Any:
+    if isinstance(weights, Mapping):
+        if set(weights) != set(names):
+            raise ValueError(f"weights must name the candidates {list(names)}, but names {list(weights)}.")
+        weights = [weights[name] for name in names]
+    array = jnp.asarray(weights, float) if is_traced(weights) else np.asarray(weights, float_type())
+    if array.shape != (len(names),):
+        raise ValueError(f"weights must be {len(names)} numbers, one for each candidate: got shape {array.shape}.")
+    if not is_traced(array) and not (array.min() >= 0 and 0 < array.sum() < np.inf):
+        raise ValueError(f"weights must be finite, 0 or more, and not all 0, but they are {array.tolist()}.")
+    return array / array.sum()
+
+
+def averaged(
+    candidates: Mapping[Any, BaseLearner], *, loss: Any = None, plan: plans.Plan = plans.KFold(5), weights: Any = None
+) -> BaseLearner:
+    """A learner that fits every candidate and averages their predictions; class scores as probabilities.
+
+    `weights` is a list, or a dict by name, and is scaled to sum to 1. Without it, `fit` finds the weights (0 or
+    more, summing to 1) that minimise `loss` on predictions held out by `plan`, which works as in `tuned`. A
+    classification loss with no gradient is replaced by `brier` for that. The model has `.weights`.
+
+    >>> from jaxrisk import learners
+    >>> learner = averaged({"mean": learners.constant(), "line": learners.ridge(0.0)}, weights=[3, 1])
+    >>> model = learner.fit(jax.random.key(0), [0.0, 2.0], [0.0, 8.0])
+    >>> round(float(learner.predict(model, [2.0])[0]), 3)
+    5.0
+    """
+    stacked, names = Candidates.of(candidates)
+    if loss is None and weights is None:
+        raise ValueError("averaged needs weights=, or a loss= to learn them with.")
+    measure = None if loss is None else checked_criterion(loss, stacked.target, plan)
+    # Nothing but the loss tells whether a user's learners classify.
+    of_labels = measure is not None and getattr(measure, "of_labels", not states_gradient(measure))
+    classifies = stacked.target.classes is not None or of_labels
+    if weights is None:
+        return Averaged(stacked, None, measure, plan, classifies)
+    return Averaged(stacked, _given(weights, names), None, None, classifies)

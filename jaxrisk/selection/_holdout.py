@@ -1,0 +1,183 @@
+"""Train, choose and assess on three separate parts."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrisk import plans
+from jaxrisk._inputs.labels import Labels
+from jaxrisk._inputs.options import random_key
+from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
+from jaxrisk._report import Report
+from jaxrisk._warnings import warn
+from jaxrisk.engine._run import Run
+from jaxrisk.estimators._evaluate import Evaluation, evaluated
+from jaxrisk.estimators._interval import Interval
+from jaxrisk.estimators._problem import Problem
+from jaxrisk.learners._base import BaseLearner, Fit
+from jaxrisk.learners._model import with_labels
+from jaxrisk.losses._loss import sign
+from jaxrisk.plans._plan import Splitter, keys
+from jaxrisk.plans._random_split import test_size
+from jaxrisk.plans._units import Units
+from jaxrisk.selection._assess import Assessment, assess, checked_criterion, common_problem, troubles, winner
+from jaxrisk.selection._candidates import Candidates, Names, by_name, concrete_index
+from jaxrisk.selection._select import check_any_finite
+from jaxrisk.selection._tuned import Choice, refitted
+
+
+@pytree
+class Holdout(Report):
+    """The result of `holdout`."""
+
+    best_index: jax.Array
+    parts: jax.Array  # For each row: 0 trains, 1 chooses, 2 assesses.
+    _evaluation: Evaluation
+    _found: Assessment
+    _choice: Choice
+    _healthy: jax.Array
+    _candidates: Candidates
+    _names: Names = static()
+    _labels: Labels | None = static()
+
+    _title = "Train, choose, assess"
+
+    @property
+    def risk(self) -> jax.Array:
+        """Of `model`, on the third part."""
+        return self._evaluation.risk
+
+    @property
+    def standard_error(self) -> jax.Array:
+        return self._evaluation.standard_error
+
+    def interval(self, level: float = 0.95) -> Interval:
+        """For the risk of `model`, as `evaluate` gives it."""
+        return self._evaluation.interval(level)
+
+    @property
+    def risks(self) -> OrderedDict[Any, Any]:
+        """By name: each candidate's risk on the second part."""
+        return by_name(self._names, self._found.risk)
+
+    @property
+    def best(self) -> Any:
+        """The winner's name."""
+        return self._names[concrete_index(self.best_index, "name")]
+
+    @property
+    def learner(self) -> BaseLearner:
+        return self._candidates.member(concrete_index(self.best_index, "learner"))
+
+    @property
+    def model(self) -> Tree:
+        """The winner, fitted on the first two parts."""
+        return with_labels(self._choice.model, self._labels)
+
+    def _table(self) -> dict[str, list[Any]]:
+        return {"candidate": list(map(str, self._names)), "risk": list(self.risks.values())}
+
+    def _troubles(self) -> list[str]:
+        found = self._found
+        notes = troubles(self._names, found.risk, found.replicates, found.failed, found.undefined)
+        return notes + ["The winner's refit did not converge."] * (not self._healthy) + self._evaluation._notes()
+
+    def _notes(self) -> list[str]:
+        verdict = f"{self.best} wins on the second part. On the third, its risk is {float(self.risk):.5g}."
+        return [verdict, *self._troubles()]
+
+
+@pytree
+class _FirstTwo(plans.Plan):
+    """Trains on part 0 and tests on part 1."""
+
+    parts: jax.Array
+    groups: Any
+
+    def _count(self, n: int) -> int:
+        return 1
+
+    def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.parts == 0, self.parts == 1
+
+
+@jax.jit(static_argnums=(2, 3, 4))
+def _choosing(key: jax.Array, problem: Problem, second: float, sizes: Any, both: Any) -> Problem:
+    """The problem of choosing, in which the third part has no weight."""
+    plan, n, (third_key, *_, second_key) = problem.plan, len(problem.test_weight), keys(key)
+    third = Splitter.of(plan, third_key, n)(jnp.int32(0)).test > 0
+    chooses = Splitter.of(replace(plan, test=second), second_key, n, ~third)(jnp.int32(0)).test > 0
+    parts = (2 * third + chooses).astype(jnp.int32)
+    sample = replace(problem.sample, weight=problem.sample.weight * ~third, groups=plan.groups, sizes=both)
+    return replace(problem, sample=sample, plan=_FirstTwo(parts, plan.groups), sizes=sizes)
+
+
+@jax.jit
+def _chosen(key: jax.Array, candidates: Candidates, problem: Problem, parts: list[Tree]) -> tuple[Any, ...]:
+    found = candidates.joined(parts)
+    best = winner(sign(problem.measures[0]) * found.risk, found.standard_error, "best")
+    fit: Fit = refitted(key, candidates, jnp.where(jnp.isfinite(found.risk[best]), best, -1), problem.sample)
+    healthy = jnp.asarray(fit.info.get("converged", True)) & ~jnp.asarray(fit.info.get("diverged", False))
+    third = problem.test_weight * (problem.plan.parts == 2)  # type: ignore[attr-defined]
+    return best, found._replace(per_row=None), fit, healthy, third
+
+
+def _shares(fractions: Any) -> tuple[float, float]:
+    """The third part's share of all, and the second's share of the rest."""
+    shares = np.zeros(0) if is_traced(fractions) else np.asarray(fractions, float)
+    if shares.shape != (3,) or not (shares > 0).all() or not abs(shares.sum() - 1) < 1e-6:
+        raise ValueError(f"fractions must be three positive numbers that sum to 1, but it is {fractions!r}.")
+    return float(shares[2]), float(shares[1] / shares[:2].sum())
+
+
+def holdout(
+    key: jax.Array,
+    candidates: Mapping[Any, BaseLearner],
+    x: Tree,
+    y: Tree,
+    *,
+    loss: Any,
+    fractions: Any = (1 / 3, 1 / 3, 1 / 3),
+    groups: Any = None,
+    strata: Any = None,
+    weight: Any = None,
+    test_weight: Any = None,
+    run: Run = Run(),
+) -> Holdout:
+    """Train on one random part, choose on a second, refit the winner on both, and assess it on a third.
+
+    The `Holdout`'s `.risk` and `.interval()` are for its `.model`. `groups` and `strata` are `(n,)` ids, as for a
+    plan; with groups, `fractions` are shares of the groups.
+
+    >>> from jaxrisk import grid, learners, losses
+    >>> x = np.arange(20.0)
+    >>> result = holdout(jax.random.key(0), grid(learners.ridge, alpha=[1e3, 0.1]), x, 2 * x, loss=losses.squared)
+    >>> result.best, np.bincount(result.parts).tolist()
+    ('alpha=0.1', [6, 7, 7])
+    """
+    key, (stacked, names), (third, second) = random_key(key), Candidates.of(candidates), _shares(fractions)
+    plan = plans.HoldOut(third, strata, groups)
+    measure = checked_criterion(loss, stacked.target, plan)
+    problem, labels = common_problem(stacked.target, x, y, measure, plan, weight, test_weight)
+    n, both, sizes = len(problem.test_weight), problem.sizes, None
+    if not is_traced(plan.groups):
+        units = n if groups is None else int(plan.groups.max()) + 1
+        rest = units - test_size(third, units)
+        if (first := rest - test_size(second, rest)) < 1:
+            raise plan._too_few(units, f"something left to train on after fractions={fractions}")
+        sizes = (first * n // units,) if both is not None and both == (rest * n / units,) else None
+    problem = _choosing(key, problem, second, sizes, both)
+    best, found, fit, healthy, assessed = _chosen(key, stacked, problem, stacked.each(assess, (key, problem), run))
+    evaluation = evaluated(measure, fit.prediction, problem.sample.y, assessed, plan.groups, run)
+    parts = problem.plan.parts  # type: ignore[attr-defined]
+    result = Holdout(best, parts, evaluation, found, fit.model, healthy, stacked, names, labels)
+    if not is_traced(result):
+        notes = result._troubles()
+        check_any_finite(found.risk, notes)
+        for note in notes:
+            warn(note)
+    return result
