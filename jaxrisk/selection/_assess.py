@@ -1,7 +1,6 @@
 """Every candidate's resampled risk on the same splits, and the rules that pick one."""
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -117,19 +116,19 @@ def assess(learner: BaseLearner, context: tuple[jax.Array, Problem], run: Run) -
     return _assessment(problem, estimated(key, replace(problem, learner=learner), run))
 
 
-@partial(jax.jit, static_argnums=2)
-def assess_all(key: jax.Array, work: tuple[Candidates, Problem], run: Run = Run()) -> Assessment:
-    candidates, problem = work
-    return candidates.joined(candidates.each(assess, (key, problem), run))
+def assess_all(key: jax.Array, candidates: Candidates, problem: Problem) -> Assessment:
+    """For use inside a learner."""
+    return candidates.joined(candidates.each(assess, (key, problem), Run()))
 
 
 def winner(risks: jax.Array, errors: jax.Array, rule: str) -> jax.Array:
     """The first candidate that the rule accepts, where lower is better. One without a risk cannot win."""
     risks = jnp.where(jnp.isfinite(risks), risks, jnp.inf)
-    bound = risks.min()
+    best = jnp.argmin(risks)
     if rule == "one_se":
-        bound += jnp.max(jnp.where((risks == bound) & jnp.isfinite(errors), errors, 0))
-    return jnp.min(jnp.where(risks <= bound, jnp.arange(len(risks), dtype=jnp.int32), len(risks) - 1))
+        near = risks <= risks[best] + jnp.nan_to_num(errors[best])
+        best = jnp.argmax(near | (jnp.arange(len(risks)) == best))
+    return best.astype(jnp.int32)
 
 
 def troubles(names: Names, risks: Any, replicates: Replicates, failed: Any, undefined: Any) -> list[str]:

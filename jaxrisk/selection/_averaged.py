@@ -11,7 +11,7 @@ from jax import lax
 from jaxrisk import losses, plans
 from jaxrisk._inputs.arrays import float_type
 from jaxrisk._inputs.labels import Target
-from jaxrisk._numerics.linalg import at_root, einsum
+from jaxrisk._numerics.linalg import dot, einsum, solve
 from jaxrisk._numerics.masked import weighted_mean
 from jaxrisk._pytree import Tree, by_row, choose, is_traced, pytree, replace, static
 from jaxrisk.learners._base import BaseLearner, Fit, Sample
@@ -57,22 +57,18 @@ def _on_simplex(point: jax.Array, usable: jax.Array) -> jax.Array:
     """The nearest weights that are 0 or more, sum to 1, and leave out what is not usable."""
     point = jnp.where(usable, point, -jnp.inf)
     point = jnp.maximum(point - point.max(), -2)
-    above = point >= point[:, None]  # In place of a sort, which is slow on CPU.
+    above = (point >= point[:, None]) | np.eye(len(point), dtype=bool)  # In place of a sort, which is slow on CPU.
     return jnp.maximum(point - jnp.max((jnp.sum(above * point, axis=1) - 1) / above.sum(axis=1)), 0)
 
 
 def _along(face: jax.Array, move: jax.Array) -> jax.Array:
-    return face * (move - weighted_mean(move, face))
+    return face * (move - weighted_mean(move, face)[..., None])
 
 
-def _stationarity(move: jax.Array, args: tuple[_Stacking, jax.Array, jax.Array]) -> jax.Array:
-    risk, weights, face = args
-    return _along(face, jax.grad(risk)(weights + _along(face, move)))
-
-
+@jax.custom_jvp
 def _learned(risk: _Stacking, usable: jax.Array) -> jax.Array:
     """Projected gradient descent with momentum, in which a step that does not help is taken back."""
-    descent = jax.value_and_grad(lax.stop_gradient(risk))
+    descent = jax.value_and_grad(risk)
 
     def step(_: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         weights, value, slope, velocity, rate = state
@@ -86,9 +82,20 @@ def _learned(risk: _Stacking, usable: jax.Array) -> jax.Array:
     value, slope = descent(weights)
     rate = 1 / (jnp.abs(_along(usable, slope)).max() + 1e-6 * jnp.abs(slope).max() + 1e-30)
     weights = lax.fori_loop(0, _STEPS, step, (weights, value, slope, 0 * weights, rate))[0]
-    face = (weights > 0).astype(weights.dtype)
-    weights += _along(face, at_root(_stationarity, 0 * weights, (risk, weights, face), None))
     return weights * jnp.where(jnp.isfinite(value), 1, jnp.nan)
+
+
+@_learned.defjvp
+def _learned_jvp(primals: tuple[_Stacking, jax.Array], tangents: Tree) -> tuple[jax.Array, jax.Array]:
+    """The weights move so that the risk stays flat along the face of the simplex that they lie on."""
+    risk, weights = primals[0], _learned(*primals)
+    eye = jnp.eye(len(weights))
+    onto = _along(weights > 0, eye) * (weights > 0)[:, None]
+    push = jax.jvp(lambda risk: jax.grad(risk)(weights), (risk,), (tangents[0],))[1]
+    hessian = dot(onto, dot(jax.hessian(risk)(weights), onto))
+    scale = jnp.where(onto.any(), jnp.trace(hessian), 1)
+    # The small ridge serves candidates that predict alike.
+    return weights, -dot(dot(solve(hessian / scale + eye - onto + 1e-6 * eye, onto).T, onto) / scale, push)
 
 
 class Average(NamedTuple):
@@ -128,7 +135,7 @@ class Averaged(BaseLearner):
         if self.measure is None or self.plan is None:
             return self.weights
         problem = inner_problem(self._target, sample, self.measure, self.plan)
-        found = assess_all(key, (candidates, replace(problem, keep=frozenset({"predictions"}))))
+        found = assess_all(key, candidates, replace(problem, keep=frozenset({"predictions"})))
         usable = jnp.isfinite(found.risk)
         predictions, tested = found.known(found.predictions)
         measure, one = self.measure, jax.tree.map(lambda leaf: leaf[0], predictions)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxrisk import plans
 from jaxrisk._inputs.labels import Target
 from jaxrisk._inputs.options import random_key, whole
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.masked import deviation, ratio, weighted_mean
 from jaxrisk._pytree import Tree, is_traced, pytree, replace
 from jaxrisk._report import Report
@@ -55,7 +56,7 @@ class Comparison(Report):
         return [f"{name}: {note}" for name in "ab" for note in troubles(vars(self)[name])] + self._cautions()
 
 
-@jax.jit
+@compiled
 def _paired(problem: Problem, a: CrossValidation, b: CrossValidation) -> Comparison:
     gaps = a.replicates.test - b.replicates.test
     counts = jnp.isfinite(gaps)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrisk._inputs.options import random_key
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, is_traced, pytree, static
 from jaxrisk._report import Report
 from jaxrisk._warnings import warn
@@ -60,7 +61,7 @@ class InformationCriteria(Report):
         ]
 
 
-@jax.jit
+@compiled
 def _fitted(learner: BaseLearner, context: tuple[jax.Array, Sample], run: Run) -> tuple[jax.Array, ...]:
     key, sample = context
     fitted = learner._fit(key, sample)
@@ -68,7 +69,7 @@ def _fitted(learner: BaseLearner, context: tuple[jax.Array, Sample], run: Run) -
     return likelihood, jnp.asarray(parameters, float), jnp.asarray(fitted.info.get("converged", True))
 
 
-@jax.jit
+@compiled
 def _criteria(candidates: Candidates, parts: list[Tree], weight: jax.Array) -> tuple[dict, jax.Array, jax.Array]:
     (likelihood, k, converged), n = candidates.joined(parts), weight.sum()
     aic, bic = 2 * k - 2 * likelihood, k * jnp.log(n) - 2 * likelihood

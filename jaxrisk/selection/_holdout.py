@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jaxrisk import plans
 from jaxrisk._inputs.labels import Labels
 from jaxrisk._inputs.options import random_key
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Report
 from jaxrisk._warnings import warn
@@ -105,7 +107,7 @@ class _FirstTwo(plans.Plan):
         return self.parts == 0, self.parts == 1
 
 
-@jax.jit(static_argnums=(2, 3, 4))
+@partial(compiled, static_argnums=(2, 3, 4))
 def _choosing(key: jax.Array, problem: Problem, second: float, sizes: Any, both: Any) -> Problem:
     """The problem of choosing, in which the third part has no weight."""
     plan, n, (third_key, *_, second_key) = problem.plan, len(problem.test_weight), keys(key)
@@ -116,7 +118,7 @@ def _choosing(key: jax.Array, problem: Problem, second: float, sizes: Any, both:
     return replace(problem, sample=sample, plan=_FirstTwo(parts, plan.groups), sizes=sizes)
 
 
-@jax.jit
+@compiled
 def _chosen(key: jax.Array, candidates: Candidates, problem: Problem, parts: list[Tree]) -> tuple[Any, ...]:
     found = candidates.joined(parts)
     best = winner(sign(problem.measures[0]) * found.risk, found.standard_error, "best")

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jaxrisk import plans
 from jaxrisk._inputs.labels import Labels
 from jaxrisk._inputs.options import random_key
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, assign, is_traced, pytree, replace, static
 from jaxrisk._report import Report
 from jaxrisk._warnings import warn
@@ -105,7 +106,7 @@ class Selection(Report):
         return [verdict, *self._troubles()]
 
 
-@jax.jit(static_argnums=4)
+@partial(compiled, static_argnums=4)
 def _decided(key: jax.Array, candidates: Candidates, problem: Problem, parts: list[Tree], rule: str) -> Tree:
     found = candidates.joined(parts)
     best = winner(sign(problem.measures[0]) * found.risk, found.standard_error, rule)

@@ -15,6 +15,7 @@ from jaxrisk import plans
 from jaxrisk._inputs.arrays import float_type
 from jaxrisk._inputs.labels import Target
 from jaxrisk._inputs.options import random_key, whole
+from jaxrisk._numerics.compiling import compiled, under_trace
 from jaxrisk._numerics.jaxprs import depends
 from jaxrisk._pytree import Tree, as_partial, choose, is_traced, pytree, replace, static
 from jaxrisk._report import Report
@@ -88,7 +89,7 @@ class _Descent:
         return _State(self.start, self.start, self.optimizer.init(self.start), jnp.array(False))
 
 
-@jax.jit
+@compiled
 def _step(descent: _Descent, key: jax.Array, problem: Problem, run: Run, state: _State) -> tuple[_State, _Step]:
     measure, sample = problem.measures[0], replace(problem.sample, sizes=problem.sizes)
     prediction = jax.eval_shape(lambda: descent.make_learner(state.params)._fit(key, sample).prediction)
@@ -122,7 +123,7 @@ def _looped(descent: _Descent, key: jax.Array, problem: Problem, run: Run) -> tu
     """The same steps from Python, which leaves room for a progress bar and Ctrl-C."""
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     hidden = not watched if run.progress is None else not run.progress
-    state, steps = jax.tree.map(lambda leaf: np.asarray(leaf), descent.first()), []
+    state, steps = descent.first(), []
     for _ in tqdm(range(descent.steps), unit=" steps", disable=hidden, delay=0 if run.progress else 3):
         state, step = _step(descent, key, problem, run, state)
         steps.append(jax.device_get(step))
@@ -199,7 +200,7 @@ def tune(
     problem = common_problem(learner._target, x, y, measure, plan, weight, test_weight)[0]
     if not isinstance(run, Run):
         raise ValueError(f"run must be a jaxrisk.Run, such as Run(batch_size=64), but it is {run!r}.")
-    traced = is_traced((key, descent, learner, problem, jax.device_put(0)))
+    traced = under_trace((key, descent, learner, problem))
     params, trail = (_scanned if traced else _looped)(descent, key, problem, run)
     converged = jnp.all(trail.converged | trail.failed)
     result = Tuning(params, make_learner(params), trail.risk, trail.failed.sum(), trail.flat.all(), converged)

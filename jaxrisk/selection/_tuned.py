@@ -107,7 +107,7 @@ class Tuned(BaseLearner):
     def _train(self, shared: Tree, key: jax.Array, sample: Sample) -> Fit:
         # The choice is constant almost everywhere, so derivatives come from the refit alone.
         problem = inner_problem(self._target, sample, self.measure, self.plan)
-        found = assess_all(jax.random.fold_in(key, 1), lax.stop_gradient((self.candidates.sharing(shared), problem)))
+        found = assess_all(jax.random.fold_in(key, 1), *lax.stop_gradient((self.candidates.sharing(shared), problem)))
         usable = jnp.isfinite(found.risk)
         chosen = jnp.where(usable.any(), winner(sign(self.measure) * found.risk, found.standard_error, self.rule), -1)
         fitted = refitted(key, self.candidates, chosen, sample)
@@ -123,9 +123,9 @@ def tuned(
     together, and takes the outer plan's groups if it has none. The model has `.chosen`, the winner's index, and
     `.model`. Each replicate's info has "chosen" and "failed_candidates", those without a finite risk.
 
-    >>> from jaxrisk import grid, learners, losses
+    >>> from jaxrisk import learners, losses
     >>> x = jnp.arange(20.0)
-    >>> learner = tuned(grid(learners.ridge, alpha=[1e3, 0.1]), loss=losses.squared)
+    >>> learner = tuned({"mean": learners.constant(), "nearest": learners.knn(1)}, loss=losses.squared)
     >>> int(learner.fit(jax.random.key(0), x, 2 * x).chosen)
     1
     """
