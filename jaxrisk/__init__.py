@@ -15,20 +15,31 @@ from jaxrisk.estimators._risk_interval import risk_interval
 from jaxrisk.learners._base import fit
 from jaxrisk.learners._check import check_learner
 from jaxrisk.learners._own import Learner
+from jaxrisk.selection._averaged import averaged
+from jaxrisk.selection._compare import compare
+from jaxrisk.selection._criteria import information_criteria
 from jaxrisk.selection._grid import grid
+from jaxrisk.selection._holdout import holdout
 from jaxrisk.selection._select import select
+from jaxrisk.selection._tune import gradient_tuned, tune
+from jaxrisk.selection._tuned import tuned
 
 __all__ = [
     "Learner",
     "RiskWarning",
     "Run",
+    "averaged",
     "bootstrap",
     "bootstrap_risk",
     "check_learner",
+    "compare",
     "cross_validate",
     "evaluate",
     "fit",
+    "gradient_tuned",
     "grid",
+    "holdout",
+    "information_criteria",
     "integrate",
     "learners",
     "learning_curve",
@@ -39,4 +50,6 @@ __all__ = [
     "select",
     "solve",
     "statistics",
+    "tune",
+    "tuned",
 ]

@@ -16,7 +16,14 @@ def ratio(top: jax.Array, bottom: jax.Array, otherwise: float = jnp.nan) -> jax.
 
 
 def weighted_mean(values: jax.Array, weight: jax.Array) -> jax.Array:
+    weight = weight.astype(jnp.result_type(values, weight, float))
     return ratio(weighted_sum(values, weight), jnp.sum(weight, axis=-1))
+
+
+def count(flags: jax.Array) -> jax.Array:
+    """How many are true, along the last axis. XLA has a ready kernel for a floating sum, and compiles others."""
+    exact = float if flags.shape[-1] <= 2**24 else jnp.int32
+    return jnp.sum(flags.astype(exact), axis=-1).astype(jnp.int32)
 
 
 def root(value: jax.Array) -> jax.Array:
@@ -28,4 +35,4 @@ def root(value: jax.Array) -> jax.Array:
 def deviation(values: jax.Array, counts: jax.Array) -> jax.Array:
     """The standard deviation (ddof 1) along the last axis, of the entries where `counts` is true."""
     centred = jnp.where(counts, values - weighted_mean(values, counts)[..., None], 0)
-    return root(ratio(jnp.sum(centred**2, axis=-1), jnp.maximum(jnp.sum(counts, axis=-1) - 1, 0)))
+    return root(ratio(jnp.sum(centred**2, axis=-1), jnp.maximum(count(counts) - 1, 0)))

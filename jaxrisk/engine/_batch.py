@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxrisk._pytree import Tree, by_row
+from jaxrisk._pytree import Tree, by_row, pytree, static
 
 
 class Output(NamedTuple):
@@ -44,6 +44,26 @@ class Program(NamedTuple):
     devices: tuple[Any, ...] | None
 
 
+@pytree
+class _KeyData:
+    """A random key as plain integers, which can be blanked and merged like any other kept value."""
+
+    data: jax.Array
+    impl: Any = static()
+
+    @staticmethod
+    def of(leaf: Any) -> Any:
+        is_key = jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+        return _KeyData(jax.random.key_data(leaf), jax.random.key_impl(leaf)) if is_key else leaf
+
+
+def with_keys(tally: Tally) -> Tally:
+    def restored(leaf: Any) -> Any:
+        return jax.random.wrap_key_data(leaf.data, impl=leaf.impl) if isinstance(leaf, _KeyData) else leaf
+
+    return tally._replace(kept=jax.tree.map(restored, tally.kept, is_leaf=lambda leaf: isinstance(leaf, _KeyData)))
+
+
 def _blank(dtype: Any) -> Any:
     return np.asarray(np.nan if jnp.issubdtype(dtype, jnp.inexact) else 0, dtype)
 
@@ -66,7 +86,8 @@ def finish(program: Program, totals: Totals) -> Tally:
 @jax.jit(static_argnums=0)
 def one_replicate(step: Callable[[Any, jax.Array], Output], context: Tree, index: jax.Array) -> Output:
     """The jit lets sizing and batching share one trace of the user's code."""
-    return step(context, index)
+    out = step(context, index)
+    return out._replace(kept=jax.tree.map(_KeyData.of, out.kept))
 
 
 def _reduced(program: Program, context: Tree, index: jax.Array, stop: jax.Array) -> Output:

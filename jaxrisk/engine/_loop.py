@@ -14,7 +14,7 @@ from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.compiling import closes_over_tracers, under_trace
 from jaxrisk._numerics.jaxprs import calls_out, largest_result
 from jaxrisk._pytree import Tree
-from jaxrisk.engine._batch import Output, Program, Tally, Totals, add_batch, finish, one_replicate, start
+from jaxrisk.engine._batch import Output, Program, Tally, Totals, add_batch, finish, one_replicate, start, with_keys
 from jaxrisk.engine._eager import run_eagerly
 from jaxrisk.engine._run import Run, batch_size, lane_count
 from jaxrisk.engine._until import Until, looks
@@ -65,6 +65,6 @@ def replicate(
     lanes = 1 if inside or calls_out(jaxpr) else lane_count(run, count, footprint, kept)
     size = batch_size(run, count, footprint, lanes, buckets)
     program = Program(step, count, size, buckets, tuple(run.devices) if run.devices else None)
-    return (
-        _scan(program, context, until) if inside else run_eagerly(program, lanes, context, shapes, until, run.progress)
-    )
+    if inside:
+        return with_keys(_scan(program, context, until))
+    return with_keys(run_eagerly(program, lanes, context, shapes, until, run.progress))

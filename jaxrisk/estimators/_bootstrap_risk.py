@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxrisk import plans
 from jaxrisk._inputs.options import random_key
 from jaxrisk._numerics.compiling import compiled
-from jaxrisk._numerics.masked import deviation, ratio, root, weighted_mean
+from jaxrisk._numerics.masked import count, deviation, ratio, root, weighted_mean
 from jaxrisk._pytree import Tree, is_traced, pytree
 from jaxrisk._report import Report
 from jaxrisk._warnings import warn
@@ -119,7 +119,7 @@ def _jackknife(total: RowSums, buckets: RowSums, weight: jax.Array, used: jax.Ar
     # As differences from the estimate, which float32 resolves even after a million replicates.
     shifts = weighted_mean(centred + ratio(per_row * buckets.count - buckets.loss, left, 0), weight * (left > 0))
     filled = (jnp.arange(len(shifts)) < used) & ~jnp.isnan(shifts)
-    error = deviation(shifts, filled) * (filled.sum() - 1) / jnp.sqrt(filled.sum())
+    error = deviation(shifts, filled) * (count(filled) - 1) / jnp.sqrt(count(filled))
     return jnp.where(error <= 1e-7 * jnp.abs(weighted_mean(per_row, weight)), 0, error)
 
 
@@ -148,7 +148,7 @@ def _errors(job: Job, tally: Tally) -> list[jax.Array]:
             value = _jackknife(rows, buckets, job.problem.test_weight, tally.used)
         else:
             counts = has_value(means.test, means.failed)
-            value = deviation(means.test, counts) / root(counts.sum())
+            value = deviation(means.test, counts) / root(count(counts))
         return unless_failed(value, means.failed, job.problem.drop)
 
     return list(map(error, _totals(tally)[0], tally.buckets[0], tally.kept[0]))
@@ -193,15 +193,15 @@ def _summary(job: Job, whole: Fit, tally: Tally) -> tuple[BootstrapRisk, ...]:
             per_row=per_row,
             replicates=Replicates(means.train, means.test, means.full, info),
             used=tally.used,
-            failed=means.failed.sum(),
-            undefined=jnp.sum(ran & (~counts | has_test & jnp.isnan(means.test))),
-            never_tested=jnp.sum((tested == 0) & (weight > 0)),
+            failed=count(means.failed),
+            undefined=count(ran & (~counts | has_test & jnp.isnan(means.test))),
+            never_tested=count((tested == 0) & (weight > 0)),
             model=whole.model,
             predictions=mean_predictions(tally.sums),
             models=models,
-            _optimism_error=deviation(gaps, counts) / jnp.sqrt(counts.sum()),
-            _optimism_count=counts.sum(),
-            _in_bag=weighted_mean(jnp.broadcast_to(in_bag, weight.shape), weight),
+            _optimism_error=deviation(gaps, counts) / jnp.sqrt(count(counts)),
+            _optimism_count=count(counts),
+            _in_bag=jnp.mean(in_bag),
             _model_converged=jnp.asarray(whole.info.get("converged", True)),
         )
 
@@ -211,9 +211,9 @@ def _summary(job: Job, whole: Fit, tally: Tally) -> tuple[BootstrapRisk, ...]:
 def bootstrapped(key: jax.Array, problem: Problem, run: Run, stop: Until | None = None) -> tuple[BootstrapRisk, ...]:
     """`bootstrap_risk` behind the input boundary: one result for each measure."""
     job, whole = _prepare(key, problem)
-    count, n = job.splitter.count, len(problem.test_weight)
-    buckets = 100 if n * count <= 2**22 and count >= 100 else 50 if n <= 2**12 and count > 20 else 20
-    return _summary(job, whole, replicate(_replicate, job, count, run, buckets=buckets, until=stop))
+    replicates, n = job.splitter.count, len(problem.test_weight)
+    buckets = 100 if 100 <= replicates <= 2**22 // n else 50 if n <= 2**12 and replicates > 20 else 20
+    return _summary(job, whole, replicate(_replicate, job, replicates, run, buckets=buckets, until=stop))
 
 
 def bootstrap_risk(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxrisk import losses, plans
 from jaxrisk._inputs.options import random_key
 from jaxrisk._numerics.compiling import compiled
-from jaxrisk._numerics.masked import deviation, ratio, root, weighted_mean, weighted_sum
+from jaxrisk._numerics.masked import count, deviation, ratio, root, weighted_mean, weighted_sum
 from jaxrisk._pytree import Tree, pytree
 from jaxrisk._report import Report
 from jaxrisk.engine._batch import Output, Tally
@@ -101,8 +101,8 @@ def _closed_form(context: tuple[Job, Any]) -> Tally:
     test, ones, rest = jnp.mean(residual**2, axis=1), jnp.ones_like(weight), weight.sum() - weight
     failed = ~jnp.isfinite(test + others)
     means = Means(ratio(others, rest), jnp.where(weight > 0, test, jnp.nan), None, failed)
-    count = ones * ~failed if problem.drop else ones
-    rows, each = RowSums(jnp.where(count > 0, test, 0), count), len(problem.measures)
+    times = ones * ~failed if problem.drop else ones
+    rows, each = RowSums(jnp.where(times > 0, test, 0), times), len(problem.measures)
     held_out = problem.sample.y - residual.reshape(problem.sample.y.shape)
     sums = (rows,) * each, ones, (held_out, ones) if "predictions" in problem.keep else None
     return Tally(sums, (), ((means,) * each, (rest, weight), {}, None), jnp.int32(len(weight)))
@@ -116,7 +116,7 @@ def _monte_carlo_error(plan: plans.Plan, test: jax.Array, mass: jax.Array) -> ja
     elif not plan._independent:
         return jnp.full((), jnp.nan, test.dtype)
     centred = jnp.where(mass > 0, test - test[jnp.argmax(mass)], 0)  # Equal values give exactly 0.
-    centred, parts = mass * (centred - weighted_mean(centred, mass)), jnp.sum(mass > 0)
+    centred, parts = mass * (centred - weighted_mean(centred, mass)), count(mass > 0)
     return root(jnp.sum(centred**2) * ratio(parts, parts - 1)) / mass.sum()
 
 
@@ -149,9 +149,9 @@ def _summary(context: tuple[Job, Any], tally: Tally) -> tuple[CrossValidation, .
             per_row=None if rows is None else ratio(rows.loss, rows.count),
             replicates=Replicates(means.train, means.test, None, info),
             used=tally.used,
-            failed=means.failed.sum(),
-            undefined=jnp.sum(has_test & ~counts & ~means.failed),
-            never_tested=jnp.sum((tested == 0) & (weight > 0)),
+            failed=count(means.failed),
+            undefined=count(has_test & ~counts & ~means.failed),
+            never_tested=count((tested == 0) & (weight > 0)),
             predictions=mean_predictions(predictions),
             models=models,
             _echoes_training=echoes & isinstance(problem.plan, plans.LeaveOneOut),

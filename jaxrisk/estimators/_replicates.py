@@ -9,7 +9,7 @@ import numpy as np
 from jaxrisk._inputs.labels import Labels
 from jaxrisk._inputs.options import hyperparameter
 from jaxrisk._numerics.linalg import dot
-from jaxrisk._numerics.masked import ratio, weighted_mean
+from jaxrisk._numerics.masked import count, ratio, weighted_mean
 from jaxrisk._pytree import Tree, by_row, is_traced, pytree, replace
 from jaxrisk._warnings import warn
 from jaxrisk.engine._until import Until
@@ -65,8 +65,8 @@ def scored(problem: Problem, measure: Measure, prediction: Tree, split: Split, f
         sums = [dot(split.train * values, weight), dot(split.test * values, weight)] + [dot(values, weight)] * full
         failed = ~jnp.isfinite(sum(sums))
         means = list(map(ratio, sums, [*masses(split, weight), weight.sum()]))
-        count = split.test * ~failed if problem.drop else split.test
-        rows = RowSums(jnp.where(count > 0, values, 0) * count, count)
+        times = split.test * ~failed if problem.drop else split.test
+        rows = RowSums(jnp.where(times > 0, values, 0) * times, times)
     else:
         parts = [split.train * weight, split.test * weight] + [weight] * full
         means = [jnp.where(part.any(), measure(prediction, y, part), jnp.nan) for part in parts]
@@ -79,9 +79,9 @@ def extras(problem: Problem, fitted: Fit, split: Split) -> tuple[Any, Any]:
     """What `keep` asks for: the terms of the held-out predictions' mean, and the model."""
     predictions = None
     if "predictions" in problem.keep:
-        count = split.test * _finite_rows(fitted.prediction) if problem.drop else split.test
-        terms = jax.tree.map(lambda p: jnp.where(by_row(count, p) > 0, p, 0) * by_row(count, p), fitted.prediction)
-        predictions = terms, count
+        times = split.test * _finite_rows(fitted.prediction) if problem.drop else split.test
+        terms = jax.tree.map(lambda p: jnp.where(by_row(times, p) > 0, p, 0) * by_row(times, p), fitted.prediction)
+        predictions = terms, times
     return predictions, check_stackable(fitted.model) if "models" in problem.keep else None
 
 
@@ -100,7 +100,7 @@ def has_value(values: jax.Array, failed: jax.Array) -> jax.Array:
 
 def unless_failed(value: jax.Array, failed: jax.Array, drop: bool) -> jax.Array:
     # A product, so that the gradient is NaN too.
-    return value if drop else value * jnp.where(failed.any(), jnp.nan, 1)
+    return value if drop else value * jnp.where(count(failed) > 0, jnp.nan, 1)
 
 
 def until(error: Any, tolerance: Any, plan: Plan | None = None) -> Until | None:
@@ -128,7 +128,7 @@ def troubles(result: Any) -> list[str]:
         ),
         "diverged in training. Lower the learning rate.": np.sum(np.asarray(info.get("diverged", False))),
     }
-    return [f"{int(count)} of {used} replicates {text}" for text, count in counts.items() if count]
+    return [f"{int(number)} of {used} replicates {text}" for text, number in counts.items() if number]
 
 
 def delivered(results: tuple[Any, ...], labels: Labels | None, tolerance: Any = None) -> list[Any]:
@@ -141,7 +141,7 @@ def delivered(results: tuple[Any, ...], labels: Labels | None, tolerance: Any = 
                     "Use fewer folds or strata=, or a loss for each row."
                 )
         messages = [message for result in results for message in troubles(result)]
-        if tolerance is not None and not all(0 < r.monte_carlo_error < tolerance for r in results):
+        if tolerance is not None and not all(0 < float(r.monte_carlo_error) < tolerance for r in results):
             messages.append(f"The plan's {int(results[0].used)} replicates did not reach tolerance={tolerance}.")
         for message in dict.fromkeys(messages):
             warn(message)

@@ -1,9 +1,13 @@
 """Ridge regression and least squares."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.sparse.linalg import cg
 
 from jaxrisk._inputs.options import hyperparameter
 from jaxrisk._numerics.branching import repair
@@ -22,6 +26,9 @@ from jaxrisk.learners._linear import (
 )
 from jaxrisk.learners._smoother import Smoother
 from jaxrisk.losses._regression import columns
+
+_MANY = 64  # With more features, and far more rows still, iterating costs less than a Gram matrix.
+_STEPS = 120
 
 Solution = tuple[jax.Array, jax.Array, jax.Array]  # Coefficients, intercepts and fitted values, by target.
 
@@ -71,6 +78,28 @@ class _Shared:
     squares: jax.Array
     energy: jax.Array
 
+    def eliminated(self, weight: jax.Array, penalty: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A replicate's coordinates, and whether the basis suits it."""
+        gram, size = self.data(weight), len(self.system.matrix)
+        matrix = gram[:size, :size] + self.penalty(penalty) + jnp.diag(self.system.basis.unused)
+        return solve_if_stable(matrix, gram[:size, size:], STABLE)
+
+    def iterated(self, weight: jax.Array, penalty: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The same without forming the matrix. It is so near the identity that a dozen products solve it."""
+        design, coefs, unused = self.system.design, self.system.basis.coefs, self.system.basis.unused
+
+        def product(weight: jax.Array, u: jax.Array) -> jax.Array:
+            return dot(dot(u, design.T) * weight, design) + dot(dot(u, coefs) * penalty, coefs.T) + u * unused
+
+        # A direction that the replicate has lost shows in a right-hand side that has some of every direction.
+        probe = np.random.default_rng(0).choice([-1, 1], len(coefs)).astype(design.dtype)
+        answer = cg(partial(product, weight), probe, tol=1e-3, maxiter=_STEPS // 3)[0]
+        stable = lax.stop_gradient(jnp.linalg.norm(product(weight, answer) - probe)) < 2e-3 * len(probe) ** 0.5
+        stable &= jnp.abs(lax.stop_gradient(answer)).max() < 1 / STABLE
+        rhs = jnp.where(stable, dot(self.system.y.T * weight, design), 0)
+        solve = partial(cg, partial(product, weight), tol=10 * float(jnp.finfo(rhs.dtype).eps), maxiter=_STEPS)
+        return jax.vmap(solve)(rhs)[0].T, stable
+
 
 @pytree
 class Ridge(BaseLearner):
@@ -100,11 +129,10 @@ class Ridge(BaseLearner):
         return self._as_fit(shared.features, sample, shared.system.solved(sample.weight))
 
     def _train(self, shared: _Shared, key: jax.Array, sample: Sample) -> Fit:
-        system, weight, size = shared.system, sample.weight, len(shared.system.matrix)
+        system, weight = shared.system, sample.weight
         penalty, accurate = shared.features.quick_penalty(weight)
-        gram = shared.data(weight)
-        matrix = gram[:size, :size] + shared.penalty(penalty) + jnp.diag(system.basis.unused)
-        u, stable = solve_if_stable(matrix, gram[:size, size:], STABLE)
+        n, size = system.design.shape
+        u, stable = (shared.iterated if _MANY < size < n // 8 else shared.eliminated)(weight, penalty)
         # A wild row can make the shared basis drop a direction, which no pivot would reveal.
         intact = jnp.all(dot(weight, shared.squares) + penalty >= STABLE**2 * shared.energy)
         broken = ~(accurate & stable & intact)

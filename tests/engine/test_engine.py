@@ -72,7 +72,8 @@ def fit(factor, key, x, y, weight):
 def risk(factor, devices):
     learner, y = jaxrisk.Learner(jax.tree_util.Partial(fit, factor), predict), np.arange(20.0)
     plan, run = jaxrisk.plans.MonteCarlo(21), jaxrisk.Run(4, devices)
-    return jaxrisk.cross_validate(jax.random.key(0), learner, y, y, loss=jaxrisk.losses.squared, plan=plan, run=run).risk
+    key, loss = jax.random.key(0), jaxrisk.losses.squared
+    return jaxrisk.cross_validate(key, learner, y, y, loss=loss, plan=plan, run=run).risk
 
 slope = jax.jit(jax.grad(risk), static_argnums=1)(0.5, tuple(jax.devices()))
 print("result", jax.device_count(), risk(0.5, jax.devices()), risk(0.5, None), slope, risk(1.0, None) - risk(0.0, None))
@@ -164,8 +165,13 @@ jax.config.update("jax_num_cpu_devices", 2)  # It raises once a backend has star
 
 def test_a_users_batched_lapack_call_gets_one_lane(monkeypatch):
     lanes = []
-    monkeypatch.setattr("jaxrisk.engine._loop.run_eagerly", lambda program, count, *rest: lanes.append(count))
+    monkeypatch.setattr("jaxrisk.engine._loop.run_eagerly", lambda _, count, *rest: lanes.append(count) or Output())
     monkeypatch.setattr("jaxrisk.engine._loop.lane_count", lambda *sizes: 2)
     for solve in (jaxrisk.solve, jnp.linalg.solve):
         replicate(lambda a, b, solve=solve: Output(sums=solve(a + b, a[0])), np.eye(3), 100, jaxrisk.Run())
     assert lanes == [2, 1]
+
+
+def test_keys_can_be_kept_and_differ_between_replicates():
+    keys = jaxrisk.resample(KEY, lambda key, split: key, 5, plan=plans.LeaveOneOut(), run=jaxrisk.Run(2))
+    assert keys.dtype == KEY.dtype and len(np.unique(jax.random.key_data(keys), axis=0)) == 5

@@ -187,3 +187,13 @@ def test_a_constant_column_stays_constant_when_it_is_computed_under_a_trace():
     scaler, linear = jax.jit(lambda x, unit: jaxrisk.fit(KEY, learner, x * unit, y, weight))(x, 0.7)
     theirs = ridge(0).fit(x[:, :2] * 0.7, y, weight)
     np.testing.assert_allclose(linear.coef / scaler.scale, [*theirs.coef_, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize("rare", [False, True])
+def test_least_squares_with_many_features_iterates_to_the_same_answer(rare):
+    x, y = regression(800, 70)
+    x = (x + x[:, :1] * 5) * np.logspace(-1, 1, 70)
+    if rare:  # Without row 0, these two columns add up to a constant.
+        x[:, 68], x[:, 69] = np.arange(800) % 2, 1 - np.arange(800) % 2
+        x[0, 69] = 5
+    assert_like(run(learners.ridge(0.0), x, y), linear_model.LinearRegression(), x, y)
