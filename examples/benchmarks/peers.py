@@ -1,0 +1,92 @@
+"""The same work without jaxrisk. JAX is not imported here, so that worker processes stay light."""
+
+import multiprocessing
+import os
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import numpy as np
+import scipy.stats
+from sklearn.base import clone, is_classifier
+from threadpoolctl import threadpool_limits
+
+CORES = os.cpu_count()
+
+
+def _timed(work, count, seed):
+    threadpool_limits(1)
+    warnings.simplefilter("ignore")
+    start = time.perf_counter()
+    value = work(count, np.random.default_rng(seed))
+    return time.perf_counter() - start, value
+
+
+def on_all_cores(works, seconds=2.0):
+    """The fastest of `works`, one process a core: its name, seconds a replicate, and its mean answer.
+
+    Each is `work(replicates, rng)`, sized to run for about `seconds`. Starting the processes is not counted.
+    """
+    found = []
+    with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool:
+
+        def run(work, count):
+            times, values = zip(*pool.map(partial(_timed, work, count), range(CORES)), strict=True)
+            return max(times) / count / CORES, np.mean(values)
+
+        for name, work in works.items():
+            count, (each, value) = 2, run(work, 2)
+            while each * count * CORES < seconds / 2:
+                count = min(max(int(seconds / each / CORES), count + 1), 30 * count)
+                each, value = run(work, count)
+            found.append((each, name, value))
+    each, name, value = min(found)
+    return name, each, value
+
+
+def sklearn_loop(estimator, x, y, replicates, rng):
+    """Draw, fit, predict all rows, and keep the sums that .632+ needs. Returns the out-of-bag risk."""
+    n, estimator = len(y), clone(estimator)
+    total, tested, optimism = np.zeros(n), np.zeros(n), 0.0
+    for _ in range(replicates):
+        rows = rng.integers(0, n, n)
+        prediction = estimator.fit(x[rows], y[rows]).predict(x)
+        loss = prediction != y if is_classifier(estimator) else (prediction - y) ** 2
+        out = np.bincount(rows, minlength=n) == 0
+        total, tested, optimism = total + loss * out, tested + out, optimism + loss.mean() - loss[rows].mean()
+    return np.mean(total[tested > 0] / tested[tested > 0])
+
+
+def mlxtend_loop(estimator, x, y, replicates, rng):
+    """Its .632+ is another quantity, so it is given the cheaper .632."""
+    from mlxtend.evaluate import bootstrap_point632_score
+
+    seed = int(rng.integers(2**31))
+    return bootstrap_point632_score(estimator, x, y, replicates, method=".632", random_seed=seed).mean()
+
+
+def numpy_ridge(x, y, replicates, rng, batch=256):
+    """Batched by hand in float32: all Gram matrices as one product, then a batched solve."""
+    n, y = len(y), y.astype(np.float32)
+    design = np.column_stack([np.ones(n), x]).astype(np.float32)
+    d = design.shape[1]
+    table = (design[:, :, None] * design[:, None]).reshape(n, -1)
+    penalty = np.diag(np.arange(d) > 0).astype(np.float32)
+    total, tested, optimism = np.zeros(n), np.zeros(n), 0.0
+    for first in range(0, replicates, batch):
+        size = min(batch, replicates - first)
+        slots = rng.integers(0, n, (size, n), np.int32) + n * np.arange(size)[:, None]
+        counts = np.bincount(slots.ravel(), minlength=size * n).reshape(size, n).astype(np.float32)
+        coef = np.linalg.solve(
+            (counts @ table).reshape(size, d, d) + penalty, (counts @ (design * y[:, None]))[..., None]
+        )
+        loss, out = (coef[..., 0] @ design.T - y) ** 2, counts == 0
+        total, tested = total + (loss * out).sum(axis=0), tested + out.sum(axis=0)
+        optimism += (loss.sum() - np.vdot(loss, counts)) / n
+    return np.mean(total[tested > 0] / tested[tested > 0])
+
+
+def scipy_bootstrap(statistic, data, replicates, rng):
+    options = {"n_resamples": replicates, "method": "percentile", "batch": 50, "rng": rng}
+    return scipy.stats.bootstrap((data,), statistic, **options).standard_error

@@ -1,0 +1,194 @@
+"""Whole calls on small real data, each beside its fastest peer."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import peers
+from sklearn import datasets, linear_model, model_selection, neighbors, neural_network, preprocessing
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import SVC
+from timing import KEY, beside, once, product_rate, report, warm
+
+import jaxrisk
+from jaxrisk import learners, losses, plans, statistics
+
+LOGISTIC = {s: linear_model.LogisticRegression(solver=s) for s in ("lbfgs", "newton-cholesky", "newton-cg")}
+
+
+def load(name):
+    x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
+    return (x / 16 if name == "digits" else preprocessing.scale(x)), y
+
+
+def out_of_bag(learner, x, y, count):
+    loss = losses.zero_one if y.dtype.kind == "i" else losses.squared
+    return jaxrisk.bootstrap_risk(KEY, learner, x, y, loss=loss, plan=plans.Bootstrap(count)).out_of_bag
+
+
+def loops(estimators, x, y, loop=peers.sklearn_loop, seconds=2.0):
+    return peers.on_all_cores({name: partial(loop, each, x, y) for name, each in estimators.items()}, seconds)
+
+
+def bootstrap_row(name, learner, estimators, x, y, count, flops):
+    timing = warm(partial(out_of_bag, learner, x, y, count))
+    peer = loops(estimators, x, y)
+    report(name, count, timing, peer, flops)
+    return timing[1] / count, peer
+
+
+def plain_vmap(x, y, newton_steps, count=2000):
+    """What one would write first: `jax.random`, gathered rows, and one `vmap` over all replicates."""
+    design, penalty = np.column_stack([np.ones(len(y)), x]), np.diag(np.arange(x.shape[1] + 1) > 0) * 1.0
+
+    def one(key, design, y):
+        rows = jax.random.randint(key, y.shape, 0, len(y))
+        a, b = design[rows], y[rows]
+        if not newton_steps:
+            return jnp.mean((design @ jaxrisk.solve(a.T @ a + penalty, a.T @ b) - y) ** 2)
+
+        def step(_, coef):
+            p = jax.nn.sigmoid(a @ coef)
+            return coef - jaxrisk.solve((a.T * p * (1 - p)) @ a + penalty, a.T @ (p - b) + penalty @ coef)
+
+        return jnp.mean((design @ jax.lax.fori_loop(0, newton_steps, step, jnp.zeros(a.shape[1])) > 0) != y)
+
+    run = jax.jit(jax.vmap(one, (0, None, None)))
+    return warm(lambda: run(jax.random.split(KEY, count), design, y), 3)[1] / count
+
+
+def linear_row(name, learner, estimators, data, count, flops, newton_steps):
+    x, y = load(data)
+    cold = once(partial(out_of_bag, learner, x, y, 10_000))[0]
+    jax.clear_caches()
+    ours, (solver, theirs, _) = bootstrap_row(name, learner, estimators, x, y, count, flops)
+    print(f"  first call, 10,000 replicates: {cold:.1f} s, {theirs * 10_000 / cold:.1f}x")
+    beside("mlxtend", ours, loops({solver: estimators[solver]}, x, y, peers.mlxtend_loop)[1])
+    beside("plain vmap", ours, plain_vmap(x, y, newton_steps))
+    return ours
+
+
+def ridge():
+    estimators = {s: linear_model.Ridge(solver=s) for s in ("cholesky", "lsqr")}
+    ours = linear_row("ridge", learners.ridge(), estimators, "diabetes", 20_000, 2 * 442 * (78 + 11), 0)
+    beside("hand-batched NumPy", ours, peers.on_all_cores({"": partial(peers.numpy_ridge, *load("diabetes"))})[1])
+
+
+def logistic():
+    linear_row("logistic", learners.logistic(), LOGISTIC, "breast_cancer", 4000, 20 * 4 * 569 * 31, 9)
+
+
+def pipeline():
+    learner = learners.pipeline(learners.standardize(), learners.logistic())
+    estimators = {name: make_pipeline(preprocessing.StandardScaler(), each) for name, each in LOGISTIC.items()}
+    bootstrap_row(
+        "pipeline", learner, estimators, *datasets.load_breast_cancer(return_X_y=True), 4000, 20 * 4 * 569 * 31
+    )
+
+
+def knn():
+    estimators = {a: neighbors.KNeighborsClassifier(algorithm=a) for a in ("brute", "kd_tree")}
+    bootstrap_row("5-NN", learners.knn(5, 2), estimators, *load("breast_cancer"), 3000, 2 * 569 * 5 * 2)
+
+
+def svm():
+    bootstrap_row("SVM", learners.svm(), {"SVC": SVC(gamma="auto")}, *load("breast_cancer"), 500, 22 * 2 * 569**2)
+
+
+def mlp():
+    theirs = neural_network.MLPClassifier((64,), max_iter=30, batch_size=200, n_iter_no_change=30)
+    x, y = load("digits")
+    learner = learners.mlp((64,), classes=10, epochs=30)
+    bootstrap_row(
+        "MLP", learner, {"MLPClassifier": theirs}, x.astype(np.float32), y, 50, 30 * 1797 * 64 * (4 * 64 + 60)
+    )
+
+
+def early_stopping():
+    def run(cap):
+        rule = learners.EarlyStopping(patience=3)
+        learner = learners.mlp((16,), classes=2, learning_rate=0.03, epochs=cap, early_stopping=rule)
+        return jaxrisk.bootstrap_risk(KEY, learner, x, y, loss=losses.zero_one, plan=plans.Bootstrap(100))
+
+    x, y = load("breast_cancer")
+    (_, short, _), (_, long, result) = (warm(partial(run, cap)) for cap in (100, 2000))
+    last = result.replicates.info["epochs"].max()
+    print(f"early stopping: cap 100 {short:.3f} s, cap 2,000 {long:.3f} s ({long / short:.2f}x); last stop at {last}")
+
+
+def mean_and_median():
+    data = np.random.default_rng(0).lognormal(size=10_000)
+    for ours, theirs in ((statistics.mean, np.mean), (statistics.median, np.median)):
+        timing = warm(lambda ours=ours: jaxrisk.bootstrap(KEY, ours, data, plan=plans.Bootstrap(5000)).standard_error)
+        work = partial(peers.scipy_bootstrap, theirs, data)
+        report(theirs.__name__, 5000, timing, peers.on_all_cores({"SciPy on all cores": work}), 2 * len(data))
+        beside("one SciPy call", timing[1] / 5000, once(partial(work, 5000, np.random.default_rng(0)))[0] / 5000)
+
+
+def search_row(name, fits, ours, peer_name, theirs, flops):
+    timing = warm(ours)
+    _, seconds, answer = warm(theirs, 1 if fits != 50 * 442 else 21)
+    report(name, fits, timing, (peer_name, seconds / fits, answer), flops)
+    print(f"  whole call: {timing[1] * 1e3:,.1f} ms against {seconds * 1e3:,.1f} ms")
+
+
+def best_risk(candidates, x, y, plan):
+    result = jaxrisk.select(KEY, candidates, x, y, loss=losses.squared, plan=plan)
+    jax.block_until_ready(result.risk)
+    return result.risks[result.best]
+
+
+def grid():
+    (x, y), alphas = load("diabetes"), np.logspace(-3, 3, 50)
+    search = model_selection.GridSearchCV(
+        linear_model.Ridge(),
+        {"alpha": alphas},
+        scoring="neg_mean_squared_error",
+        cv=model_selection.RepeatedKFold(n_splits=10, n_repeats=10),
+        n_jobs=peers.CORES,
+    )
+    ours = partial(best_risk, jaxrisk.grid(learners.ridge, alpha=alphas), x, y, plans.KFold(10, 10))
+    search_row("ridge grid", 5000, ours, "GridSearchCV", lambda: -search.fit(x, y).best_score_, 2 * 442 * 89)
+
+
+def leave_one_out():
+    (x, y), alphas = load("diabetes"), np.logspace(-3, 3, 50)
+    ours = partial(best_risk, jaxrisk.grid(learners.ridge, alpha=alphas), x, y, plans.LeaveOneOut())
+    search_row(
+        "leave-one-out grid",
+        50 * 442,
+        ours,
+        "RidgeCV",
+        lambda: -linear_model.RidgeCV(alphas).fit(x, y).best_score_,
+        8 * 11**2,
+    )
+
+
+def nested():
+    (x, y), strengths = load("breast_cancer"), np.logspace(-3, 2, 20)
+    folds = model_selection.KFold(5, shuffle=True, random_state=0)
+    search = model_selection.GridSearchCV(
+        LOGISTIC["newton-cholesky"], {"C": strengths}, scoring="neg_log_loss", cv=folds
+    )
+    learner = jaxrisk.tuned(jaxrisk.grid(learners.logistic, C=strengths), loss=losses.log_loss)
+    search_row(
+        "nested logistic",
+        505,
+        lambda: jaxrisk.cross_validate(KEY, learner, x, y, loss=losses.log_loss, plan=plans.KFold(5)).risk,
+        "nested GridSearchCV",
+        lambda: (
+            -model_selection.cross_val_score(
+                search.set_params(n_jobs=peers.CORES), x, y, scoring="neg_log_loss", cv=folds
+            ).mean()
+        ),
+        20 * 4 * 569 * 31,
+    )
+
+
+def machine():
+    device = jax.devices()[0].device_kind
+    print(f"jax {jax.__version__} on {device}, {peers.CORES} cores; products at {product_rate() / 1e9:,.0f} GFLOP/s")
+
+
+ROWS = [machine, ridge, logistic, pipeline, knn, svm, mlp, early_stopping, mean_and_median, grid, leave_one_out, nested]
