@@ -1,0 +1,26 @@
+# Each target makes its virtual environment and installs what it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint benchmark
+.PRECIOUS: $(VENV)/.has-%
+
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(TESTS)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.has-benchmark
+	$(BIN)/python examples/benchmarks/run.py $(ROWS)
+
+$(VENV)/.has-%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e ".[$*]" $(ALSO)
+	touch $@
