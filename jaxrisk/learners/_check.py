@@ -1,11 +1,13 @@
 """Experiments that show whether a learner keeps to the protocol."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, is_traced, pytree, static
 from jaxrisk._report import Report
 from jaxrisk._warnings import warn
@@ -26,7 +28,7 @@ class LearnerCheck(Report):
     _shown = ("weight_is_duplicate",)
 
 
-@jax.jit(static_argnums=0)
+@partial(compiled, static_argnums=0)
 def _fit(share: bool, learner: BaseLearner, everyone: Sample, weight: jax.Array, x: Tree) -> Tree:
     """One replicate, run as an estimator runs it: its model, and its predictions for the sample and for `x`."""
     key = jax.random.key(0)
@@ -40,7 +42,7 @@ def _fit(share: bool, learner: BaseLearner, everyone: Sample, weight: jax.Array,
     return jax.tree.map(lambda leaf: leaf[0], jax.vmap(replicate)(weight[None]))
 
 
-@jax.jit
+@compiled
 def _predict(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
     return learner._predict(model, x)
 
@@ -64,8 +66,9 @@ def _altered(x: Tree, y: Tree, held: np.ndarray) -> Iterator[tuple[Tree, Tree, b
     """The data with other values in the held rows, and whether those are surely valid input."""
     by_x, by_y = (np.lexsort(_table(tree).T) for tree in (x, y))
     # Copies of a real row are valid whatever the columns mean.
+    rows = np.arange(len(held))
     for end in (0, -1):
-        yield *(_rows(t, np.where(held, by[end], np.arange(len(held)))) for t, by in ((x, by_x), (y, by_y))), True
+        yield _rows(x, np.where(held, by_x[end], rows)), _rows(y, np.where(held, by_y[end], rows)), True
 
     def beyond(leaf: Any) -> np.ndarray:
         leaf = np.array(leaf)
@@ -108,7 +111,7 @@ def check_learner(learner: BaseLearner, x: Tree, y: Tree) -> LearnerCheck:
 
     def fit(share: bool, seen_x: Tree, seen_y: Tree, counts: np.ndarray = counts) -> tuple[Tree, np.ndarray]:
         """The model, and its predictions for `x`, then for the sample's training rows."""
-        weight = counts.astype(sample.weight.dtype)
+        weight: Any = counts.astype(sample.weight.dtype)
         everyone = Sample(seen_x, seen_y, np.ones_like(weight), None, (int(counts.sum()),))
         model, own, fresh = _fit(share, learner, everyone, weight, x)
         return model, np.concatenate([_table(fresh), _table(own)[counts > 0]])
@@ -148,8 +151,10 @@ def check_learner(learner: BaseLearner, x: Tree, y: Tree) -> LearnerCheck:
     if _looks_like_probabilities(prediction, y):
         warn("The class scores look like probabilities, but log_loss and brier take logits. Return their log.")
     written_out = np.repeat(np.arange(n), counts)
+    # Padding to `n` saves a compilation, but would hide a user's division by the number of rows.
+    index = written_out if learner._target.own else np.resize(written_out, n)
     try:
-        repeated = fit(False, *_rows((x, y), written_out), np.ones(len(written_out), int))[1]
+        repeated = fit(False, _rows(x, index), _rows(y, index), np.arange(len(index)) < len(written_out))[1]
     except (TypeError, ValueError):  # The learner is tied to these `n` rows, as by strata of its own.
         return LearnerCheck(False)
     return LearnerCheck(not _gap(plain[:n], repeated[:n], _SOLVER))

@@ -86,10 +86,10 @@ class GradientDescent(BaseLearner):
         init_key, split_key, order_key, noise_key = jax.random.split(key, 4)
         schedule, size = Schedule.of(split_key, sample, self.epochs, self.early_stopping), most_rows(sample)
         rows, seed = Rows.of(schedule.weight, size), seed_of(order_key)
-        x, y = take((sample.x, sample.y), rows.index)
+        x, y = take((sample.x, sample.y), rows.numbers)
         # Relative to the mean over all rows: a batch's own mean would cancel the weights of a small batch.
-        weight = ratio(rows.weight * rows.count, rows.weight.sum(), 0)
-        count, width = jnp.maximum(rows.count, 1), self.batch_size or size
+        weight = ratio(rows.weight * rows.total, rows.weight.sum(), 0)
+        count, width = jnp.maximum(rows.total, 1), self.batch_size or size
 
         def whole_epoch(carry: Any, epoch: jax.Array) -> Any:
             return self._step(carry, x, y, weight / count, jax.random.fold_in(noise_key, epoch))
@@ -103,7 +103,8 @@ class GradientDescent(BaseLearner):
                 chosen, real, number = batch
                 share = jnp.where(real, weight[chosen], 0) / jnp.maximum(real.sum(), 1)
                 step_key = jax.random.fold_in(jax.random.fold_in(noise_key, epoch), number)
-                new = self._step(carry, *take((sample.x, sample.y), rows.index[chosen]), share, step_key)
+                index = rows.numbers[chosen]
+                new = self._step(carry, take(sample.x, index), take(sample.y, index), share, step_key)
                 return choose(real[0], new, carry), None
 
             return lax.scan(step, carry, (order, place < count, jnp.arange(steps)))[0]

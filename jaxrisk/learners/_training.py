@@ -17,11 +17,11 @@ from jaxrisk.plans._random_split import test_size
 
 
 class Rows(NamedTuple):
-    """The `count` rows of positive weight, in order, then repeats of them at weight 0."""
+    """The `total` rows of positive weight, in order, then repeats of them at weight 0."""
 
-    index: jax.Array
+    numbers: jax.Array
     weight: jax.Array
-    count: jax.Array
+    total: jax.Array
 
     @staticmethod
     def of(weight: jax.Array, size: int) -> "Rows":
@@ -61,7 +61,7 @@ class Schedule(NamedTuple):
         if isinstance(plan, plans.HoldOut) and plan.groups is None:
             size = min(size, test_size(plan.test, size))
         rows = Rows.of(split.test * sample.weight, size)
-        validation = *take((sample.x, sample.y), rows.index), rows.weight
+        validation = *take((sample.x, sample.y), rows.numbers), rows.weight
         return Schedule(split.train * sample.weight, epochs, stopping, validation)
 
     def run(

@@ -1,0 +1,56 @@
+"""Estimates of risk, side by side."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
+from jaxrisk.estimators._risk_interval import RiskInterval
+from jaxrisk.plot._canvas import PLAIN, Axes, canvas, check
+
+_BOOTSTRAP = {
+    "apparent": "apparent",
+    "corrected": "corrected",
+    ".632": "e632",
+    ".632+": "e632_plus",
+    "out of bag": "out_of_bag",
+}
+
+
+def _point(name: Any, result: Any, level: float) -> tuple[float, Any]:
+    """An estimate, and its interval if it has one."""
+    value = result.estimate if isinstance(result, RiskInterval) else getattr(result, "risk", result)
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "fiu":
+        raise ValueError(f"{name!r} must be one number, or a result with one risk, but is a {type(result).__name__}.")
+    if isinstance(result, RiskInterval):
+        return float(value), (result.low, result.high)
+    return float(value), result.interval(level) if hasattr(result, "interval") else None
+
+
+def estimators(results: Any, *, level: float = 0.95, ax: Axes | None = None) -> Axes:
+    """The five estimates of a `bootstrap_risk` result, or a dict of name to number or result.
+
+    Results that have an interval get a bar: `risk_interval` at its own level, `evaluate` and `holdout` at `level`.
+
+    >>> from matplotlib.figure import Figure
+    >>> ax = estimators({"training": 0.1, "test": 0.3}, ax=Figure().subplots())
+    >>> [label.get_text() for label in ax.get_yticklabels()]
+    ['training', 'test']
+    """
+    if not isinstance(results, Mapping) or not results:
+        check(results, BootstrapRisk, "bootstrap_risk, or a dict of results by name", "used")
+        results = {name: getattr(results, field) for name, field in _BOOTSTRAP.items()}
+    points, ax = [_point(name, result, level) for name, result in results.items()], canvas(ax)
+    ax.plot([value for value, _ in points], range(len(points)), "o", color="C0")
+    for row, (value, interval) in enumerate(points):
+        if interval is not None:
+            ax.hlines(row, float(interval[0]), float(interval[1]), color="C0")
+        # A value that is not finite has no place on the axis, but must not vanish.
+        at, system = ((value, row), "data") if np.isfinite(value) else ((0.5, row), ("axes fraction", "data"))
+        ax.annotate(f"{value:.4g}", at, (0, 7), xycoords=system, textcoords="offset points", ha="center")
+    ax.set_yticks(range(len(points)), list(map(str, results)), **PLAIN)
+    ax.set(xlabel="risk", ylim=(len(points) - 0.5, -0.7))
+    ax.margins(x=0.1)
+    ax.grid(axis="y", alpha=0.3)
+    return ax

@@ -1,0 +1,88 @@
+"""How a number varies over replicates."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrisk.estimators._bootstrap import BootstrapStatistic
+from jaxrisk.estimators._summaries import entries
+from jaxrisk.plot._canvas import PLAIN, Axes, canvas, check, legend
+
+_BINS = 50
+
+
+def _edges(values: np.ndarray) -> np.ndarray:
+    """Values on a lattice, such as counts, get a whole number of steps in each bin, or bars would alternate."""
+    distinct = np.unique(values).astype(float)
+    if len(distinct) == 1:
+        return distinct + np.array([-0.5, 0.5])
+    span = np.ptp(distinct)
+    gaps = np.diff(distinct)
+    gaps = gaps[gaps > 1e-4 * span]  # Smaller ones are rounding.
+    step = span / round(span / gaps.min()) if len(gaps) else 0
+    bins = min(_BINS, int(np.sqrt(len(values))) + 10)
+    if not step or np.abs(gaps / step - np.round(gaps / step)).max() > 0.1:
+        return np.linspace(distinct[0], distinct[-1], bins + 1)
+    width = step * np.ceil(span / step / bins)
+    return distinct[0] - step / 2 + width * np.arange((span + step / 2) // width + 2)
+
+
+def _entry_names(estimate: Any) -> list[str]:
+    return [
+        jax.tree_util.keystr(path) + (str(list(index)) if index else "")
+        for path, leaf in jax.tree.leaves_with_path(estimate)
+        for index in np.ndindex(np.shape(leaf))
+    ]
+
+
+def distribution(
+    result: BootstrapStatistic,
+    *,
+    level: float = 0.95,
+    method: str = "bca",
+    entry: int | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The replicates of `bootstrap`, with the estimate and `result.interval(level, method)`.
+
+    If the statistic has several numbers, `entry` counts through them from 0, in the order they are printed.
+    """
+    check(result, BootstrapStatistic, "bootstrap", "used")
+    names = _entry_names(result.estimate)
+    entry = 0 if entry is None and len(names) == 1 else entry
+    if not isinstance(entry, int | np.integer) or not 0 <= entry < len(names):
+        raise ValueError(f"The statistic has {len(names)} numbers, so entry must be one of 0..{len(names) - 1}.")
+    table = np.concatenate([np.reshape(leaf, (len(leaf), -1)) for leaf in jax.tree.leaves(result.distribution)], 1)
+    values = table[np.isfinite(table[:, entry]), entry]
+    if not len(values):
+        raise ValueError("No replicate has a finite value, so there is nothing to draw.")
+    low, high = (entries(limit)[entry] for limit in result.interval(level, method))
+    estimate, ax = entries(result.estimate)[entry], canvas(ax)
+    ax.hist(values, _edges(values).tolist(), color="C0", alpha=0.8)
+    ax.axvline(estimate, color="black", label=f"estimate {estimate:.4g}")
+    name = f"{100 * level:g}% {method.replace('bca', 'BCa')} interval"
+    ax.axvspan(low, high, color="C1", alpha=0.2, zorder=0, label=f"{name} [{low:.4g}, {high:.4g}]")
+    ax.set_xlabel(f"statistic{names[entry]}", **PLAIN)
+    ax.set_ylabel(f"replicates ({int(result.failed)} not finite)" if result.failed else "replicates")
+    ax.margins(y=0.2)
+    return legend(ax, loc="upper right")
+
+
+def stopping_epochs(result: Any, *, ax: Axes | None = None) -> Axes:
+    """Each replicate's best epoch and last epoch, from a result with `.replicates` or from `early_stop`'s info.
+
+    A heap at the right edge means that the cap on epochs, and not the validation loss, ended training.
+    """
+    info = result.replicates.info if hasattr(result, "replicates") else result
+    if not isinstance(info, dict) or "best_epoch" not in info:
+        raise ValueError("This picture takes the result of resampling a learner that has early_stopping=.")
+    last, best = (np.ravel(info[name]) for name in ("epochs", "best_epoch"))
+    last, best = last[last > 0], best[best > 0]  # 0 stands for a replicate not run, or without a finite epoch.
+    width = -(-int(last.max()) // _BINS)
+    edges, ax = np.arange(0.5, last.max() + width, width).tolist(), canvas(ax)
+    ax.hist(best, edges, color="C0", alpha=0.8, label="best epoch")
+    ax.hist(last, edges, color="C1", histtype="step", linewidth=2, label="last epoch")
+    ax.set(xlabel="epoch", ylabel="replicates")
+    ax.locator_params(integer=True)
+    return legend(ax)
