@@ -18,7 +18,7 @@ def float_type() -> np.dtype:
     return jnp.result_type(float)
 
 
-def place(name: str, flags: np.ndarray) -> str:
+def place(name: str, flags: Any) -> str:
     """The first flagged entry of an argument, as in `x[3, 0]`."""
     return f"{name}[{', '.join(str(i) for i in np.argwhere(flags)[0])}]"
 
@@ -87,7 +87,7 @@ def _check_rounding(array: np.ndarray, name: str) -> None:
 def numeric(value: Any, name: str) -> Any:
     """An array of the run's floating type, or of int32 if it holds whole numbers of an integer type."""
     if is_traced(value):
-        array = jnp.asarray(value)
+        array: Any = jnp.asarray(value)
         return array.astype(float_type() if jnp.issubdtype(array.dtype, jnp.floating) else jnp.int32)
     if hasattr(value, "columns") and not all(getattr(t, "kind", "O") in "f" for t in value.dtypes):
         if len(set(value.columns)) < len(value.columns):

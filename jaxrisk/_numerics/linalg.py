@@ -129,10 +129,18 @@ def _at_root_jvp(residual: Callable[..., jax.Array], primals: Tree, tangents: Tr
     _, args, inverse = primals
     root = at_root(residual, *primals)
     push = jax.jvp(partial(residual, root), (args,), (tangents[1],))[1]
-    jacobian = jax.linearize(lambda point: residual(point, args), root)[1]
-    tolerance = 10 * float(jnp.finfo(root.dtype).eps)
-    precondition = partial(apply_matrix, inverse)
-    return root, cg(jacobian, -push, M=precondition, tol=tolerance, maxiter=100 + 4 * root.size)[0]
+    return root, iterate(lambda step: jax.jvp(lambda point: residual(point, args), (root,), (step,))[1], -push, inverse)
+
+
+def iterate(product: Callable[[jax.Array], jax.Array], b: jax.Array, inverse: jax.Array | None = None) -> jax.Array:
+    """Solve `product(x) = b` to rounding by conjugate gradients, preconditioned by `inverse`."""
+    tolerance, steps = 10 * float(jnp.finfo(b.dtype).eps), 100 + 4 * b.size
+
+    # Called bare, `cg` makes its starting point outside the solve, which a checkpointed branch cannot transpose.
+    def solved(product: Callable[[jax.Array], jax.Array], b: jax.Array) -> jax.Array:
+        return cg(product, b, M=partial(apply_matrix, inverse), tol=tolerance, maxiter=steps)[0]
+
+    return lax.custom_linear_solve(product, b, solved, symmetric=True)
 
 
 def apply_matrix(matrix: jax.Array | None, vector: jax.Array) -> jax.Array:

@@ -38,7 +38,7 @@ class Program(NamedTuple):
     """Everything about a run that its compiled code depends on."""
 
     step: Callable[[Any, jax.Array], Output]
-    count: int
+    replicates: int
     size: int  # Replicates in a batch, over all devices.
     buckets: int
     devices: tuple[Any, ...] | None
@@ -74,13 +74,13 @@ def start(program: Program, shapes: Output, xp: Any) -> Totals:
     def zeros(tree: Tree, *lead: int) -> Tree:
         return jax.tree.map(lambda s: xp.zeros((*lead, *s.shape), s.dtype), tree)
 
-    kept = jax.tree.map(lambda s: xp.full((program.count + program.size, *s.shape), _blank(s.dtype)), shapes.kept)
+    kept = jax.tree.map(lambda s: xp.full((program.replicates + program.size, *s.shape), _blank(s.dtype)), shapes.kept)
     tally = Tally(zeros(shapes.sums), zeros(shapes.buckets, program.buckets), kept, xp.zeros((), np.int32))
     return Totals(tally, (zeros(shapes.sums), zeros(shapes.buckets, program.buckets)))
 
 
 def finish(program: Program, totals: Totals) -> Tally:
-    return totals.tally._replace(kept=jax.tree.map(lambda leaf: leaf[: program.count], totals.tally.kept))
+    return totals.tally._replace(kept=jax.tree.map(lambda leaf: leaf[: program.replicates], totals.tally.kept))
 
 
 @jax.jit(static_argnums=0)
@@ -93,7 +93,7 @@ def one_replicate(step: Callable[[Any, jax.Array], Output], context: Tree, index
 def _reduced(program: Program, context: Tree, index: jax.Array, stop: jax.Array) -> Output:
     """Consecutive replicates: those before `stop`, summed, bucketed and stacked."""
     # Padding repeats a real replicate, so that it brings no new NaN into a gradient.
-    out = jax.vmap(lambda b: one_replicate(program.step, context, b))(jnp.minimum(index, program.count - 1))
+    out = jax.vmap(lambda b: one_replicate(program.step, context, b))(jnp.minimum(index, program.replicates - 1))
 
     def masked(leaf: jax.Array, fill: Any = 0) -> jax.Array:
         return jnp.where(by_row(index < stop, leaf), leaf, fill)

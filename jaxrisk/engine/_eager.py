@@ -67,9 +67,9 @@ def run_eagerly(
         return jax.block_until_ready(advance(context, totals[lane], np.int32(first), np.int32(stop)))
 
     hidden = not (sys.stderr.isatty() or "ipykernel" in sys.modules) if progress is None else not progress
-    bar = tqdm(total=program.count, unit=" replicates", disable=hidden, delay=0 if progress else 3)
+    bar = tqdm(total=program.replicates, unit=" replicates", disable=hidden, delay=0 if progress else 3)
     with bar, ThreadPoolExecutor(lanes) as pool:
-        for look in looks(program.count, until):
+        for look in looks(program.replicates, until):
             while done < look:
                 stop, began = min(done + rounds * stride, look), time.perf_counter()
                 others = [pool.submit(run_lane, lane, done, stop) for lane in range(1, lanes)]

@@ -23,10 +23,10 @@ from jaxrisk.engine._until import Until, looks
 @jax.jit(static_argnums=0)
 def _scan(program: Program, context: Tree, until: Until | None) -> Tally:
     totals = start(program, one_replicate.eval_shape(program.step, context, np.int32(0)), jnp)
-    ends = looks(program.count, until)
+    ends = looks(program.replicates, until)
     spans = [(first, b) for a, b in zip([0, *ends], ends, strict=False) for first in range(a, b, program.size)]
     if len(spans) == 1:
-        return finish(program, add_batch(program, context, totals, jnp.int32(0), jnp.int32(program.count)))
+        return finish(program, add_batch(program, context, totals, jnp.int32(0), jnp.int32(program.replicates)))
 
     # Recomputing each batch in the backward pass keeps a gradient's memory at that of one batch.
     @jax.checkpoint

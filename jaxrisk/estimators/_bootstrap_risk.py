@@ -114,10 +114,10 @@ def e632_plus(apparent: Any, out_of_bag: Any, no_information: Any) -> tuple[jax.
 
 def _jackknife(total: RowSums, buckets: RowSums, weight: jax.Array, used: jax.Array) -> jax.Array:
     """The deviation of the out-of-bag risk over keys, from leaving out one bucket of replicates at a time."""
-    per_row, left = ratio(total.loss, total.count, 0), total.count - buckets.count
-    centred = per_row - weighted_mean(per_row, weight * (total.count > 0))
+    per_row, left = ratio(total.loss, total.times, 0), total.times - buckets.times
+    centred = per_row - weighted_mean(per_row, weight * (total.times > 0))
     # As differences from the estimate, which float32 resolves even after a million replicates.
-    shifts = weighted_mean(centred + ratio(per_row * buckets.count - buckets.loss, left, 0), weight * (left > 0))
+    shifts = weighted_mean(centred + ratio(per_row * buckets.times - buckets.loss, left, 0), weight * (left > 0))
     filled = (jnp.arange(len(shifts)) < used) & ~jnp.isnan(shifts)
     error = deviation(shifts, filled) * (count(filled) - 1) / jnp.sqrt(count(filled))
     return jnp.where(error <= 1e-7 * jnp.abs(weighted_mean(per_row, weight)), 0, error)
@@ -165,12 +165,13 @@ def _summary(job: Job, whole: Fit, tally: Tally) -> tuple[BootstrapRisk, ...]:
         def mean(values: jax.Array) -> jax.Array:
             return mean_over_replicates(values, means.failed, problem.drop)
 
-        if isinstance(measure, Loss) and rows is not None:
+        if isinstance(measure, Loss):
+            assert rows is not None
             apparent, per_row = (
                 weighted_mean(measure(whole.prediction, y), weight),
-                ratio(rows.loss, rows.count),
+                ratio(rows.loss, rows.times),
             )
-            out_of_bag = unless_failed(weighted_mean(per_row, weight * (rows.count > 0)), means.failed, problem.drop)
+            out_of_bag = unless_failed(weighted_mean(per_row, weight * (rows.times > 0)), means.failed, problem.drop)
         else:
             apparent, per_row, out_of_bag = measure(whole.prediction, y, weight), None, mean(means.test)
         chance = no_information(job.spare_key, measure, whole.prediction, y, weight, problem.learner._target.classes)

@@ -32,6 +32,7 @@ from jaxrisk.estimators._replicates import (
     until,
 )
 from jaxrisk.learners._base import BaseLearner, Fit
+from jaxrisk.losses._loss import is_one_of
 
 
 @pytree
@@ -135,7 +136,7 @@ def _summary(context: tuple[Job, Any], tally: Tally) -> tuple[CrossValidation, .
             risk = mean_over_replicates(means.test, means.failed, problem.drop)
             mass = has_test, counts.astype(risk.dtype)
         else:
-            risk = ratio(weighted_sum(rows.loss, weight), jnp.sum(rows.count * weight))
+            risk = ratio(weighted_sum(rows.loss, weight), jnp.sum(rows.times * weight))
             risk = unless_failed(risk, means.failed, problem.drop)
             mass = jnp.where(has_test, train_mass, 0), jnp.where(counts, test_mass, 0)
         train_risk = mean_over_replicates(means.train, means.failed, problem.drop, mass[0])
@@ -146,7 +147,7 @@ def _summary(context: tuple[Job, Any], tally: Tally) -> tuple[CrossValidation, .
             train_risk=train_risk,
             std=unless_failed(deviation(means.test, counts), means.failed, problem.drop),
             monte_carlo_error=unless_failed(error, means.failed, problem.drop),
-            per_row=None if rows is None else ratio(rows.loss, rows.count),
+            per_row=None if rows is None else ratio(rows.loss, rows.times),
             replicates=Replicates(means.train, means.test, None, info),
             used=tally.used,
             failed=count(means.failed),
@@ -169,7 +170,7 @@ def cross_validated(
 ) -> tuple[CrossValidation, ...]:
     """`cross_validate` behind the input boundary: one result for each measure."""
     context = job, smoother = _prepare(key, problem)
-    if smoother is not None and all(map(losses.squared.same_as, problem.measures)):
+    if smoother is not None and all(is_one_of(measure, losses.squared) for measure in problem.measures):
         return _summary(context, _closed_form(context))
     return _summary(context, replicate(_replicate, context, job.splitter.count, run, until=stop))
 

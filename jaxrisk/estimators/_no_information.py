@@ -9,7 +9,7 @@ from jaxrisk._pytree import Tree, take
 from jaxrisk.engine._batch import Output
 from jaxrisk.engine._loop import replicate
 from jaxrisk.engine._run import Run
-from jaxrisk.losses._loss import Loss, Measure, Score
+from jaxrisk.losses._loss import Loss, Measure, Score, is_one_of
 from jaxrisk.losses._regression import columns
 from jaxrisk.plans._random import seed_of, shuffled, stream_of
 
@@ -38,12 +38,12 @@ def no_information(
     """The weighted mean of `loss(prediction[i], y[j])` over all pairs; for a score, over permuted targets."""
     n, weight = len(weight), weight / weight.mean()
     if isinstance(measure, Score):
-        if jax.tree.structure(measure) == jax.tree.structure(losses.auc):
+        if is_one_of(measure, losses.auc):
             return jnp.full((), 0.5, weight.dtype)
         count = min(max(_PERMUTED_ROWS // n, 4), 1024)
         scores = replicate(_permutation, (measure, prediction, y, weight, seed_of(key)), count, Run()).kept
         return weighted_mean(scores, ~jnp.isnan(scores))
-    if losses.squared.same_as(measure):
+    if is_one_of(measure, losses.squared):
         sides = [columns(prediction).T, columns(y).T]
         means = [weighted_mean(side, weight) for side in sides]
         spreads = [weighted_mean((side - mean[:, None]) ** 2, weight) for side, mean in zip(sides, means, strict=True)]

@@ -12,7 +12,7 @@ from jaxrisk._inputs.arrays import weights
 from jaxrisk._inputs.labels import Labels, Target
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.learners._base import BaseLearner, Fit, Sample, checked_learner, checked_sample
-from jaxrisk.losses._loss import Loss, Measure, as_measure
+from jaxrisk.losses._loss import Loss, Measure, as_measure, is_one_of
 from jaxrisk.plans._plan import Plan, Split, Splitter, checked_plan, keys
 
 
@@ -41,8 +41,8 @@ def check_measure(measure: Measure, target: Target, plan: Plan | None = None) ->
             "log_loss and brier need logits, but svm gives margins, which are no probabilities. "
             "Use losses.hinge, zero_one or auc."
         )
-    built_in = map(jax.tree.structure, (losses.auc, losses.r2, losses.f1, losses.balanced_accuracy))
-    if isinstance(plan, plans.LeaveOneOut) and plan.groups is None and jax.tree.structure(measure) in built_in:
+    built_in = is_one_of(measure, losses.auc, losses.r2, losses.f1, losses.balanced_accuracy)
+    if isinstance(plan, plans.LeaveOneOut) and plan.groups is None and built_in:
         raise ValueError(
             "A score of a whole sample, such as AUC or R², is undefined on the single test row of leave-one-out. "
             "Use plans.KFold (with strata for classes), or a loss for each row."

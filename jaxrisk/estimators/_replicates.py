@@ -42,7 +42,7 @@ class RowSums(NamedTuple):
     """For each row: its test weight times its loss, and its test weight."""
 
     loss: jax.Array
-    count: jax.Array
+    times: jax.Array
 
 
 def _finite_rows(prediction: Tree) -> jax.Array:

@@ -40,7 +40,7 @@ class Standardize(BaseLearner):
     def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         leaves, structure = jax.tree.flatten(sample.x)
         each = [[v.reshape(leaf.shape[1:]) for v in scaler(columns(leaf), sample.weight)] for leaf in leaves]
-        return self._fitted(Scaler(*(structure.unflatten(part) for part in zip(*each, strict=True))), sample)
+        return self._fitted(Scaler(*(jax.tree.unflatten(structure, part) for part in zip(*each, strict=True))), sample)
 
     def _predict(self, model: Scaler, x: Tree) -> Tree:
         def apply(leaf: jax.Array, mean: jax.Array, scale: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from jax.scipy.sparse.linalg import cg
 from jaxrisk._inputs.options import hyperparameter
 from jaxrisk._numerics.branching import repair
 from jaxrisk._numerics.gram import Gram, plain_gram
-from jaxrisk._numerics.linalg import dot, solve_if_stable
+from jaxrisk._numerics.linalg import dot, iterate, solve_if_stable
 from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.learners._base import BaseLearner, Fit, Sample
 from jaxrisk.learners._basis import Basis, anchor
@@ -28,7 +28,7 @@ from jaxrisk.learners._smoother import Smoother
 from jaxrisk.losses._regression import columns
 
 _MANY = 64  # With more features, and far more rows still, iterating costs less than a Gram matrix.
-_STEPS = 120
+_STEPS = 40
 
 Solution = tuple[jax.Array, jax.Array, jax.Array]  # Coefficients, intercepts and fitted values, by target.
 
@@ -93,12 +93,11 @@ class _Shared:
 
         # A direction that the replicate has lost shows in a right-hand side that has some of every direction.
         probe = np.random.default_rng(0).choice([-1, 1], len(coefs)).astype(design.dtype)
-        answer = cg(partial(product, weight), probe, tol=1e-3, maxiter=_STEPS // 3)[0]
+        answer = cg(partial(product, weight), probe, tol=1e-3, maxiter=_STEPS)[0]
         stable = lax.stop_gradient(jnp.linalg.norm(product(weight, answer) - probe)) < 2e-3 * len(probe) ** 0.5
         stable &= jnp.abs(lax.stop_gradient(answer)).max() < 1 / STABLE
         rhs = jnp.where(stable, dot(self.system.y.T * weight, design), 0)
-        solve = partial(cg, partial(product, weight), tol=10 * float(jnp.finfo(rhs.dtype).eps), maxiter=_STEPS)
-        return jax.vmap(solve)(rhs)[0].T, stable
+        return jax.vmap(partial(iterate, partial(product, weight)))(rhs).T, stable
 
 
 @pytree

@@ -36,7 +36,7 @@ class Loss:
         return values
 
     def same_as(self, other: Any) -> bool:
-        return jax.tree.structure(self) == jax.tree.structure(other)
+        return is_one_of(other, self)
 
 
 @pytree
@@ -75,6 +75,11 @@ def as_measure(loss: Any) -> Measure:
     if not callable(loss):
         raise ValueError(f"loss must be one function, such as losses.squared, or a Score, but it is {loss!r}.")
     return Loss(loss)
+
+
+def is_one_of(measure: Measure, *known: Measure) -> bool:
+    """Whether it is one of some built-in measures. Identity would not survive a `jit`."""
+    return jax.tree.structure(measure) in map(jax.tree.structure, known)
 
 
 def sign(measure: Measure) -> int:

@@ -111,21 +111,17 @@ def test_progress_shows_only_when_asked_and_never_under_a_trace(capsys):
     assert "5/5" in capsys.readouterr().err
 
 
-def test_an_interrupt_lands_within_two_batches():
+def test_an_interrupt_lands_within_two_batches(monkeypatch):
     seen = []
 
-    def interrupt(b):
-        if not seen:
-            _thread.interrupt_main()
-        seen.append(b)
-
     def step(context, b):
-        jax.debug.callback(interrupt, b)
+        jax.debug.callback(seen.append, b)
         return Output(sums=b)
 
+    monkeypatch.setattr("jaxrisk.engine._eager.tqdm.update", lambda bar, count: _thread.interrupt_main())
     with pytest.raises(KeyboardInterrupt):
         replicate(step, (), 10_000, jaxrisk.Run(4))
-    assert len(seen) <= 8
+    assert 4 <= len(seen) <= 8
 
 
 def test_work_that_cannot_fit_is_refused_with_its_size():

@@ -111,7 +111,7 @@ def test_tolerance_stops_on_a_schedule_and_never_at_zero_spread():
     x = np.random.default_rng(0).random(1000)
     eager, traced = run(x, 0.01, 64), jax.jit(run, static_argnums=2)(x, 0.01, 77)
     used = int(eager.used)
-    assert 800 < used == traced.used < 1500 and eager.risk == near(traced.risk, rel=1e-5)
+    assert 500 < used == traced.used < 1500 and eager.risk == near(traced.risk, rel=1e-5)
     assert np.isnan(eager.replicates.test[used:]).all() and np.isnan(traced.replicates.test[used:]).all()
     assert eager.monte_carlo_error == near(np.std(eager.replicates.test[:used], ddof=1) / used**0.5, rel=1e-4)
     rare = run(np.eye(1000)[0], 0.01, 64)

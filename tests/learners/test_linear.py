@@ -13,6 +13,8 @@ import jaxrisk
 from jaxrisk import learners, losses, plans
 from tests.helpers import KEY, classification, load, regression, sklearn_fits
 
+# Its Newton solver complains once it has reached rounding error.
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 PLAN = plans.Bootstrap(6)
 
 
@@ -24,7 +26,9 @@ def assert_like(result, estimator, x, y, plan=PLAN):
     splits = plan.splits(KEY, len(y))
     fits = sklearn_fits(estimator, x, y, splits)
     if y.dtype.kind == "i":
-        table = np.array([-fit.predict_log_proba(x)[np.arange(len(y)), y] for fit in fits])
+        scores = np.array([fit.decision_function(x) for fit in fits])
+        scores = np.stack([0 * scores, scores], axis=2) if scores.ndim == 2 else scores
+        table = -special.log_softmax(scores, axis=2)[:, np.arange(len(y)), y]
     else:
         table = np.array([((fit.predict(x) - y) ** 2).reshape(len(y), -1).mean(axis=1) for fit in fits])
     test = np.asarray(splits.test)
@@ -45,7 +49,7 @@ def awkward(kind):
     if kind == "scales":
         x = (x + 20) * 10.0 ** np.arange(-3, 3)
     elif kind == "powers":
-        x = np.linspace(1, 3, 60)[:, None] ** np.arange(1, 7)
+        x = np.linspace(0, 3, 60)[:, None] ** np.arange(1, 7)
     elif kind == "dependent":
         x = x.astype(np.float32).astype(float) * [1e3, 1, 1e-2, 1, 1, 1]
         x[:, 3], x[:, 4], x[:, 5] = x[:, 0], 2 * x[:, 1], 7.3
@@ -68,12 +72,9 @@ def test_ridge_on_awkward_data(kind, alpha):
 
 @pytest.mark.parametrize("C", [0.01, 1.0, 100.0])
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.filterwarnings("ignore:.*(ill-conditioned|divide by zero|line search|Line search).*")
 def test_logistic_on_awkward_data(kind, C):
     x, y = awkward(kind)
     y = (y > 0).astype(int)
-    if kind == "sentinel":  # On the side of its own class, where scikit-learn's log-probability stays finite.
-        x[0, 1] *= -1 if y[0] == (np.corrcoef(x[1:, 1], y[1:])[0, 1] < 0) else 1
     assert_like(run(learners.logistic(C), x, y, losses.log_loss), logistic(C), x, y)
 
 
