@@ -16,7 +16,7 @@ from jaxrisk._numerics.gram import Gram, plain_gram
 from jaxrisk._numerics.linalg import at_root, dot
 from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.learners._base import BaseLearner, Fit, Sample
-from jaxrisk.learners._basis import anchor
+from jaxrisk.learners._basis import anchor, less
 from jaxrisk.learners._linear import Linear, gaussian_likelihood, predict_linear, target_array
 from jaxrisk.learners._preprocessing import centred
 from jaxrisk.losses._regression import columns
@@ -148,7 +148,7 @@ class Lasso(BaseLearner):
             return None
         data = _side_by_side(sample)
         origin = anchor(data, sample.weight)
-        return origin, Gram.of(data - origin)
+        return origin, Gram.of(less(data, origin))
 
     def _train(self, shared: tuple[jax.Array, Gram] | None, key: jax.Array, sample: Sample) -> Fit:
         if shared is None:

@@ -13,7 +13,7 @@ from jaxrisk._numerics.linalg import dot, solve_if_stable, svd
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.learners._base import BaseLearner, Fit, Sample
-from jaxrisk.learners._basis import anchor, whitening
+from jaxrisk.learners._basis import anchor, less, whitening
 from jaxrisk.learners._constant import as_prediction
 from jaxrisk.learners._linear import STABLE, Linear, predict_linear
 
@@ -53,7 +53,7 @@ class _Frame:
         count = mass.sum(axis=1, keepdims=True)
         # An anchor for each class makes a feature that is constant within classes exactly 0.
         anchors = jnp.where(count > 0, lax.map(lambda row: anchor(x, row), mass), origin)
-        near = x - dot(member, anchors)
+        near = less(x, dot(member, anchors))
         shifts = ratio(dot(mass, near), count, 0)
         residual = near - dot(member, shifts)
         transform = _whitened(residual, weight)

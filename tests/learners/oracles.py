@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import jaxrisk
 from jaxrisk import losses, plans
+from jaxrisk._numerics.compiling import OPTIONS
 from jaxrisk.learners._base import Sample
 from tests.helpers import KEY
 
@@ -19,11 +20,13 @@ def fractions(n, replicates=4, seed=0):
     return counts(n, replicates, seed) * np.random.default_rng(seed).uniform(0.2, 2, n)
 
 
-@jax.jit
-def shared_fits(learner, x, y, weights):
+def _shared_fits(learner, x, y, weights):
     """What the engine does: the shared work on all rows, then a batch of replicates."""
     shared = learner._share(KEY, Sample(x, y, jnp.ones(len(y))))
     return jax.vmap(lambda weight: learner._train(shared, KEY, Sample(x, y, weight)))(weights)
+
+
+shared_fits = jax.jit(_shared_fits, compiler_options=OPTIONS)
 
 
 def plain_predictions(learner, x, y, weights):
@@ -68,9 +71,9 @@ def assert_gradient(make, x, y, oracle):
     probe = rng.normal(size=expected(*point).shape)
 
     def total(setting, x, scale):
-        return jnp.sum(probe * shared_fits(make(setting), x, y, scale * weights).prediction)
+        return jnp.sum(probe * _shared_fits(make(setting), x, y, scale * weights).prediction)
 
-    for index, slope in enumerate(jax.jit(jax.grad(total, (0, 1, 2)))(*point)):
+    for index, slope in enumerate(jax.jit(jax.grad(total, (0, 1, 2)), compiler_options=OPTIONS)(*point)):
         step = 1e-4 * rng.normal(size=np.shape(slope))
         up, down = ([p + sign * step if i == index else p for i, p in enumerate(point)] for sign in (1, -1))
         change = np.sum(probe * (expected(*up) - expected(*down))) / 2

@@ -56,7 +56,7 @@ def test_gradient_by_weights():
 
 
 def test_ipred_on_wine():
-    figures = dict(out_of_bag=0.2698075902, e632_plus=0.2008044482, monte_carlo_error=0.004241626)
+    figures = {"out_of_bag": 0.2698075902, "e632_plus": 0.2008044482, "monte_carlo_error": 0.004241626}
     oracles.assert_ipred(learners.knn(1, classes=3), *load("wine"), 1, apparent=0, **figures)
 
 

@@ -69,10 +69,10 @@ def test_gradient(shape):
 
 
 def test_ipred_on_wine():
-    figures = dict(out_of_bag=0.0198642513, e632_plus=0.0126951766, monte_carlo_error=0.0015960951)
+    figures = {"out_of_bag": 0.0198642513, "e632_plus": 0.0126951766, "monte_carlo_error": 0.0015960951}
     oracles.assert_ipred(LDA, X, Y, 1, apparent=0, **figures)
 
 
 def test_ipred_on_breast_cancer():
-    figures = dict(out_of_bag=0.0487269031, e632_plus=0.043832407, monte_carlo_error=0.0008408156)
+    figures = {"out_of_bag": 0.0487269031, "e632_plus": 0.043832407, "monte_carlo_error": 0.0008408156}
     oracles.assert_ipred(learners.lda(), *load("breast_cancer"), 2, apparent=0.0351493849, **figures)

@@ -5,7 +5,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.svm import SVC
 
 import jaxrisk
-from jaxrisk import learners, losses, plans
+from jaxrisk import learners, losses
 from jaxrisk.learners._base import checked_sample, fit_sample
 from tests.helpers import KEY, classification, load
 from tests.learners import oracles
