@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import ndtr, ndtri
 
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._pytree import Tree, by_row
 from jaxrisk.engine._batch import Output
@@ -17,7 +18,7 @@ from jaxrisk.plans._units import Units
 _Jackknife = tuple[Statistic, jax.Array, jax.Array | None]
 
 
-@jax.jit
+@compiled
 def _prepare(statistic: Statistic, plan: Plan) -> _Jackknife:
     unit = Units.of(statistic.n, None, plan.groups, None).position
     return statistic, unit, statistic.members(unit)
@@ -28,7 +29,7 @@ def _deleted(context: _Jackknife, b: jax.Array) -> Output:
     return Output(kept=statistic.without(unit, members, b))
 
 
-@jax.jit
+@compiled
 def _skewness(plan: Plan, unit: jax.Array, deleted: Tree) -> Tree:
     count, units = len(jax.tree.leaves(deleted)[0]), Units.of(len(unit), plan.strata, plan.groups, None)
     stratum, size = (jnp.zeros(count, jnp.int32).at[unit].set(v) for v in (units.start, units.size))

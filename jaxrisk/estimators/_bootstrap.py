@@ -1,6 +1,7 @@
 """The bootstrap of any statistic."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax.scipy.special import ndtri
 
 from jaxrisk import plans
 from jaxrisk._inputs.options import one_of, random_key, share
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.masked import deviation, ratio, root, weighted_mean
 from jaxrisk._pytree import Tree, is_traced, pytree, static
 from jaxrisk._report import Report
@@ -86,7 +88,7 @@ class BootstrapStatistic(Report):
         return self._failures() + [_CONSTANT] * (0 in _summaries.entries(self.standard_error))
 
 
-@jax.jit(static_argnums=0)
+@partial(compiled, static_argnums=0)
 def _limits(method: str, level: Any, distribution: Tree, estimate: Tree, error: Tree, a: Tree) -> Interval:
     tail = jnp.asarray((1 - level) / 2, float)
     z = -ndtri(tail)
@@ -114,7 +116,7 @@ class _Context:
     drop: bool = static()
 
 
-@jax.jit(static_argnums=3)
+@partial(compiled, static_argnums=3)
 def _prepare(key: jax.Array, statistic: Statistic, plan: Plan, drop: bool) -> _Context:
     statistic, splitter = statistic.prepared(), Splitter.of(plan, keys(key)[0], statistic.n)
     return _Context(statistic, splitter, statistic.members(splitter.units.position), statistic.whole(), drop)
@@ -125,7 +127,7 @@ def _replicate(context: _Context, b: jax.Array) -> Output:
     return Output(sums=_summaries.not_finite(values).astype(jnp.int32), kept=values)
 
 
-@jax.jit
+@compiled
 def _moments(context: _Context, tally: Tally) -> tuple[Tree, Tree, Tree]:
     """The bias, the standard error, and the Monte-Carlo error of the latter."""
 

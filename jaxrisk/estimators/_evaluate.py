@@ -13,6 +13,7 @@ from jaxrisk import losses
 from jaxrisk._inputs.arrays import host_array, is_array_like, is_text
 from jaxrisk._inputs.labels import Target, identifiers
 from jaxrisk._inputs.options import share
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.masked import deviation, ratio, root
 from jaxrisk._pytree import Tree, is_traced, pytree
 from jaxrisk._report import Report
@@ -87,7 +88,7 @@ class Evaluation(Report):
         return []
 
 
-@jax.jit
+@compiled
 def _of_loss(loss: Loss, prediction: Tree, y: Tree, weight: jax.Array, groups: Any) -> Evaluation:
     spread = Spread.of(loss(prediction, y), weight / weight.max(), None if groups is None else dense(groups))
     trials = None
@@ -98,7 +99,7 @@ def _of_loss(loss: Loss, prediction: Tree, y: Tree, weight: jax.Array, groups: A
     return Evaluation(spread.mean, root(spread.variance), spread.units.astype(int), spread.units - 1, trials)
 
 
-@jax.jit
+@compiled
 def _parts(weight: jax.Array, groups: Any) -> tuple[jax.Array, jax.Array]:
     """Each row's part for the jackknife, and the number of units."""
     units = Units.of(len(weight), None, groups, weight > 0)
@@ -111,7 +112,7 @@ def _without_part(context: tuple[Score, Tree, Tree, jax.Array, jax.Array], b: ja
     return Output(kept=score(prediction, y, weight * (part != b)))
 
 
-@jax.jit
+@compiled
 def _of_score(context: tuple[Any, ...], deleted: jax.Array, units: jax.Array) -> Evaluation:
     score, prediction, y, weight, _ = context
     parts, value = jnp.minimum(units, _PARTS).astype(deleted.dtype), score(prediction, y, weight)
@@ -140,7 +141,7 @@ def _coding(target: Target, model: Tree, y: Tree) -> Target:
     return target._replace(labels=labels)
 
 
-@jax.jit
+@compiled
 def _predictions(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
     return learner._predict(unwrapped(model), x)
 

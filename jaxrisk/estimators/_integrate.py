@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrisk._inputs.options import random_key, whole
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.masked import root
 from jaxrisk._pytree import Tree, by_row, is_traced, pytree
 from jaxrisk._report import Report
@@ -70,7 +71,7 @@ class _Integrand(NamedTuple):
         return _summaries.floats(self.f(self.sample(jax.random.fold_in(self.key, b))), "f")
 
 
-@jax.jit
+@compiled
 def _prepare(key: jax.Array, f: Callable[..., Tree], sample: Callable[..., Tree]) -> _Integrand:
     integrand = _Integrand(f, sample, keys(key)[1], None)
     pilot = lax.stop_gradient(lax.map(integrand.value, jnp.arange(_PILOT, dtype=jnp.int32)))
@@ -85,7 +86,7 @@ def _draw(integrand: _Integrand, b: jax.Array) -> Output:
     return Output(sums=(gaps, squares, magnified, _summaries.not_finite(gaps).astype(jnp.int32)))
 
 
-@jax.jit
+@compiled
 def _summary(integrand: _Integrand, tally: Tally) -> Integral:
     (gaps, squares, magnified, failed), n = tally.sums, tally.used.astype(float)
 

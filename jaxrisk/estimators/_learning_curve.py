@@ -1,5 +1,6 @@
 """Training and test risk against the size of the training set."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 
 from jaxrisk import plans
 from jaxrisk._inputs.options import random_key
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.masked import deviation
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Report
@@ -71,7 +73,7 @@ def _kept(fraction: float, units: Any) -> Any:
     return units if fraction == 1 else test_size(fraction, units)
 
 
-@jax.jit(static_argnums=2)
+@partial(compiled, static_argnums=2)
 def _prepare(key: jax.Array, problem: Problem, fractions: tuple[float, ...]) -> _Curve:
     job = Job.of(key, problem)
     return _Curve(job, seed_of(job.spare_key), fractions)
@@ -93,7 +95,7 @@ def _replicate(curve: _Curve, b: jax.Array) -> Output:
     return Output(kept=(means, masses, jnp.sum(split.train * (problem.sample.weight > 0)), info))
 
 
-@jax.jit
+@compiled
 def _summary(curve: _Curve, tally: Tally) -> tuple[LearningCurve, ...]:
     problem, points = curve.job.problem, len(curve.fractions)
     all_means, (train_mass, test_mass), rows, info = jax.tree.map(

@@ -1,5 +1,6 @@
 """Intervals for the risk of a learner, from the data that it trains on."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ from jax.scipy.special import ndtri
 
 from jaxrisk import plans
 from jaxrisk._inputs.options import one_of, random_key, share, whole
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Report
 from jaxrisk._warnings import warn
@@ -69,7 +71,7 @@ class _Design:
         return splits if self.blocks is None else splits * _nadeau_bengio.BLOCKS
 
 
-@jax.jit(static_argnums=2)
+@partial(compiled, static_argnums=2)
 def _prepare(key: jax.Array, problem: Problem, method: str) -> _Design:
     job = Job.of(key, problem)
     return _Design(job, _nadeau_bengio.blocks(job) if method == "conservative_z" else None, method)
@@ -87,7 +89,7 @@ def _replicate(design: _Design, b: jax.Array) -> Output:
     return Output(kept=(means, losses, jnp.any(split.test * problem.test_weight > 0), info))
 
 
-@jax.jit
+@compiled
 def _summary(design: _Design, tally: Tally, level: Any) -> list[RiskInterval]:
     job, (all_means, all_losses, has_test, info), level = design.job, tally.kept, jnp.asarray(level, float)
 
