@@ -1,0 +1,40 @@
+import runpy
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxrisk
+from tests.helpers import KEY
+
+STUDIES = Path(__file__).parent.parent / "examples" / "studies"
+
+
+@pytest.fixture(scope="module")
+def coverage():
+    return runpy.run_path(str(STUDIES / "interval_coverage.py"))
+
+
+def test_one_nearest_neighbour_on_noise_fools_optimism_and_632():
+    main = runpy.run_path(str(STUDIES / "which_estimator.py"))["main"]
+    estimates, _ = main(["--sizes", "20", "--learners", "1-NN"])["1-NN", "20", "no", "0.500"]
+    # A row's neighbour is of the other class 10 times in 19, and it is out of bag with chance 0.95**20.
+    out, wrong = 0.95**20, 10 / 19
+    expected = [wrong] * 5 + [out * wrong, wrong, 0.632 * wrong, 0.5]
+    assert_allclose(estimates.mean(axis=0), expected, atol=0.035)
+
+
+def test_nested_cv_covers_where_the_naive_interval_does_not(coverage):
+    results = coverage["main"](["--datasets", "100", "--settings", "regression", "--methods", "nested_cv"])
+    assert results["regression", "nested_cv"][0] >= 0.92
+    assert results["regression", "naive: 25 random splits, s/√25"][0] < 0.75
+
+
+def test_the_closed_form_of_the_true_error_rate(coverage):
+    learner, loss, draw, risk, _ = coverage["SETTINGS"]["classification"]
+    x, y = map(np.asarray, jax.jit(jax.vmap(draw))(jax.random.split(KEY, 1001)))
+    model = jaxrisk.fit(KEY, learner, x[0], y[0])
+    fresh = jaxrisk.evaluate(learner, model, x[1:].reshape(-1, 10), y[1:].ravel(), loss=loss)
+    assert abs(jax.jit(risk)(model) - fresh.risk) < 4 * fresh.standard_error
