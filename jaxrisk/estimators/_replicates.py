@@ -141,6 +141,8 @@ def delivered(results: tuple[Any, ...], labels: Labels | None, tolerance: Any = 
                     "Use fewer folds or strata=, or a loss for each row."
                 )
         messages = [message for result in results for message in troubles(result)]
+        if any(not int(r.failed) and np.isnan(np.asarray(r.replicates.test)).all() for r in results):
+            messages.append("No replicate has a test row of positive weight, so there is no estimate. Check the plan.")
         if tolerance is not None and not all(0 < float(r.monte_carlo_error) < tolerance for r in results):
             messages.append(f"The plan's {int(results[0].used)} replicates did not reach tolerance={tolerance}.")
         for message in dict.fromkeys(messages):

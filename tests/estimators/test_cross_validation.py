@@ -143,3 +143,9 @@ def test_float64_agrees_with_scikit_learn_to_many_digits():
     theirs = linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-13)
     expected = -model_selection.cross_val_score(theirs, x, y, cv=model_selection.KFold(5), scoring="neg_log_loss")
     np.testing.assert_allclose(np.asarray(result.replicates.test), expected, rtol=1e-7)
+
+
+def test_a_plan_that_tests_nothing_says_so():
+    plan = plans.Explicit.from_indices([[0, 1]])
+    with pytest.warns(jaxrisk.RiskWarning, match="No replicate has a test row"):
+        assert np.isnan(jaxrisk.cross_validate(KEY, ECHO, [0, 1], [0, 0], loss=losses.squared, plan=plan).risk)
