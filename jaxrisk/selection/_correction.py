@@ -35,8 +35,8 @@ class _Table:
     def risks(self, counts: Any) -> jax.Array:
         """Every candidate's risk on a resample of the rows, signed so that lower is better."""
         weight = counts * self.weight
-        if isinstance(self.measure, Score):
-            risks = jax.vmap(lambda prediction: self.measure(prediction, self.y, weight))(self.values)
+        if isinstance(score := self.measure, Score):
+            risks = jax.vmap(lambda prediction: score(prediction, self.y, weight))(self.values)
         else:
             risks = ratio(dot(weight, self.values.T), weight.sum())
         return jnp.where(self.usable & (weight.sum() > 0), sign(self.measure) * risks, jnp.nan)

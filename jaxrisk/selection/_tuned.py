@@ -1,7 +1,6 @@
 """Selection as a learner."""
 
 from collections.abc import Callable, Mapping
-from functools import reduce
 from typing import Any
 
 import jax
@@ -57,7 +56,10 @@ def _of_winner(
 
 def _winning(wins: tuple[jax.Array, ...], values: list[Tree]) -> Tree:
     def pick(*leaves: jax.Array) -> jax.Array:
-        return reduce(lambda old, new: jnp.where(*new, old), zip(wins[1:], leaves[1:], strict=True), leaves[0])
+        leaf = leaves[0]
+        for flag, other in zip(wins[1:], leaves[1:], strict=True):
+            leaf = jnp.where(flag, other, leaf)
+        return leaf
 
     check_alike(values)
     return jax.tree.map(pick, *values)

@@ -1,0 +1,63 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+from sklearn.dummy import DummyRegressor
+
+import jaxrisk
+from jaxrisk import RiskWarning, compare, learners, losses, plans
+from tests.helpers import KEY, regression, sklearn_fits
+from tests.selection.parts import column
+
+GROUPS = np.arange(40) % 5
+
+
+def test_matches_the_corrected_t_formula_over_groups():
+    x, y = regression()
+    result = compare(KEY, learners.constant(), column(0), x, y, loss=losses.squared, groups=GROUPS)
+    splits = plans.MonteCarlo(25, groups=GROUPS).splits(KEY, 40)
+    gaps = [
+        np.average((fit.predict(x) - y) ** 2 - (x[:, 0] - y) ** 2, weights=test)
+        for fit, test in zip(sklearn_fits(DummyRegressor(), x, y, splits), splits.test, strict=True)
+    ]
+    mean, error = np.mean(gaps), np.std(gaps, ddof=1) * np.sqrt(1 / 25 + 1 / 4)
+    np.testing.assert_allclose(result.difference, mean, rtol=1e-4)
+    np.testing.assert_allclose(result.interval(0.9), scipy.stats.t.interval(0.9, 24, mean, error), rtol=1e-3)
+    np.testing.assert_allclose(result.p_value, 2 * scipy.stats.t.sf(abs(mean) / error, 24), rtol=1e-3)
+
+
+def test_no_spread():
+    x, y = regression()
+    same = compare(KEY, learners.constant(), learners.constant(), x, y, loss=losses.squared, groups=GROUPS)
+    assert (same.difference, same.p_value, *same.interval()) == (0, 1, 0, 0)
+    apart = compare(KEY, column(0), column(0, 2.0), 1 + 0 * x, 0 * y, loss=losses.squared, groups=GROUPS)
+    assert (apart.difference, apart.p_value) == (-3, 0)
+
+
+def test_a_failure_is_not_hidden():
+    with pytest.warns(RiskWarning, match="25 of 25"):
+        result = compare(KEY, column(0), column(0, np.nan), *regression(), loss=losses.squared, groups=GROUPS)
+    assert np.isnan([result.difference, result.p_value]).all()
+    assert result.failed == 25
+
+
+def _slope(j, key, x, y, weight):
+    return weight @ (x[:, j] * y) / (weight @ x[:, j] ** 2) * (jnp.arange(2) == j)
+
+
+def test_size_and_power():
+    a, b = (jaxrisk.Learner(jax.tree_util.Partial(_slope, j), lambda m, x: x @ m) for j in (0, 1))
+    rng = np.random.default_rng(0)
+    x, error = rng.normal(size=(1000, 60, 2)), rng.normal(size=(1000, 60))
+
+    @jax.jit
+    def rejected(coef):
+        def p_value(key, x, y):
+            return compare(key, a, b, x, y, loss=losses.squared).p_value
+
+        return jnp.mean(jax.vmap(p_value)(jax.random.split(KEY, 1000), x, x @ coef + error) < 0.05)
+
+    size, power = rejected(np.array([0.5, 0.5])), rejected(np.array([1.0, 0.0]))
+    assert size < 0.07  # 0.05 and three standard errors of this simulation.
+    assert power > 0.7

@@ -1,0 +1,46 @@
+import jax
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from sklearn.linear_model import Lasso
+
+from jaxrisk import grid, information_criteria, learners
+from tests.helpers import KEY, classification, load, regression
+
+
+def test_regression_matches_statsmodels():
+    x, y = load("diabetes", scaled=True)
+    candidates = {**grid(learners.ridge, alpha=[0, 50]), "lasso": learners.lasso(3.0)}
+    ours = information_criteria(KEY, candidates, x, y, penalty=lambda k, n: 2 * k * np.log(np.log(n)))
+    theirs = sm.OLS(y, sm.add_constant(x)).fit()
+    # statsmodels counts the variance only when it is asked to.
+    for name, its in {"aic": "aic", "aicc": "aicc", "bic": "bic", "custom": "hqic"}.items():
+        np.testing.assert_allclose(getattr(ours, name)["alpha=0"], theirs.info_criteria(its, dk_params=1), atol=5e-3)
+    np.testing.assert_allclose(ours.mdl["alpha=0"], 6 * np.log(442) - theirs.llf, atol=5e-3)
+    squares = np.linalg.svd(x, compute_uv=False) ** 2
+    np.testing.assert_allclose(ours.parameters["alpha=50"], np.sum(squares / (squares + 50)) + 2, rtol=1e-5)
+    assert ours.parameters["lasso"] == np.count_nonzero(Lasso(3.0, tol=1e-8).fit(x, y).coef_) + 2
+    aic = np.array(list(ours.aic.values()), float)
+    odds = np.exp((aic.min() - aic) / 2)
+    np.testing.assert_allclose(list(ours.weights.values()), odds / odds.sum(), rtol=1e-3)
+    assert ours.to_dict()["candidate"] == list(candidates)
+
+
+def test_logistic_matches_statsmodels_under_jit():
+    x, y = classification()
+    weight = np.arange(40) % 3
+    ours = jax.jit(lambda x: information_criteria(KEY, {"a": learners.logistic(np.inf)}, x, y, weight=weight))(x)
+    theirs = sm.Logit(y.repeat(weight), sm.add_constant(x.repeat(weight, axis=0))).fit(disp=0)
+    np.testing.assert_allclose([ours.aic["a"], ours.bic["a"]], [theirs.aic, theirs.bic], rtol=1e-4)
+    assert ours.custom is None
+
+
+def test_aicc_is_infinite_without_room():
+    result = information_criteria(KEY, {"a": learners.ridge(0.0)}, *regression(6, 3))
+    assert result.aicc["a"] == np.inf
+    assert np.isfinite(result.aic["a"])
+
+
+def test_a_learner_without_a_likelihood_is_refused():
+    with pytest.raises(ValueError, match="states no likelihood"):
+        information_criteria(KEY, {"a": learners.knn()}, *regression())
