@@ -100,7 +100,7 @@ def _in_lanes(fn: Callable[[_Walk], Sums]) -> Callable[[_Walk], Sums]:
 
     def many(size: int, batched: Any, walk: _Walk) -> tuple[Sums, tuple[bool, bool]]:
         if batched[0] != (False, False, True, False):
-            return jax.vmap(one, [_Walk(*(0 if b else None for b in batched[0]))])(walk), (True, True)
+            return jax.vmap(one, [jax.tree.map(lambda b: 0 if b else None, batched[0])])(walk), (True, True)
         sums = fn(walk._replace(weight=walk.weight.T))
         return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), sums), (True, True)
 

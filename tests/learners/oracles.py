@@ -20,13 +20,14 @@ def fractions(n, replicates=4, seed=0):
     return counts(n, replicates, seed) * np.random.default_rng(seed).uniform(0.2, 2, n)
 
 
-def _shared_fits(learner, x, y, weights):
+def replicated(learner, x, y, weights):
     """What the engine does: the shared work on all rows, then a batch of replicates."""
+    x, y, weights = map(jnp.asarray, (x, y, weights))
     shared = learner._share(KEY, Sample(x, y, jnp.ones(len(y))))
     return jax.vmap(lambda weight: learner._train(shared, KEY, Sample(x, y, weight)))(weights)
 
 
-shared_fits = jax.jit(_shared_fits, compiler_options=OPTIONS)
+shared_fits = jax.jit(replicated, compiler_options=OPTIONS)
 
 
 def plain_predictions(learner, x, y, weights):
@@ -71,7 +72,7 @@ def assert_gradient(make, x, y, oracle):
     probe = rng.normal(size=expected(*point).shape)
 
     def total(setting, x, scale):
-        return jnp.sum(probe * _shared_fits(make(setting), x, y, scale * weights).prediction)
+        return jnp.sum(probe * replicated(make(setting), x, y, scale * weights).prediction)
 
     for index, slope in enumerate(jax.jit(jax.grad(total, (0, 1, 2)), compiler_options=OPTIONS)(*point)):
         step = 1e-4 * rng.normal(size=np.shape(slope))

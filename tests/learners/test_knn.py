@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -77,3 +78,10 @@ def test_bad_input():
         KNN.fit(KEY, X[:3], Y[:3])
     with pytest.raises(ValueError, match="2 features, but the model was fitted on 13"):
         KNN.predict(KNN.fit(KEY, X, Y), X[:, :2])
+
+
+def test_vmap_over_targets():
+    x, y = regression()
+    weights = oracles.counts(len(y))
+    found = jax.jit(jax.vmap(lambda y: oracles.replicated(KNN, x, y, weights).prediction[0]))(np.stack([y, -y]))
+    assert_allclose(found, np.outer([1, -1], by_hand(x, y, weights[0])), atol=1e-5)
