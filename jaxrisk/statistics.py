@@ -130,8 +130,8 @@ class _Quantile:
 
     def _of_sorted(self, data: Tree, weight: Any) -> Tree:
         def of(column: _Sorted) -> jax.Array:
-            counts = _weights(weight, column.values).at[column.order]
-            counts = counts.get(mode="promise_in_bounds", wrap_negative_indices=False)
+            in_order = _weights(weight, column.values).at[column.order]
+            counts = in_order.get(mode="promise_in_bounds", wrap_negative_indices=False)
             q = jnp.asarray(self.q, float_type())
             q = q.reshape(q.shape + (1,) * (counts.ndim - 1))
             return jnp.vectorize(_column_quantile, signature="(),(n),(n)->()")(q, column.values, counts)

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import jaxrisk
 from tests.helpers import KEY
+from tests.unoptimized import unoptimized  # noqa: F401
 
 STUDIES = Path(__file__).parent.parent / "examples" / "studies"
 

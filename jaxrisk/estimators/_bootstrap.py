@@ -183,8 +183,9 @@ def bootstrap(
     drop, stop = one_of(on_failure, "on_failure", ("nan", "drop")) == "drop", until(_errors, tolerance, plan)
     context = _prepare(random_key(key), checked, plan, drop)
     tally = replicate(_replicate, context, context.splitter.count, run, until=stop)
+    bias, error, wobble = _moments(context, tally)
     result = BootstrapStatistic(
-        context.estimate, *_moments(context, tally), tally.kept, tally.used, tally.sums, context.statistic, plan, run
+        context.estimate, bias, error, wobble, tally.kept, tally.used, tally.sums, context.statistic, plan, run
     )
     if not is_traced(result):
         for message in result._failures() + _summaries.shortfall(result, tolerance, "replicates"):

@@ -77,7 +77,7 @@ class Evaluation(Report):
             *(jnp.where(self._trials > 0, e, jnp.clip(t, 0, 1)) for e, t in zip(exact, (low, high), strict=True))
         )
 
-    def _notes(self) -> list[str]:
+    def _cautions(self) -> list[str]:
         if not np.isfinite(self.risk):
             return [
                 "The risk is not finite. Look for predictions that are not, labels outside 0..classes-1, or a "
@@ -86,6 +86,11 @@ class Evaluation(Report):
         if not np.isfinite(self.standard_error):
             return ["There are too few rows or groups (of some class, for a score) for a standard error."]
         return []
+
+    def _notes(self) -> list[str]:
+        if self._trials is None and self.standard_error == 0:
+            return ["The result does not vary from row to row, so the interval has no width. Use more rows."]
+        return self._cautions()
 
 
 @compiled
@@ -186,6 +191,6 @@ def evaluate(
     prediction = _predictions(learner, portable(unwrapped(model)), sample.x)
     results = [evaluated(measure, prediction, sample.y, sample.weight, groups, run) for measure in measures]
     if not is_traced(results):
-        for note in dict.fromkeys(note for result in results for note in result._notes()):
+        for note in dict.fromkeys(note for result in results for note in result._cautions()):
             warn(note)
     return named(loss, results)

@@ -9,6 +9,7 @@ from scipy import stats
 
 from jaxrisk import RiskWarning, bootstrap, plans, statistics
 from tests.helpers import KEY, compilations
+from tests.unoptimized import unoptimized  # noqa: F401
 
 DATA = np.random.default_rng(0).exponential(size=24)
 PLAN = plans.Bootstrap(2000)

@@ -10,6 +10,7 @@ from sklearn.metrics import r2_score
 import jaxrisk
 from jaxrisk import RiskWarning, evaluate, learners, losses
 from tests.helpers import KEY, compilations, finite_difference, regression
+from tests.unoptimized import unoptimized  # noqa: F401
 
 X, Y = regression()
 GROUPS = np.random.default_rng(0).integers(0, 9, 40)
@@ -96,6 +97,10 @@ def test_gradient_and_no_second_compilation():
     with compilations() as seen:
         evaluate(LINEAR, COEF + 1, X + 1, Y, loss=losses.squared)
     assert not seen
+
+
+def test_no_width_is_noted():
+    assert "no width" in repr(evaluate(LINEAR, 0 * COEF, X, 0 * Y, loss=losses.squared))
 
 
 def test_a_nan_prediction_is_warned_of():
