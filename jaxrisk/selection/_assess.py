@@ -118,7 +118,7 @@ def assess(learner: BaseLearner, context: tuple[jax.Array, Problem], run: Run) -
 
 def assess_all(key: jax.Array, candidates: Candidates, problem: Problem) -> Assessment:
     """For use inside a learner."""
-    return candidates.joined(candidates.each(assess, (key, problem), Run()))
+    return candidates.joined(candidates.each(assess, (key, problem), Run(), singly=True))
 
 
 def winner(risks: jax.Array, errors: jax.Array, rule: str) -> jax.Array:

@@ -82,12 +82,17 @@ class Candidates:
         family = next(family for family in self.families if place in family.places)
         return family.member(family.places.index(place))
 
-    def each(self, fn: Callable[[BaseLearner, Tree, Run], Tree], context: Tree, run: Run) -> list[Tree]:
+    def each(
+        self, fn: Callable[[BaseLearner, Tree, Run], Tree], context: Tree, run: Run, singly: bool = False
+    ) -> list[Tree]:
         """`fn(candidate, context, run)` for all candidates, as parts for `joined`. `fn` must be module-level."""
         if not isinstance(run, Run):
             raise ValueError(f"run must be a jaxrisk.Run, such as Run(batch_size=64), but it is {run!r}.")
         # A family spreads its members over the devices, and a given batch size is for each member's replicates.
         outer = replace(run, batch_size=run.batch_size and len(run.devices or [None]))
+        if singly and jax.default_backend() == "cpu":
+            # Within a replicate the batch is full already, and members would wait for the slowest to converge.
+            outer = Run(batch_size=1)
         inner = Run(batch_size=run.batch_size)
         return [
             replicate(_member, (jax.tree_util.Partial(fn), family, context, inner), len(family), outer).kept

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrisk import plans
+from jaxrisk import losses, plans
 from jaxrisk._inputs.labels import Labels
 from jaxrisk._inputs.options import random_key
 from jaxrisk._numerics.compiling import compiled
@@ -107,13 +107,21 @@ class Selection(Report):
 
 
 @partial(compiled, static_argnums=4)
-def _decided(key: jax.Array, candidates: Candidates, problem: Problem, parts: list[Tree], rule: str) -> Tree:
-    found = candidates.joined(parts)
+def _decided(key: jax.Array, candidates: Candidates, problem: Problem, parts: Tree, rule: str, run: Run) -> Tree:
+    found = candidates.joined(parts or candidates.each(assess, (key, problem), run))
     best = winner(sign(problem.measures[0]) * found.risk, found.standard_error, rule)
     risk = corrected(jax.random.fold_in(keys(key)[3], 1), problem, found, best, rule)
     risk *= jnp.where(jnp.isfinite(found.risk[best]), 1, jnp.nan)
     own = found.risk, found.standard_error, found.failed, found.undefined
     return best, risk, found.replicates, *own, jax.random.key_data(key)
+
+
+def _in_closed_form(candidates: Candidates, problem: Problem, run: Run) -> bool:
+    """Whether each candidate takes a single fit. Then one program is quicker than a loop that can be watched."""
+    smoothers = all(type(f.learners)._leave_one_out is not BaseLearner._leave_one_out for f in candidates.families)
+    single_rows = isinstance(problem.plan, plans.LeaveOneOut) and problem.plan.groups is None
+    unwatched = isinstance(run, Run) and not run.progress
+    return smoothers and single_rows and unwatched and losses.squared.same_as(problem.measures[0])
 
 
 def check_any_finite(risks: jax.Array, notes: list[str]) -> None:
@@ -155,7 +163,8 @@ def select(
     measure = checked_criterion(loss, stacked.target, plan)
     rule, keep = checked_rule(rule, plan), ["predictions"] * isinstance(measure, Score)
     problem, labels = common_problem(stacked.target, x, y, measure, plan, weight, test_weight, keep, on_failure)
-    decided = _decided(key, stacked, problem, stacked.each(assess, (key, problem), run), rule)
+    parts = None if _in_closed_form(stacked, problem, run) else stacked.each(assess, (key, problem), run)
+    decided = _decided(key, stacked, problem, parts, rule, run)
     # The caller may write to a NumPy array before the winner is refitted.
     sample = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, problem.sample)
     sample = replace(sample, groups=plan.groups)
