@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from jax.extend.core import Var, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
 
 _EXTERNAL = {"cholesky", "eig", "eigh", "geqp3", "geqrf", "lu", "qr", "svd", "triangular_solve", "ffi_call"}
 
@@ -53,6 +54,7 @@ def _largest_result(jaxpr: Any, inputs: list[bool]) -> int:
 @lru_cache(maxsize=64)
 def largest_result(jaxpr: Any) -> int:
     """The most bytes that one operation produces from the last input: what a `vmap` over it multiplies."""
+    jaxpr = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]  # Models are often not kept.
     return _largest_result(jaxpr, [False] * (len(jaxpr.invars) - 1) + [True])
 
 

@@ -14,7 +14,7 @@ from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.learners._linear import Linear, predict_linear
 from jaxrisk.losses._regression import columns
 
-_BLOCK = 2**20  # The most differences between features that a block of queries makes.
+_BLOCK = 2**22  # The most differences between features that a block of queries makes.
 _COPIES = 4  # About how many matrices of the kernel's size a fit holds at once.
 
 
@@ -32,8 +32,12 @@ def in_blocks(fn: Callable[[jax.Array], Tree], x: Tree, rows: jax.Array) -> Tree
 
 
 def squared_distances(queries: jax.Array, rows: jax.Array) -> jax.Array:
-    # Expanding the square into a matrix product would lose the digits that order near neighbours.
-    return jnp.sum((queries.T[:, :, None] - rows.T[:, None, :]) ** 2, axis=0)
+    """Feature by feature: expanding the square into a product would lose the digits that order near neighbours."""
+
+    def add(total: jax.Array, feature: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        return total + (feature[0][:, None] - feature[1]) ** 2, None
+
+    return lax.scan(add, jnp.zeros((len(queries), len(rows)), rows.dtype), (queries.T, rows.T), unroll=6)[0]
 
 
 def training_rows(values: jax.Array, weight: jax.Array) -> jax.Array:

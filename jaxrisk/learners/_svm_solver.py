@@ -16,7 +16,7 @@ from jaxrisk._numerics.masked import ratio
 _ROUNDS = 40
 _STEPS_IN_ROUND = 1000  # At least, and five for each row.
 _COARSEST = 1e-2  # Margins with more rounding error than this do not count as a solution.
-_SPLITTING_STEPS = 16  # Later ones each save fewer pair steps than they cost.
+_SPLITTING_STEPS = 48  # Later ones each save fewer pair steps than they cost.
 _RELAXATION = 1.9
 
 
