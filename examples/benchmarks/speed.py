@@ -135,7 +135,7 @@ def search_row(name, fits, ours, peer_name, theirs, flops):
 
 def best_risk(candidates, x, y, plan):
     result = jaxrisk.select(KEY, candidates, x, y, loss=losses.squared, plan=plan)
-    jax.block_until_ready(result.risk)
+    jax.block_until_ready((result.risk, result.model))
     return result.risks[result.best]
 
 

@@ -1,6 +1,7 @@
 """One batch of replicates, and how it is added to the running totals."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -98,12 +99,15 @@ def _reduced(program: Program, context: Tree, index: jax.Array, stop: jax.Array)
     def masked(leaf: jax.Array, fill: Any = 0) -> jax.Array:
         return jnp.where(by_row(index < stop, leaf), leaf, fill)
 
-    turn = jnp.arange(program.buckets, 2 * program.buckets, dtype=jnp.int32) - index[0] % program.buckets
-
     def bucketed(leaf: jax.Array) -> jax.Array:
         padding = [(0, -len(leaf) % program.buckets)] + [(0, 0)] * (leaf.ndim - 1)
         layers = jnp.pad(masked(leaf), padding).reshape(-1, program.buckets, *leaf.shape[1:])
-        return layers.sum(axis=0)[lax.rem(turn, jnp.int32(program.buckets))]
+        # A few additions fuse with what comes before, where a reduction would be a pass of its own.
+        total = reduce(jnp.add, layers) if len(layers) <= 16 else layers.sum(axis=0)
+        # Runs pause only at multiples of 100, so whole layers begin with bucket 0.
+        if len(leaf) % program.buckets == 100 % program.buckets == 0:
+            return total
+        return jnp.roll(total, index[0], axis=0)
 
     return Output(
         jax.tree.map(lambda leaf: masked(leaf).sum(axis=0, dtype=leaf.dtype), out.sums),

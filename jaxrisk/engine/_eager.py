@@ -59,7 +59,7 @@ def run_eagerly(
     done, rounds, stride = 0, 1, lanes * program.size
     advance: Any = partial(_advance, program, lanes)
     if lanes > 1:  # Compiled here, because JAX's settings belong to this thread.
-        context = jax.device_put(context)
+        context = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), context)
         advance = _advance.lower(program, lanes, context, totals[0], np.int32(0), np.int32(0)).compile()
 
     def run_lane(lane: int, first: int, stop: int) -> Totals:
