@@ -33,9 +33,7 @@ def million_replicates():
 def gradient():
     x, y = load("diabetes")
     first, seconds, _ = warm(partial(jax.jit(jax.grad(lambda alpha: ridge_632(x, y, 100_000, alpha).risk)), 1.0), 1)
-    print(
-        f"gradient, 100,000: {seconds:.2f} s, compile {first - seconds:.1f} s, peak {peak_megabytes():,.0f} MB"
-    )
+    print(f"gradient, 100,000: {seconds:.2f} s, compile {first - seconds:.1f} s, peak {peak_megabytes():,.0f} MB")
 
 
 def simulated(n, d):

@@ -37,7 +37,7 @@ def repair(broken: jax.Array, value: T, compute: Callable[..., T], *args: Tree) 
     """
 
     def one(broken: jax.Array, value: T, args: Tree) -> T:
-        return when(broken, lambda: compute(*args), value)
+        return when(broken, lambda: jax.jit(compute)(*args), value)  # The jit saves tracing it twice.
 
     def many(size: int, batched: Any, *inputs: Tree) -> tuple[T, Any]:
         def spread(is_batched: bool, leaf: jax.Array) -> jax.Array:

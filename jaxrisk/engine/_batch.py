@@ -1,7 +1,6 @@
 """One batch of replicates, and how it is added to the running totals."""
 
 from collections.abc import Callable
-from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxrisk._numerics.linalg import dot
 from jaxrisk._pytree import Tree, by_row, pytree, static
 
 
@@ -101,9 +101,9 @@ def _reduced(program: Program, context: Tree, index: jax.Array, stop: jax.Array)
 
     def bucketed(leaf: jax.Array) -> jax.Array:
         padding = [(0, -len(leaf) % program.buckets)] + [(0, 0)] * (leaf.ndim - 1)
-        layers = jnp.pad(masked(leaf), padding).reshape(-1, program.buckets, *leaf.shape[1:])
-        # A few additions fuse with what comes before, where a reduction would be a pass of its own.
-        total = reduce(jnp.add, layers) if len(layers) <= 16 else layers.sum(axis=0)
+        layers = jnp.pad(masked(leaf), padding).reshape(-1, program.buckets * leaf[0].size)
+        # On CPU this product is several times faster than the sum that it equals.
+        total = dot(jnp.ones(len(layers), leaf.dtype), layers).reshape(program.buckets, *leaf.shape[1:])
         # Runs pause only at multiples of 100, so whole layers begin with bucket 0.
         if len(leaf) % program.buckets == 100 % program.buckets == 0:
             return total

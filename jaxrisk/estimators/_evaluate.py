@@ -26,7 +26,7 @@ from jaxrisk.estimators._problem import check_measure, named
 from jaxrisk.estimators._spread import Spread
 from jaxrisk.learners._base import BaseLearner, checked_learner, checked_sample
 from jaxrisk.learners._model import labels_of, portable, unwrapped
-from jaxrisk.losses._loss import Loss, Measure, Score, as_measure
+from jaxrisk.losses._loss import Loss, Measure, Score, as_measure, is_one_of
 from jaxrisk.plans._random import shuffled
 from jaxrisk.plans._units import Units, dense
 
@@ -97,7 +97,7 @@ class Evaluation(Report):
 def _of_loss(loss: Loss, prediction: Tree, y: Tree, weight: jax.Array, groups: Any) -> Evaluation:
     spread = Spread.of(loss(prediction, y), weight / weight.max(), None if groups is None else dense(groups))
     trials = None
-    if losses.zero_one.same_as(loss):
+    if is_one_of(loss, losses.zero_one):
         alike = jnp.all((weight == 0) | (weight == weight.max())) & (spread.units == jnp.sum(weight > 0))
         # With no error at all, t would give 0 ± 0. The units' effective number then stands in for the rows.
         trials = jnp.where(alike | (spread.mean == 0) | (spread.mean == 1), ratio(spread.w**2, spread.ww), 0)

@@ -27,12 +27,12 @@ from jaxrisk.estimators._replicates import (
     troubles,
     unless_failed,
 )
-from jaxrisk.estimators._subsets import fit_on, subset, with_sizes
+from jaxrisk.estimators._subsets import fit_on, with_sizes
 from jaxrisk.learners._base import BaseLearner
 from jaxrisk.losses._loss import Loss, Measure
 from jaxrisk.plans._plan import Split
 from jaxrisk.plans._random import seed_of, stream_of
-from jaxrisk.plans._random_split import test_size
+from jaxrisk.plans._random_split import subset, tested_count
 from jaxrisk.plans._units import Units
 
 
@@ -70,7 +70,7 @@ class _Curve:
 
 
 def _kept(fraction: float, units: Any) -> Any:
-    return units if fraction == 1 else test_size(fraction, units)
+    return units if fraction == 1 else tested_count(fraction, units)
 
 
 @partial(compiled, static_argnums=2)

@@ -10,10 +10,9 @@ from jaxrisk._numerics.masked import deviation, root, weighted_mean
 from jaxrisk._pytree import replace, take
 from jaxrisk.estimators._problem import Job
 from jaxrisk.estimators._replicates import Means, has_value
-from jaxrisk.estimators._subsets import subset
 from jaxrisk.plans._plan import Split, Splitter
 from jaxrisk.plans._random import stream_of
-from jaxrisk.plans._random_split import test_size
+from jaxrisk.plans._random_split import subset, tested_count
 from jaxrisk.plans._units import Units
 
 TEST = 0.1
@@ -24,7 +23,7 @@ BLOCKS = 1 + 2 * HALVINGS  # Conservative Z splits all the data, and then each h
 def corrected_t(job: Job, means: Means) -> tuple[jax.Array, jax.Array, Any]:
     """The centre, the standard error and its degrees of freedom."""
     counts, units = has_value(means.test, means.failed), job.splitter.units.total
-    tested, splits = test_size(TEST, units), counts.sum()
+    tested, splits = tested_count(TEST, units), counts.sum()
     error = deviation(means.test, counts) * jnp.sqrt(1 / splits + tested / (units - tested))
     return weighted_mean(means.test, counts), error, splits - 1
 
@@ -32,7 +31,7 @@ def corrected_t(job: Job, means: Means) -> tuple[jax.Array, jax.Array, Any]:
 def train_units(units: int) -> list[int]:
     if units < 4:
         raise ValueError(f"conservative_z needs at least 4 rows or groups to halve, but there are {units}.")
-    return [size - test_size(TEST, units) for size in (units, units // 2, units - units // 2)]
+    return [size - tested_count(TEST, units) for size in (units, units // 2, units - units // 2)]
 
 
 def blocks(job: Job) -> Units:
@@ -46,7 +45,7 @@ def blocks(job: Job) -> Units:
 
 def split(job: Job, blocks: Units, b: jax.Array) -> Split:
     """A half tests as many units as the whole does."""
-    units, count = take(blocks, b // job.splitter.count), test_size(TEST, job.splitter.units.total)
+    units, count = take(blocks, b // job.splitter.count), tested_count(TEST, job.splitter.units.total)
     test = subset(stream_of(job.splitter.seed, b), units, count)
     return Split((units.active & ~test).astype(float), test.astype(float))
 

@@ -126,6 +126,7 @@ def troubles(result: Any) -> list[str]:
         "did not converge. Standardise the features, or use a stronger penalty.": np.sum(
             ~np.asarray(info.get("converged", [True]))[:used]
         ),
+        "chose among candidates of which some had no finite risk.": np.count_nonzero(info.get("failed_candidates", 0)),
         "diverged in training. Lower the learning rate.": np.sum(np.asarray(info.get("diverged", False))),
     }
     return [f"{int(number)} of {used} replicates {text}" for text, number in counts.items() if number]

@@ -1,31 +1,14 @@
 """For estimators whose training sets are parts of a plan's own."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrisk._pytree import is_traced, replace
 from jaxrisk.estimators._problem import Job, Problem
 from jaxrisk.learners._base import Fit
 from jaxrisk.plans._plan import Split
-from jaxrisk.plans._random import bits, shuffled, uniform
-from jaxrisk.plans._units import Units
-
-
-def subset(stream: jax.Array, units: Units, count: Any) -> jax.Array:
-    """The rows of `count` random active units, each stratum giving its share. `count` may be traced."""
-    if jnp.ndim(units.size):
-        offset, whole = uniform(bits(stream, -1)), count
-        first, last = (
-            jnp.where(end == units.total, whole, jnp.minimum(jnp.floor(end * (whole / units.total) + offset), whole))
-            for end in (units.start, units.start + units.size)
-        )
-        count = jnp.where(whole == units.total, units.size, last - first)
-    chosen = shuffled(stream, units.rank, units.size, units.start) < count
-    return chosen if units.active is None else chosen & units.active
 
 
 def fit_on(job: Job, split: Split, replicate: jax.Array) -> Fit:

@@ -16,6 +16,7 @@ from jaxrisk._pytree import pytree
 _NOISE = 30  # In units of machine precision: a relative singular value below this is a dependency.
 
 
+@jax.jit
 def anchor(x: jax.Array, weight: jax.Array) -> jax.Array:
     """For each column, the training value nearest to its mean.
 
@@ -64,6 +65,7 @@ class Basis:
     coefs: jax.Array  # `u @ coefs` are the coefficients of the features.
 
     @staticmethod
+    @jax.jit
     def of(x: jax.Array, weight: jax.Array, penalty: jax.Array, origin: jax.Array) -> "Basis":
         x, weight = lax.stop_gradient((less(x, origin), weight))
         shift = dot(weight, x) / weight.sum()

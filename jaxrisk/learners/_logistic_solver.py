@@ -182,6 +182,7 @@ class Chart:
         return self.coef + coef, self.intercept + intercept
 
 
+@jax.jit(static_argnums=4)
 def minimise(x: jax.Array, y: jax.Array, weight: jax.Array, penalty: jax.Array, classes: int) -> Chart:
     """The fit from scratch. It has converged when fresh coordinates find next to nothing left to do."""
     x, weight, penalty = lax.stop_gradient((x, weight, penalty))

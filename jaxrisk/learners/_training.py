@@ -13,7 +13,7 @@ from jaxrisk.learners._base import Sample
 from jaxrisk.learners._early_stopping import EarlyStopping, Info, stop_early
 from jaxrisk.learners._epochs import is_float, repeat, spoiled
 from jaxrisk.plans._plan import Splitter, checked_plan
-from jaxrisk.plans._random_split import test_size
+from jaxrisk.plans._random_split import tested_count
 
 
 class Rows(NamedTuple):
@@ -59,7 +59,7 @@ class Schedule(NamedTuple):
         splitter = Splitter.of(checked_plan(stopping.validation, n), key, n, sample.weight > 0, sample.groups)
         split, plan = splitter(jnp.int32(splitter.count - 1)), splitter.plan
         if isinstance(plan, plans.HoldOut) and plan.groups is None:
-            size = min(size, test_size(plan.test, size))
+            size = min(size, tested_count(plan.test, size))
         rows = Rows.of(split.test * sample.weight, size)
         validation = *take((sample.x, sample.y), rows.numbers), rows.weight
         return Schedule(split.train * sample.weight, epochs, stopping, validation)

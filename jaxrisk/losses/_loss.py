@@ -35,9 +35,6 @@ class Loss:
             )
         return values
 
-    def same_as(self, other: Any) -> bool:
-        return is_one_of(other, self)
-
 
 @pytree
 class Score:

@@ -17,7 +17,7 @@ def _checked_test(test: Any) -> float:
     return whole(test, "test") if hasattr(test, "denominator") and test >= 1 else float(share(test, "test"))
 
 
-def test_size(test: float, units: Any) -> Any:
+def tested_count(test: float, units: Any) -> Any:
     """Rounded up, in integer arithmetic: 0.07 of 100 is 7, though the float product exceeds 7."""
     if test >= 1:
         return int(test)
@@ -26,22 +26,27 @@ def test_size(test: float, units: Any) -> Any:
 
 
 def _train_units(plan: Plan, test: float, units: int) -> set[int]:
-    if test_size(test, units) >= units:
+    if tested_count(test, units) >= units:
         raise plan._too_few(units, f"something left to train on after test={test}")
-    return {units - test_size(test, units)}
+    return {units - tested_count(test, units)}
+
+
+def subset(stream: jax.Array, units: Units, count: Any) -> jax.Array:
+    """The rows of `count` random active units, each stratum giving its share. `count` may be traced."""
+    if jnp.ndim(units.size):
+        # Rounding the strata's boundaries with one random offset gives every row the same chance.
+        offset, total = uniform(bits(stream, -1)), units.total
+        first, last = (
+            jnp.where(end == total, count, jnp.minimum(jnp.floor(end * (count / total) + offset), count))
+            for end in (units.start, units.start + units.size)
+        )
+        count = jnp.where(count == total, units.size, last - first)
+    chosen = shuffled(stream, units.rank, units.size, units.start) < count
+    return chosen if units.active is None else chosen & units.active
 
 
 def _draw(stream: jax.Array, units: Units, test: float) -> tuple[jax.Array, jax.Array]:
-    count = test_size(test, units.total)
-    if jnp.ndim(units.size):
-        # Rounding the strata's boundaries with one random offset gives every row the same chance.
-        offset = uniform(bits(stream, -1))
-        first, last = (
-            jnp.where(end == units.total, count, jnp.minimum(jnp.floor(end * (count / units.total) + offset), count))
-            for end in (units.start, units.start + units.size)
-        )
-        count = last - first
-    tested = shuffled(stream, units.rank, units.size, units.start) < count
+    tested = subset(stream, units, tested_count(test, units.total))
     return ~tested, tested
 
 

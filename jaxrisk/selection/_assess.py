@@ -19,7 +19,7 @@ from jaxrisk.estimators._problem import Problem, check_measure, checked_problem
 from jaxrisk.estimators._replicates import Replicates
 from jaxrisk.learners._base import BaseLearner
 from jaxrisk.losses._loss import Measure, as_measure, sign
-from jaxrisk.plans._random_split import test_size
+from jaxrisk.plans._random_split import tested_count
 from jaxrisk.plans._units import Units
 from jaxrisk.selection._candidates import Candidates, Names
 
@@ -90,7 +90,7 @@ def _folds(problem: Problem) -> Any:
     if isinstance(plan, plans.MonteCarlo):
         groups = problem.sample.groups if plan.groups is None else plan.groups
         units = Units.of(len(weight), None, groups, weight > 0 if problem.inner else None).total
-        return units / test_size(plan.test, units)
+        return units / tested_count(plan.test, units)
     return plan.folds if isinstance(plan, plans.KFold) else math.e if plan._is_bootstrap else math.inf
 
 

@@ -19,7 +19,7 @@ from jaxrisk.estimators._interval import Interval, t_interval, t_tail
 from jaxrisk.estimators._problem import Problem, checked_problem, named
 from jaxrisk.estimators._replicates import delivered, troubles
 from jaxrisk.learners._base import BaseLearner, checked_learner
-from jaxrisk.plans._random_split import test_size
+from jaxrisk.plans._random_split import tested_count
 from jaxrisk.plans._units import Units
 from jaxrisk.selection._assess import Anyone
 
@@ -61,7 +61,7 @@ def _paired(problem: Problem, a: CrossValidation, b: CrossValidation) -> Compari
     gaps = a.replicates.test - b.replicates.test
     counts = jnp.isfinite(gaps)
     splits, units = counts.sum(), Units.of(len(problem.test_weight), None, problem.plan.groups, None).total
-    tested = test_size(_TEST, units)
+    tested = tested_count(_TEST, units)
     valid = jnp.where(jnp.isfinite(a.risk + b.risk), 1, jnp.nan)
     difference = weighted_mean(gaps, counts) * valid
     error = deviation(gaps, counts) * jnp.sqrt(1 / splits + tested / (units - tested)) * valid

@@ -24,7 +24,7 @@ from jaxrisk.learners._base import BaseLearner, Fit
 from jaxrisk.learners._model import with_labels
 from jaxrisk.losses._loss import sign
 from jaxrisk.plans._plan import Splitter, keys
-from jaxrisk.plans._random_split import test_size
+from jaxrisk.plans._random_split import tested_count
 from jaxrisk.plans._units import Units
 from jaxrisk.selection._assess import Assessment, assess, checked_criterion, common_problem, troubles, winner
 from jaxrisk.selection._candidates import Candidates, Names, by_name, concrete_index
@@ -86,7 +86,7 @@ class Holdout(Report):
     def _troubles(self) -> list[str]:
         found = self._found
         notes = troubles(self._names, found.risk, found.replicates, found.failed, found.undefined)
-        return notes + ["The winner's refit did not converge."] * (not self._healthy) + self._evaluation._notes()
+        return notes + ["The winner's refit did not converge."] * (not self._healthy) + self._evaluation._cautions()
 
     def _notes(self) -> list[str]:
         verdict = f"{self.best} wins on the second part. On the third, its risk is {float(self.risk):.5g}."
@@ -168,8 +168,8 @@ def holdout(
     n, both, sizes = len(problem.test_weight), problem.sizes, None
     if not is_traced(plan.groups):
         units = n if groups is None else int(plan.groups.max()) + 1
-        rest = units - test_size(third, units)
-        if (first := rest - test_size(second, rest)) < 1:
+        rest = units - tested_count(third, units)
+        if (first := rest - tested_count(second, rest)) < 1:
             raise plan._too_few(units, f"something left to train on after fractions={fractions}")
         sizes = (first * n // units,) if both is not None and both == (rest * n / units,) else None
     problem = _choosing(key, problem, second, sizes, both)

@@ -21,7 +21,7 @@ from jaxrisk.estimators._problem import Problem
 from jaxrisk.estimators._replicates import Replicates
 from jaxrisk.learners._base import BaseLearner, Sample, fit_sample
 from jaxrisk.learners._model import with_labels
-from jaxrisk.losses._loss import Score, sign
+from jaxrisk.losses._loss import Score, is_one_of, sign
 from jaxrisk.plans._plan import keys
 from jaxrisk.selection._assess import (
     assess,
@@ -121,7 +121,7 @@ def _in_closed_form(candidates: Candidates, problem: Problem, run: Run) -> bool:
     smoothers = all(type(f.learners)._leave_one_out is not BaseLearner._leave_one_out for f in candidates.families)
     single_rows = isinstance(problem.plan, plans.LeaveOneOut) and problem.plan.groups is None
     unwatched = isinstance(run, Run) and not run.progress
-    return smoothers and single_rows and unwatched and losses.squared.same_as(problem.measures[0])
+    return smoothers and single_rows and unwatched and is_one_of(problem.measures[0], losses.squared)
 
 
 def check_any_finite(risks: jax.Array, notes: list[str]) -> None:
