@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose
 
 import jaxrisk
 from tests.helpers import KEY
-from tests.unoptimized import unoptimized  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 STUDIES = Path(__file__).parent.parent / "examples" / "studies"
 

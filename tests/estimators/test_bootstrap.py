@@ -9,7 +9,8 @@ from scipy import stats
 
 from jaxrisk import RiskWarning, bootstrap, plans, statistics
 from tests.helpers import KEY, compilations
-from tests.unoptimized import unoptimized  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 DATA = np.random.default_rng(0).exponential(size=24)
 PLAN = plans.Bootstrap(2000)

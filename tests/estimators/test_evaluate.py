@@ -10,7 +10,8 @@ from sklearn.metrics import r2_score
 import jaxrisk
 from jaxrisk import RiskWarning, evaluate, learners, losses
 from tests.helpers import KEY, compilations, finite_difference, regression
-from tests.unoptimized import unoptimized  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 X, Y = regression()
 GROUPS = np.random.default_rng(0).integers(0, 9, 40)

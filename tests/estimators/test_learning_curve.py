@@ -8,7 +8,8 @@ from sklearn.model_selection import cross_val_predict
 
 from jaxrisk import Learner, learners, learning_curve, losses, plans
 from tests.helpers import KEY, compilations
-from tests.unoptimized import unoptimized  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 N = 12
 Y = np.random.default_rng(0).normal(size=N)

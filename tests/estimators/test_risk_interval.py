@@ -11,7 +11,8 @@ from jaxrisk import Learner, RiskWarning, learners, losses, plans, risk_interval
 from jaxrisk.estimators import _nadeau_bengio, _risk_interval
 from jaxrisk.estimators._problem import checked_problem
 from tests.helpers import KEY, compilations, regression
-from tests.unoptimized import unoptimized  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 N = 41  # Odd, in unequal folds, and a tenth of it rounds up further than a fifth of its half.
 X, Y = regression(N, 1)

@@ -9,7 +9,8 @@ from jaxrisk import Learner, check_learner, learners, losses
 from jaxrisk._pytree import pytree, replace
 from jaxrisk.learners._constant import Constant
 from tests.helpers import classification, regression
-from tests.unoptimized import unoptimized  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 X, Y = regression(n=30)
 LABELS = classification(n=30, classes=3)[1]

@@ -7,7 +7,8 @@ from jax.tree_util import Partial
 from jaxrisk import plans
 from jaxrisk.learners import EarlyStopping, early_stop
 from tests.helpers import compilations, finite_difference, regression
-from tests.unoptimized import unoptimized  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 EPOCHS = 23  # Not a square, so the last block is cut short.
 

@@ -9,7 +9,8 @@ from sklearn.linear_model import LinearRegression
 import jaxrisk
 from jaxrisk import learners, losses, plans
 from tests.helpers import KEY, compilations, finite_difference, regression
-from tests.unoptimized import unoptimized  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 X, Y = regression(n=24, d=6)
 SGD = optax.sgd(0.05)

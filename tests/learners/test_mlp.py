@@ -10,7 +10,8 @@ import jaxrisk
 from jaxrisk import learners, losses, plans
 from jaxrisk.learners._base import Sample
 from tests.helpers import KEY, classification, compilations, finite_difference, load, regression
-from tests.unoptimized import unoptimized  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 STILL = 1e-30  # A learning rate that leaves the initial model as it is.
 

@@ -8,7 +8,8 @@ from sklearn.linear_model import Ridge
 import jaxrisk
 from jaxrisk import Learner, losses, plans
 from tests.helpers import KEY, compilations, finite_difference, regression, sklearn_fits
-from tests.unoptimized import unoptimized  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 X, Y = regression(n=22)
 

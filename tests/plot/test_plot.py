@@ -12,7 +12,8 @@ from jaxrisk import Learner, learners, losses, plans, plot
 from jaxrisk._pytree import replace
 from jaxrisk.plot._histograms import _edges
 from tests.helpers import KEY, regression
-from tests.unoptimized import unoptimized  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 X, Y = regression(n=12)
 PLAN = plans.Explicit.from_indices([[0, 0, 0, 1, 1, 2], range(4, 12)], [[2, 3], range(4)])

@@ -101,10 +101,12 @@ def test_failures_are_counted():
         learner = tuned({0: column(0, np.nan), 1: column(1, scale)}, loss=losses.squared)
         return jaxrisk.cross_validate(KEY, learner, x, y, loss=losses.squared, plan=plans.KFold(2))
 
-    info = nested(1.0).replicates.info
+    with pytest.warns(RiskWarning, match="some had no finite risk"):
+        info = nested(1.0).replicates.info
     assert (info["chosen"].tolist(), info["failed_candidates"].tolist()) == ([1, 1], [1, 1])
-    with pytest.warns(RiskWarning, match="2 of 2 replicates"):
+    with pytest.warns(RiskWarning, match="2 of 2 replicates") as caught:
         assert nested(np.nan).replicates.info["chosen"].tolist() == [-1, -1]
+    assert "not finite" in str(caught[0].message)
 
 
 def test_from_rows_is_refused():
