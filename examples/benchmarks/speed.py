@@ -107,7 +107,7 @@ def mlp():
 
 def early_stopping():
     def run(cap):
-        rule = learners.EarlyStopping(patience=3)
+        rule = learners.EarlyStopping(patience=3, min_delta=1e-3)
         learner = learners.mlp((16,), classes=2, learning_rate=0.03, epochs=cap, early_stopping=rule)
         return jaxrisk.bootstrap_risk(KEY, learner, x, y, loss=losses.zero_one, plan=plans.Bootstrap(100))
 

@@ -15,7 +15,7 @@ _BLOCK = 2**10
 
 def _outer_products(rows: jax.Array) -> jax.Array:
     first, second = np.triu_indices(rows.shape[1])
-    return rows[:, first] * rows[:, second]
+    return (rows.T[first] * rows.T[second]).T  # Gathering whole columns is far quicker.
 
 
 @pytree

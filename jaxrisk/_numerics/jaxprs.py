@@ -45,9 +45,11 @@ def _largest_result(jaxpr: Any, inputs: list[bool]) -> int:
         if equation.primitive.name.startswith("custom_vmap"):  # It has its own way to batch.
             continue
         for inner in inners:
-            # Loops and branches take their operands last, after any that only steer them.
-            padded = [True] * len(inner.invars) + flags
-            largest = max(largest, _largest_result(inner, padded[len(padded) - len(inner.invars) :]))
+            # Scans and branches take their operands in order. Elsewhere, go by shape.
+            ordered = equation.primitive.name in ("jit", "pjit", "scan", "cond")
+            avals = [v.aval for v, flag in zip(equation.invars, flags, strict=True) if flag]
+            marks = flags[len(flags) - len(inner.invars) :] if ordered else [v.aval in avals for v in inner.invars]
+            largest = max(largest, _largest_result(inner, marks))
     return largest
 
 

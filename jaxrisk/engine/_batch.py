@@ -77,7 +77,9 @@ def start(program: Program, shapes: Output, xp: Any) -> Totals:
 
     kept = jax.tree.map(lambda s: xp.full((program.replicates + program.size, *s.shape), _blank(s.dtype)), shapes.kept)
     tally = Tally(zeros(shapes.sums), zeros(shapes.buckets, program.buckets), kept, xp.zeros((), np.int32))
-    return Totals(tally, (zeros(shapes.sums), zeros(shapes.buckets, program.buckets)))
+    # Buckets are large, and a few hundred terms each add up well enough unaided.
+    long = program.replicates > 256 * program.buckets
+    return Totals(tally, (zeros(shapes.sums), zeros(shapes.buckets, program.buckets) if long else None))
 
 
 def finish(program: Program, totals: Totals) -> Tally:
@@ -132,15 +134,21 @@ def _across_devices(program: Program, context: Tree, index: jax.Array, stop: jax
     return jax.shard_map(part, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)(context, index, stop)
 
 
+def _added(old: Tree, terms: Tree, lost: Tree) -> tuple[Tree, Tree]:
+    """Kahan's summation, unless `lost` is None: a plain float32 sum of 1e7 terms is off by several per cent."""
+    if lost is None:
+        return jax.tree.map(jnp.add, old, terms), None
+    terms = jax.tree.map(jnp.add, terms, lost)
+    new = jax.tree.map(jnp.add, old, terms)
+    return new, jax.tree.map(lambda t, a, b: jnp.where(jnp.isfinite(b), t - (b - a), 0), terms, old, new)
+
+
 def add_batch(program: Program, context: Tree, totals: Totals, first: jax.Array, stop: jax.Array) -> Totals:
     """Run the batch that begins with replicate `first`, leaving out those from `stop` on."""
     index = first + jnp.arange(program.size, dtype=jnp.int32)
     out = (_across_devices if program.devices else _reduced)(program, context, index, stop)
     tally = totals.tally
-    # Kahan's summation: a plain float32 running sum drifts by several per cent over 1e7 terms.
-    old, terms = tally[:2], jax.tree.map(jnp.add, out[:2], totals.lost)
-    new = jax.tree.map(jnp.add, old, terms)
-    lost = jax.tree.map(lambda t, a, b: jnp.where(jnp.isfinite(b), t - (b - a), 0), terms, old, new)
+    new, lost = zip(*map(_added, tally[:2], out[:2], totals.lost), strict=True)
     kept = jax.tree.map(lambda all_, new: lax.dynamic_update_slice_in_dim(all_, new, first, 0), tally.kept, out.kept)
     used = jnp.minimum(first + program.size, stop).astype(jnp.int32)
     return Totals(Tally(new[0], new[1], kept, used), lost)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxrisk import plans
 from jaxrisk._inputs.options import random_key
 from jaxrisk._numerics.compiling import compiled
+from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import count, deviation, ratio, root, weighted_mean
 from jaxrisk._pytree import Tree, is_traced, pytree
 from jaxrisk._report import Report
@@ -134,12 +135,11 @@ def _replicate(job: Job, b: jax.Array) -> Output:
     means, rows = zip(*(scored(problem, m, fitted.prediction, split, full=True) for m in problem.measures), strict=True)
     predictions, model = extras(problem, fitted, split)
     has_test = masses(split, problem.test_weight)[1] > 0
-    return Output(predictions, (rows, split.test), (means, has_test, fitted.info, model))
+    return Output((predictions, split.test), rows, (means, has_test, fitted.info, model))
 
 
-def _totals(tally: Tally) -> tuple[tuple[RowSums | None, ...], jax.Array]:
-    """Each measure's sums over all buckets, and how often each row was tested."""
-    return jax.tree.map(lambda buckets: buckets.sum(axis=0), tally.buckets)
+def _totals(tally: Tally) -> tuple[RowSums | None, ...]:
+    return jax.tree.map(lambda buckets: dot(jnp.ones(len(buckets), buckets.dtype), buckets), tally.buckets)
 
 
 def _errors(job: Job, tally: Tally) -> list[jax.Array]:
@@ -151,13 +151,13 @@ def _errors(job: Job, tally: Tally) -> list[jax.Array]:
             value = deviation(means.test, counts) / root(count(counts))
         return unless_failed(value, means.failed, job.problem.drop)
 
-    return list(map(error, _totals(tally)[0], tally.buckets[0], tally.kept[0]))
+    return list(map(error, _totals(tally), tally.buckets, tally.kept[0]))
 
 
 @compiled
 def _summary(job: Job, whole: Fit, tally: Tally) -> tuple[BootstrapRisk, ...]:
     problem, units = job.problem, job.splitter.units
-    (all_rows, tested), (all_means, has_test, info, models) = _totals(tally), tally.kept
+    (predictions, tested), (all_means, has_test, info, models) = tally.sums, tally.kept
     y, weight = problem.sample.y, problem.test_weight
     in_bag = -jnp.expm1(units.size * jnp.log1p(-1 / jnp.maximum(units.size, 1)))
 
@@ -198,7 +198,7 @@ def _summary(job: Job, whole: Fit, tally: Tally) -> tuple[BootstrapRisk, ...]:
             undefined=count(ran & (~counts | has_test & jnp.isnan(means.test))),
             never_tested=count((tested == 0) & (weight > 0)),
             model=whole.model,
-            predictions=mean_predictions(tally.sums),
+            predictions=mean_predictions(predictions),
             models=models,
             _optimism_error=deviation(gaps, counts) / jnp.sqrt(count(counts)),
             _optimism_count=count(counts),
@@ -206,7 +206,7 @@ def _summary(job: Job, whole: Fit, tally: Tally) -> tuple[BootstrapRisk, ...]:
             _model_converged=jnp.asarray(whole.info.get("converged", True)),
         )
 
-    return tuple(map(result, problem.measures, all_rows, all_means, _errors(job, tally)))
+    return tuple(map(result, problem.measures, _totals(tally), all_means, _errors(job, tally)))
 
 
 def bootstrapped(key: jax.Array, problem: Problem, run: Run, stop: Until | None = None) -> tuple[BootstrapRisk, ...]:
