@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxrisk._inputs.arrays import float_type, is_array_like
+from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.masked import ratio, root, weighted_mean, weighted_sum
 from jaxrisk._pytree import Tree, is_traced, pytree
 
@@ -55,6 +56,18 @@ def mean(data: Tree, weight: Any = None) -> Tree:
         return origin + weighted_mean(values - origin[..., None], _weights(weight, values))
 
     return jax.tree.map(of, _rows_last(data))
+
+
+def _mean_of_drawn(values: jax.Array, rows: jax.Array) -> jax.Array:
+    """For one column, fetching the drawn values is quicker than counting how often each was drawn."""
+    values = values.astype(float_type())
+    origin = _origin(values)
+
+    def fetched() -> jax.Array:
+        return (values - origin).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False).mean()
+
+    # The branch is always taken. It keeps XLA from drawing the rows inside the gather's scalar loop.
+    return origin + when(rows[0] >= 0, fetched, jnp.zeros_like(origin))
 
 
 def variance(data: Tree, weight: Any = None) -> Tree:

@@ -44,7 +44,11 @@ def simulated(n, d):
 
 def large(kind, n, d):
     x, y = simulated(n, d)
-    learner, estimators, flops = learners.ridge(), {"cholesky": linear_model.Ridge(solver="cholesky")}, n * d * d
+    learner, estimators, flops = (
+        learners.ridge(),
+        {"cholesky": linear_model.Ridge(solver="cholesky")},
+        n * d * min(d, 64),
+    )
     if kind == "logistic":
         learner, y, flops = learners.logistic(), (y > 0).astype(int), 4 * n * d * 8
         estimators = {name: LOGISTIC[name] for name in ("lbfgs", "newton-cholesky")}

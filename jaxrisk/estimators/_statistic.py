@@ -48,6 +48,9 @@ class Statistic:
 
     def resampled(self, splitter: Splitter, members: jax.Array | None, b: jax.Array) -> Tree:
         plan: Any = splitter.plan
+        is_mean = getattr(self.fn, "func", None) is statistics.mean and getattr(self.data, "ndim", 0) == 1
+        if is_mean and plan._is_bootstrap and splitter.units.plain:
+            return statistics._mean_of_drawn(self.data, plan._drawn(splitter.seed, splitter.units, b))
         if members is None:
             return self._weighted(splitter(b).train)
         if isinstance(plan, plans.Explicit):
