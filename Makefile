@@ -22,5 +22,5 @@ benchmark: $(VENV)/.has-benchmark
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -e ".[$*]" $(ALSO)
+	$(BIN)/python -m pip install -q --no-compile -e ".[$*]" $(ALSO)
 	touch $@
