@@ -16,7 +16,7 @@ from jaxrisk._numerics.jaxprs import calls_out, largest_result
 from jaxrisk._pytree import Tree
 from jaxrisk.engine._batch import Output, Program, Tally, Totals, add_batch, finish, one_replicate, start, with_keys
 from jaxrisk.engine._eager import run_eagerly
-from jaxrisk.engine._run import Run, batch_size, lane_count
+from jaxrisk.engine._run import Run, batch_size, check_run, lane_count
 from jaxrisk.engine._until import Until, looks
 
 
@@ -54,8 +54,7 @@ def replicate(
 
     Compiled code is cached on `step`, so make it a module-level function and put all else in `context`.
     """
-    if not isinstance(run, Run):
-        raise ValueError(f"run must be a jaxrisk.Run, such as Run(batch_size=64), but it is {run!r}.")
+    check_run(run)
     traced = one_replicate.trace(step, context, np.int32(0))
     shapes, jaxpr = traced.out_info, traced.jaxpr.jaxpr
     footprint = max(largest_result(jaxpr), 4)

@@ -41,6 +41,11 @@ class Run:
             assign(self, devices=devices)
 
 
+def check_run(run: Any) -> None:
+    if not isinstance(run, Run):
+        raise ValueError(f"run must be a jaxrisk.Run, such as Run(batch_size=64), but it is {run!r}.")
+
+
 def _on_cpu(run: Run) -> bool:
     return (run.devices[0].platform if run.devices else jax.default_backend()) == "cpu"
 

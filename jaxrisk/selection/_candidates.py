@@ -14,7 +14,7 @@ from jaxrisk._inputs.labels import Target
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static, take
 from jaxrisk.engine._batch import Output
 from jaxrisk.engine._loop import replicate
-from jaxrisk.engine._run import Run
+from jaxrisk.engine._run import Run, check_run
 from jaxrisk.learners._base import BaseLearner, Fit, Sample, checked_learner
 
 Names = tuple[Any, ...]
@@ -86,8 +86,7 @@ class Candidates:
         self, fn: Callable[[BaseLearner, Tree, Run], Tree], context: Tree, run: Run, singly: bool = False
     ) -> list[Tree]:
         """`fn(candidate, context, run)` for all candidates, as parts for `joined`. `fn` must be module-level."""
-        if not isinstance(run, Run):
-            raise ValueError(f"run must be a jaxrisk.Run, such as Run(batch_size=64), but it is {run!r}.")
+        check_run(run)
         # A family spreads its members over the devices, and a given batch size is for each member's replicates.
         outer = replace(run, batch_size=run.batch_size and len(run.devices or [None]))
         if singly and jax.default_backend() == "cpu":

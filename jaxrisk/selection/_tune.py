@@ -20,7 +20,7 @@ from jaxrisk._numerics.jaxprs import depends
 from jaxrisk._pytree import Tree, as_partial, choose, is_traced, pytree, replace, static
 from jaxrisk._report import Report
 from jaxrisk._warnings import warn
-from jaxrisk.engine._run import Run
+from jaxrisk.engine._run import Run, check_run
 from jaxrisk.estimators._problem import Problem
 from jaxrisk.learners._base import BaseLearner, Fit, Sample, checked_learner
 from jaxrisk.losses._loss import Loss, Measure, sign
@@ -198,8 +198,7 @@ def tune(
     if not states_gradient(measure := checked_criterion(loss, learner._target, plan)):
         raise ValueError(_NO_GRADIENT)
     problem = common_problem(learner._target, x, y, measure, plan, weight, test_weight)[0]
-    if not isinstance(run, Run):
-        raise ValueError(f"run must be a jaxrisk.Run, such as Run(batch_size=64), but it is {run!r}.")
+    check_run(run)
     traced = under_trace((key, descent, learner, problem))
     params, trail = (_scanned if traced else _looped)(descent, key, problem, run)
     converged = jnp.all(trail.converged | trail.failed)
