@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark benchmark-release
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -19,6 +19,9 @@ lint: $(VENV)/.has-lint
 
 benchmark: $(VENV)/.has-benchmark
 	$(BIN)/python examples/benchmarks/run.py $(ROWS)
+
+benchmark-release: $(VENV)/.has-benchmark
+	$(BIN)/python examples/benchmarks/release.py $(ROWS)
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

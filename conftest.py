@@ -9,12 +9,3 @@ def _release_compiled_programs():
     """Every compiled program holds memory maps, and a process may have only so many."""
     yield
     jax.clear_caches()
-
-
-@pytest.fixture(scope="module")
-def unoptimized():
-    """For a file whose time goes on compiling programs that then run once."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)

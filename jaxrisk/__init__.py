@@ -1,33 +1,53 @@
 """How well will this model do on new data, and how sure are we? Resampling, batched and compiled."""
 
 from jaxrisk import learners, losses, plans, statistics
+from jaxrisk._diagnostics import RiskWarning
+from jaxrisk._legacy import register_old_paths
 from jaxrisk._numerics.linalg import solve
-from jaxrisk._warnings import RiskWarning
 from jaxrisk.engine._run import Run
-from jaxrisk.estimators._bootstrap import bootstrap
-from jaxrisk.estimators._bootstrap_risk import bootstrap_risk
-from jaxrisk.estimators._cross_validation import cross_validate
-from jaxrisk.estimators._evaluate import evaluate
-from jaxrisk.estimators._integrate import integrate
-from jaxrisk.estimators._learning_curve import learning_curve
-from jaxrisk.estimators._resample import resample
-from jaxrisk.estimators._risk_interval import risk_interval
-from jaxrisk.learners._base import fit
-from jaxrisk.learners._check import check_learner
-from jaxrisk.learners._own import Learner
+from jaxrisk.estimators._bootstrap_risk import BootstrapRisk, bootstrap_risk
+from jaxrisk.estimators._cross_validation import CrossValidation, cross_validate
+from jaxrisk.estimators._evaluate import Evaluation, evaluate
+from jaxrisk.estimators._learning_curve import LearningCurve, learning_curve
+from jaxrisk.estimators._risk_interval import RiskInterval, risk_interval
+from jaxrisk.inference._bootstrap import BootstrapStatistic, bootstrap
+from jaxrisk.inference._integrate import Integral, integrate
+from jaxrisk.inference._resample import resample
+from jaxrisk.learners._check import LearnerCheck, check_learner
+from jaxrisk.learners._model import Model
+from jaxrisk.learners._protocol import fit
+from jaxrisk.learners.adapters._functions import Learner
+from jaxrisk.resampling._intervals import Interval
+from jaxrisk.resampling._scoring import Replicates
 from jaxrisk.selection._averaged import averaged
-from jaxrisk.selection._compare import compare
-from jaxrisk.selection._criteria import information_criteria
+from jaxrisk.selection._compare import Comparison, compare
+from jaxrisk.selection._criteria import InformationCriteria, information_criteria
 from jaxrisk.selection._grid import grid
-from jaxrisk.selection._holdout import holdout
-from jaxrisk.selection._select import select
-from jaxrisk.selection._tune import gradient_tuned, tune
+from jaxrisk.selection._holdout import Holdout, holdout
+from jaxrisk.selection._select import Selection, select
+from jaxrisk.selection._tune import Tuning, gradient_tuned, tune
 from jaxrisk.selection._tuned import tuned
 
 __all__ = [
+    "BootstrapRisk",
+    "BootstrapStatistic",
+    "Comparison",
+    "CrossValidation",
+    "Evaluation",
+    "Holdout",
+    "InformationCriteria",
+    "Integral",
+    "Interval",
     "Learner",
+    "LearnerCheck",
+    "LearningCurve",
+    "Model",
+    "Replicates",
+    "RiskInterval",
     "RiskWarning",
     "Run",
+    "Selection",
+    "Tuning",
     "averaged",
     "bootstrap",
     "bootstrap_risk",
@@ -53,3 +73,6 @@ __all__ = [
     "tune",
     "tuned",
 ]
+
+
+register_old_paths()

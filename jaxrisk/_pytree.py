@@ -1,6 +1,7 @@
 """Frozen dataclasses as pytrees, and small operations on trees of rows."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
@@ -21,7 +22,8 @@ def static(**options: Any) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and a pytree.
 
-    Unflattening skips `__init__`, so `__post_init__` sees only what a caller passed, and may check it.
+    Unflattening skips `__init__`, so `__post_init__` sees only what a caller passed, and may check it. A field with a
+    default may be added later: older pickles then read the default.
     """
     made: Any = dataclasses.dataclass(frozen=True, eq=False, repr=cls.__repr__ is object.__repr__)(cls)
     fixed = [f.name for f in dataclasses.fields(made) if f.metadata.get("static")]
@@ -29,7 +31,7 @@ def pytree(cls: type[T]) -> type[T]:
     keys = [jax.tree_util.GetAttrKey(name) for name in leaves]
 
     def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
-        return [vars(node)[name] for name in leaves], tuple(vars(node)[name] for name in fixed)
+        return [getattr(node, name) for name in leaves], tuple(getattr(node, name) for name in fixed)
 
     def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
         children, structure = flatten(node)
@@ -63,6 +65,14 @@ def as_partial(fn: Callable[..., Any]) -> Partial:
 
 def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def byte_count(tree: Tree) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def row_count(tree: Tree) -> int:

@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from jaxrisk._diagnostics import sentences
+
 
 def _cell(value: Any) -> str:
     if isinstance(value, str):
@@ -23,13 +25,14 @@ class Report:
 
     _title: ClassVar[str]
     _shown: ClassVar[tuple[str, ...]]
+    _checks: ClassVar[tuple[str, ...]] = ()  # Its kinds in the table of diagnostics.
 
     def _table(self) -> dict[str, list[Any]]:
         """Columns by heading. By default, one row for each field in `_shown`."""
         return {"quantity": list(self._shown), "value": [getattr(self, name) for name in self._shown]}
 
     def _notes(self) -> list[str]:
-        return []
+        return sentences(self, self._checks)
 
     def to_dict(self) -> dict[str, list[Any]]:
         """The printed table as columns of Python values: `pandas.DataFrame(result.to_dict())`."""

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from jaxrisk._inputs.arrays import float_type, is_array_like
 from jaxrisk._numerics.branching import when
-from jaxrisk._numerics.masked import ratio, root, weighted_mean, weighted_sum
+from jaxrisk._numerics.masked import ratio, safe_sqrt, weighted_mean, weighted_sum
 from jaxrisk._pytree import Tree, is_traced, pytree
+from jaxrisk.data._arrays import float_type, is_array_like
 
 __all__ = ["correlation", "mean", "median", "quantile", "variance"]
 
@@ -44,7 +45,7 @@ def _centred(values: jax.Array, weight: jax.Array) -> jax.Array:
     return shifted - weighted_mean(shifted, weight)[..., None]
 
 
-def mean(data: Tree, weight: Any = None) -> Tree:
+def mean(data: Tree, weight: ArrayLike | None = None) -> Tree:
     """The mean of the rows.
 
     >>> float(mean([1.0, 4.0], [2, 1]))
@@ -70,7 +71,7 @@ def _mean_of_drawn(values: jax.Array, rows: jax.Array) -> jax.Array:
     return origin + when(rows[0] >= 0, fetched, jnp.zeros_like(origin))
 
 
-def variance(data: Tree, weight: Any = None) -> Tree:
+def variance(data: Tree, weight: ArrayLike | None = None) -> Tree:
     """The variance of the rows, with ddof 1.
 
     >>> float(variance([1.0, 4.0], [2, 1]))
@@ -84,7 +85,7 @@ def variance(data: Tree, weight: Any = None) -> Tree:
     return jax.tree.map(of, _rows_last(data))
 
 
-def correlation(data: Tree, weight: Any = None) -> jax.Array:
+def correlation(data: Tree, weight: ArrayLike | None = None) -> jax.Array:
     """Pearson's correlation of a pair `(x, y)`, or of the columns of an `(n, 2)` array; NaN if one is constant.
 
     >>> round(float(correlation(([1, 2, 3], [1, 3, 2]))), 4)
@@ -96,7 +97,7 @@ def correlation(data: Tree, weight: Any = None) -> jax.Array:
         raise ValueError(f"correlation takes two columns, as a pair (x, y) or an (n, 2) array: got {len(pair)}.")
     counts = _weights(weight, pair)
     centred = _centred(pair, counts)
-    sizes = root(weighted_mean(centred**2, counts))
+    sizes = safe_sqrt(weighted_mean(centred**2, counts))
     return jnp.clip(ratio(weighted_mean(centred[0] * centred[1], counts), sizes[0] * sizes[1]), -1, 1)
 
 
@@ -151,7 +152,7 @@ class _Quantile:
 
         return jax.tree.map(of, data, is_leaf=lambda node: isinstance(node, _Sorted))
 
-    def __call__(self, data: Tree, weight: Any = None) -> Tree:
+    def __call__(self, data: Tree, weight: ArrayLike | None = None) -> Tree:
         ordered = self._sorted(data)
         counts = _weights(weight, jax.tree.leaves(ordered)[0])
         whole = jnp.all(counts == jnp.round(counts))

@@ -7,8 +7,6 @@ import pytest
 import jaxrisk
 from jaxrisk import learners, losses, plans, plot, statistics
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

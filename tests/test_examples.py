@@ -2,11 +2,8 @@ import runpy
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from tests.helpers import load
-
-pytestmark = pytest.mark.usefixtures("unoptimized")
 
 
 def run(name, **sizes):

@@ -4,13 +4,15 @@ from pathlib import Path
 import jaxrisk
 
 LAYERS = [
-    {"_pytree", "_report", "_warnings"},
-    {"_inputs", "_numerics"},
+    {"_pytree"},
+    {"_diagnostics"},
+    {"_report", "data", "_numerics"},
     {"plans", "losses", "statistics"},
-    {"engine", "learners"},
-    {"estimators"},
+    {"learners", "engine"},
+    {"resampling"},
+    {"estimators", "inference"},
     {"selection"},
-    {"plot"},
+    {"plot", "_legacy"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 
@@ -24,3 +26,17 @@ def test_imports_run_one_way():
                 parts = node.module.split(".")[1:2] or [alias.name for alias in node.names]
                 wrong += [(path.name, part) for part in parts if part != own and LEVEL[part] >= LEVEL[own]]
     assert wrong == []
+
+
+def test_no_family_of_learners_imports_from_another():
+    folder = Path(jaxrisk.learners.__file__).parent
+    families = {path.name for path in folder.iterdir() if (path / "__init__.py").exists()}
+    imported = {
+        (path.parent.name, node.module.split(".")[2])
+        for path in folder.glob("*/*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxrisk.learners.")
+    }
+    assert {pair for pair in imported if pair[1] in families} == {
+        (name, name) for name in ("linear", "kernel", "neural", "steps")
+    }

@@ -9,8 +9,6 @@ from numpy.testing import assert_allclose
 import jaxrisk
 from tests.helpers import KEY
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 STUDIES = Path(__file__).parent.parent / "examples" / "studies"
 
 

@@ -4,36 +4,28 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import jobs
 import numpy as np
 import peers
+from jobs import JOBS, load, out_of_bag
 from sklearn import datasets, linear_model, model_selection, neighbors, neural_network, preprocessing
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 from timing import KEY, beside, once, product_rate, report, warm
 
 import jaxrisk
-from jaxrisk import learners, losses, plans, statistics
+from jaxrisk import learners
 
 LOGISTIC = {s: linear_model.LogisticRegression(solver=s) for s in ("lbfgs", "newton-cholesky", "newton-cg")}
-
-
-def load(name):
-    x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
-    return (x / 16 if name == "digits" else preprocessing.scale(x)), y
-
-
-def out_of_bag(learner, x, y, count):
-    loss = losses.zero_one if y.dtype.kind == "i" else losses.squared
-    return jaxrisk.bootstrap_risk(KEY, learner, x, y, loss=loss, plan=plans.Bootstrap(count)).out_of_bag
 
 
 def loops(estimators, x, y, loop=peers.sklearn_loop, seconds=2.0):
     return peers.on_all_cores({name: partial(loop, each, x, y) for name, each in estimators.items()}, seconds)
 
 
-def bootstrap_row(name, learner, estimators, x, y, count, flops):
-    timing = warm(partial(out_of_bag, learner, x, y, count))
-    peer = loops(estimators, x, y)
+def bootstrap_row(name, estimators, x, y, flops):
+    call = JOBS[name]()
+    timing, count, peer = warm(call), call.args[-1], loops(estimators, x, y)
     report(name, count, timing, peer, flops)
     return timing[1] / count, peer
 
@@ -58,11 +50,11 @@ def plain_vmap(x, y, newton_steps, count=2000):
     return warm(lambda: run(jax.random.split(KEY, count), design, y), 3)[1] / count
 
 
-def linear_row(name, learner, estimators, data, count, flops, newton_steps):
+def linear_row(name, estimators, data, flops, newton_steps):
     x, y = load(data)
-    cold = once(partial(out_of_bag, learner, x, y, 10_000))[0]
+    cold = once(partial(out_of_bag, getattr(learners, name)(), x, y, 10_000))[0]
     jax.clear_caches()
-    ours, (solver, theirs, _) = bootstrap_row(name, learner, estimators, x, y, count, flops)
+    ours, (solver, theirs, _) = bootstrap_row(name, estimators, x, y, flops)
     print(f"  first call, 10,000 replicates: {cold:.1f} s, {theirs * 10_000 / cold:.1f}x")
     beside("mlxtend", ours, loops({solver: estimators[solver]}, x, y, peers.mlxtend_loop)[1])
     beside("plain vmap", ours, plain_vmap(x, y, newton_steps))
@@ -71,56 +63,42 @@ def linear_row(name, learner, estimators, data, count, flops, newton_steps):
 
 def ridge():
     estimators = {s: linear_model.Ridge(solver=s) for s in ("cholesky", "lsqr")}
-    ours = linear_row("ridge", learners.ridge(), estimators, "diabetes", 20_000, 2 * 442 * (78 + 11), 0)
+    ours = linear_row("ridge", estimators, "diabetes", 2 * 442 * (78 + 11), 0)
     beside("hand-batched NumPy", ours, peers.on_all_cores({"": partial(peers.numpy_ridge, *load("diabetes"))})[1])
 
 
 def logistic():
-    linear_row("logistic", learners.logistic(), LOGISTIC, "breast_cancer", 4000, 20 * 4 * 569 * 31, 9)
+    linear_row("logistic", LOGISTIC, "breast_cancer", 20 * 4 * 569 * 31, 9)
 
 
 def pipeline():
-    learner = learners.pipeline(learners.standardize(), learners.logistic())
     estimators = {name: make_pipeline(preprocessing.StandardScaler(), each) for name, each in LOGISTIC.items()}
-    bootstrap_row(
-        "pipeline", learner, estimators, *datasets.load_breast_cancer(return_X_y=True), 4000, 20 * 4 * 569 * 31
-    )
+    bootstrap_row("pipeline", estimators, *datasets.load_breast_cancer(return_X_y=True), 20 * 4 * 569 * 31)
 
 
 def knn():
     estimators = {a: neighbors.KNeighborsClassifier(algorithm=a) for a in ("brute", "kd_tree")}
-    bootstrap_row("5-NN", learners.knn(5, 2), estimators, *load("breast_cancer"), 3000, 2 * 569 * 5 * 2)
+    bootstrap_row("knn", estimators, *load("breast_cancer"), 2 * 569 * 5 * 2)
 
 
 def svm():
-    bootstrap_row("SVM", learners.svm(), {"SVC": SVC(gamma="auto")}, *load("breast_cancer"), 500, 22 * 2 * 569**2)
+    bootstrap_row("svm", {"SVC": SVC(gamma="auto")}, *load("breast_cancer"), 22 * 2 * 569**2)
 
 
 def mlp():
     theirs = neural_network.MLPClassifier((64,), max_iter=30, batch_size=200, n_iter_no_change=30)
-    x, y = load("digits")
-    learner = learners.mlp((64,), classes=10, epochs=30)
-    bootstrap_row(
-        "MLP", learner, {"MLPClassifier": theirs}, x.astype(np.float32), y, 50, 30 * 1797 * 64 * (4 * 64 + 60)
-    )
+    bootstrap_row("mlp", {"MLPClassifier": theirs}, *load("digits"), 30 * 1797 * 64 * (4 * 64 + 60))
 
 
 def early_stopping():
-    def run(cap):
-        rule = learners.EarlyStopping(patience=3, min_delta=1e-3)
-        learner = learners.mlp((16,), classes=2, learning_rate=0.03, epochs=cap, early_stopping=rule)
-        return jaxrisk.bootstrap_risk(KEY, learner, x, y, loss=losses.zero_one, plan=plans.Bootstrap(100))
-
-    x, y = load("breast_cancer")
-    (_, short, _), (_, long, result) = (warm(partial(run, cap)) for cap in (100, 2000))
+    (_, short, _), (_, long, result) = (warm(jobs.early_stopping(cap)) for cap in (100, 2000))
     last = result.replicates.info["epochs"].max()
     print(f"early stopping: cap 100 {short:.3f} s, cap 2,000 {long:.3f} s ({long / short:.2f}x); last stop at {last}")
 
 
 def mean_and_median():
-    data = np.random.default_rng(0).lognormal(size=10_000)
-    for ours, theirs in ((statistics.mean, np.mean), (statistics.median, np.median)):
-        timing = warm(lambda ours=ours: jaxrisk.bootstrap(KEY, ours, data, plan=plans.Bootstrap(5000)).standard_error)
+    for theirs in (np.mean, np.median):
+        timing, data = warm(JOBS[theirs.__name__]()), jobs.SKEWED
         work = partial(peers.scipy_bootstrap, theirs, data)
         report(theirs.__name__, 5000, timing, peers.on_all_cores({"SciPy on all cores": work}), 2 * len(data))
         beside("one SciPy call", timing[1] / 5000, once(partial(work, 5000, np.random.default_rng(0)))[0] / 5000)
@@ -133,14 +111,8 @@ def search_row(name, fits, ours, peer_name, theirs, flops):
     print(f"  whole call: {timing[1] * 1e3:,.1f} ms against {seconds * 1e3:,.1f} ms")
 
 
-def best_risk(candidates, x, y, plan):
-    result = jaxrisk.select(KEY, candidates, x, y, loss=losses.squared, plan=plan)
-    jax.block_until_ready((result.risk, result.model))
-    return result.risks[result.best]
-
-
 def grid():
-    (x, y), alphas = load("diabetes"), np.logspace(-3, 3, 50)
+    (x, y), alphas = load("diabetes"), jobs.ALPHAS
     search = model_selection.GridSearchCV(
         linear_model.Ridge(),
         {"alpha": alphas},
@@ -148,13 +120,13 @@ def grid():
         cv=model_selection.RepeatedKFold(n_splits=10, n_repeats=10),
         n_jobs=peers.CORES,
     )
-    ours = partial(best_risk, jaxrisk.grid(learners.ridge, alpha=alphas), x, y, plans.KFold(10, 10))
+    ours = JOBS["grid"]()
     search_row("ridge grid", 5000, ours, "GridSearchCV", lambda: -search.fit(x, y).best_score_, 2 * 442 * 89)
 
 
 def leave_one_out():
-    (x, y), alphas = load("diabetes"), np.logspace(-3, 3, 50)
-    ours = partial(best_risk, jaxrisk.grid(learners.ridge, alpha=alphas), x, y, plans.LeaveOneOut())
+    (x, y), alphas = load("diabetes"), jobs.ALPHAS
+    ours = JOBS["leave_one_out"]()
     search_row(
         "leave-one-out grid",
         50 * 442,
@@ -166,16 +138,15 @@ def leave_one_out():
 
 
 def nested():
-    (x, y), strengths = load("breast_cancer"), np.logspace(-3, 2, 20)
+    (x, y), strengths = load("breast_cancer"), jobs.STRENGTHS
     folds = model_selection.KFold(5, shuffle=True, random_state=0)
     search = model_selection.GridSearchCV(
         LOGISTIC["newton-cholesky"], {"C": strengths}, scoring="neg_log_loss", cv=folds
     )
-    learner = jaxrisk.tuned(jaxrisk.grid(learners.logistic, C=strengths), loss=losses.log_loss)
     search_row(
         "nested logistic",
         505,
-        lambda: jaxrisk.cross_validate(KEY, learner, x, y, loss=losses.log_loss, plan=plans.KFold(5)).risk,
+        JOBS["nested"](),
         "nested GridSearchCV",
         lambda: (
             -model_selection.cross_val_score(

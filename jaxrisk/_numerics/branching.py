@@ -14,22 +14,22 @@ T = TypeVar("T")
 
 
 @custom_vmap
-def anywhere(flag: jax.Array) -> jax.Array:
+def any_in_batch(flag: jax.Array) -> jax.Array:
     """Whether `flag` holds for any member of any enclosing `vmap`. The answer is never batched."""
     return jnp.any(flag)
 
 
-@anywhere.def_vmap
-def _anywhere_batched(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
-    return anywhere(flag), False
+@any_in_batch.def_vmap
+def _any_in_batch_batched(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
+    return any_in_batch(flag), False
 
 
 def when(flag: jax.Array, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` where `flag` holds. It costs nothing if no member of the batch needs it."""
-    return lax.cond(anywhere(flag), lambda: choose(flag, compute(), otherwise), lambda: otherwise)
+    return lax.cond(any_in_batch(flag), lambda: choose(flag, compute(), otherwise), lambda: otherwise)
 
 
-def repair(broken: jax.Array, value: T, compute: Callable[..., T], *args: Tree) -> T:
+def fall_back(broken: jax.Array, value: T, compute: Callable[..., T], *args: Tree) -> T:
     """`value`, or `compute(*args)` where `broken`: a fast path's way out to the plain one.
 
     The members of a batch that need it take their turns, so neither time nor memory is spent on the rest.
@@ -48,7 +48,7 @@ def repair(broken: jax.Array, value: T, compute: Callable[..., T], *args: Tree) 
             return one(*jax.tree.map(lambda b, leaf: leaf[index] if b else leaf, tuple(batched), inputs))
 
         values = jax.tree.map(spread, batched[1], inputs[1])
-        values = lax.cond(anywhere(inputs[0]), lambda: lax.map(member, jnp.arange(size)), lambda: values)
+        values = lax.cond(any_in_batch(inputs[0]), lambda: lax.map(member, jnp.arange(size)), lambda: values)
         return values, jax.tree.map(lambda _: True, values)
 
     batchable = custom_vmap(one)

@@ -1,16 +1,60 @@
-"""`jax.jit`, with a quicker compilation for calls from outside a trace."""
+"""Compiling in the background, so that the programs of one call compile side by side while the next is traced."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
 
+from jaxrisk._numerics.jaxprs import cost
 from jaxrisk._pytree import Tree, is_traced
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 # On CPU this cuts compile time by more than a third, and the code runs as fast. Later jaxlibs have no such flag.
-OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+# Below this `work`, LLVM's optimiser takes half of the compile time to save a few milliseconds of one run.
+_LITTLE_WORK = 2**27
+
+_compiler = ThreadPoolExecutor(thread_name_prefix="jaxrisk-compiler")
+_programs: WeakKeyDictionary[Any, dict[Any, "Program"]] = WeakKeyDictionary()  # They go when JAX drops the trace.
+
+
+class Program:
+    """A compiled function, or one that soon will be. Any thread may call it, with the arguments that are not static."""
+
+    def __init__(self, traced: jax.stages.Traced, placed: bool, runs_once: bool) -> None:
+        options: dict[str, Any] = dict(_OPTIONS)
+        if runs_once and jax.default_backend() == "cpu" and cost(traced.jaxpr.jaxpr).work < _LITTLE_WORK:
+            options["xla_backend_optimization_level"] = 0
+        # Lowered here, because JAX's settings belong to this thread.
+        self.executable = _compiler.submit(traced.lower().compile, options)
+        # Only the compiler knows where it will put the results of arguments that are tied to devices.
+        self.shapes = (self.executable.result() if placed else traced).out_info
+
+    def __call__(self, *args: Tree) -> Tree:
+        return self.executable.result()(*args)
+
+
+class _Pending:
+    """An array that a program will give once it is compiled."""
+
+    def __init__(self, shape: jax.ShapeDtypeStruct, results: Callable[[], list[jax.Array]], index: int) -> None:
+        self.shape, self.results, self.index = shape, results, index
+
+
+def shapes_of(tree: Tree) -> Tree:
+    """`tree` in a form that can be traced without waiting for the compiler."""
+    return jax.tree.map(lambda leaf: leaf.shape if isinstance(leaf, _Pending) else leaf, tree)
+
+
+def awaited(tree: T) -> T:
+    """`tree` with the arrays that `deferred` functions still owe."""
+    return jax.tree.map(lambda leaf: leaf.results()[leaf.index] if isinstance(leaf, _Pending) else leaf, tree)
 
 
 def under_trace(tree: Tree) -> bool:
@@ -23,12 +67,44 @@ def closes_over_tracers(traced: Any) -> bool:
     return is_traced(traced.jaxpr.consts) or len(traced.jaxpr.in_avals) > traced.in_tree.num_leaves
 
 
-def compiled(fn: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
-    """Only an outermost jit takes compiler options, so there is one with them and one without."""
-    inner, outermost = jax.jit(fn, **settings), jax.jit(fn, compiler_options=OPTIONS, **settings)
+def _placement(leaf: Any) -> jax.sharding.Sharding | None:
+    tied = isinstance(leaf, jax.ShapeDtypeStruct) or (isinstance(leaf, jax.Array) and leaf.committed)
+    return leaf.sharding if tied else None
 
-    @functools.wraps(fn)
+
+def program_of(traced: jax.stages.Traced, args: Tree, runs_once: bool = False) -> Program:
+    """The program of a function that was traced with `args`. It starts to compile if it is new."""
+    placements = tuple(map(_placement, jax.tree.leaves(args)))
+    known = _programs.setdefault(traced.jaxpr.jaxpr, {})
+    if placements not in known:
+        known[placements] = Program(traced, any(placements), runs_once)
+    return known[placements]
+
+
+def deferred(fn: Callable[P, T], static_argnums: int | tuple[int, ...] = ()) -> Callable[P, T]:
+    """`jax.jit` for a function that runs once in a call. While it compiles, its results only stand for arrays.
+
+    They can be handed to the engine and to `deferred`, `compiled` and `on_host` functions, or be `awaited`.
+    """
+    jitted, fixed = jax.jit(fn, static_argnums=static_argnums), np.ravel(static_argnums)
+
+    @wraps(fn)
     def call(*args: Any) -> Any:
-        return (inner if under_trace(args) or closes_over_tracers(inner.trace(*args)) else outermost)(*args)
+        abstract = shapes_of(args)
+        if under_trace(args) or closes_over_tracers(traced := jitted.trace(*abstract)):
+            return jitted(*awaited(args))
+        program = program_of(traced, abstract, runs_once=True)
+        args = tuple(arg for place, arg in enumerate(args) if place not in fixed)
+        if program.executable.done():
+            return program(*awaited(args))
+        results = cache(lambda: jax.tree.leaves(program(*awaited(args))))
+        shapes, structure = jax.tree.flatten(program.shapes)
+        return jax.tree.unflatten(structure, [_Pending(shape, results, index) for index, shape in enumerate(shapes)])
 
-    return call
+    return cast(Callable[P, T], call)
+
+
+def compiled(fn: Callable[P, T], static_argnums: int | tuple[int, ...] = ()) -> Callable[P, T]:
+    """The same for results that are needed at once."""
+    start = deferred(fn, static_argnums)
+    return wraps(fn)(lambda *args, **kwargs: awaited(start(*args, **kwargs)))

@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from jax.extend.core import Var, jaxprs_in_params
+import jax
+from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxrisk._pytree import byte_count
+
 _EXTERNAL = {"cholesky", "eig", "eigh", "geqp3", "geqrf", "lu", "qr", "svd", "triangular_solve", "ffi_call"}
+_TURNS = 8  # A guess at how often a `while` loop turns.
 
 
 def _bytes(var: Any) -> int:
-    aval = var.aval
-    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "shape") else 0
+    return byte_count(var.aval) if isinstance(var.aval, jax.core.ShapedArray) else 0
 
 
-def _downstream(jaxpr: Any, marked: set[Any]) -> Iterator[tuple[Any, list[bool]]]:
+def _downstream(jaxpr: Jaxpr, marked: set[Any]) -> Iterator[tuple[Any, list[bool]]]:
     """Each equation that reads a marked value, and which of its inputs are marked. Marks its outputs."""
     for equation in jaxpr.eqns:
         flags = [isinstance(v, Var) and v in marked for v in equation.invars]
@@ -28,7 +30,7 @@ def _downstream(jaxpr: Any, marked: set[Any]) -> Iterator[tuple[Any, list[bool]]
             marked.update(v for v, flag in zip(equation.outvars, reached, strict=True) if flag)
 
 
-def depends(jaxpr: Any, inputs: list[bool]) -> list[bool]:
+def depends(jaxpr: Jaxpr, inputs: list[bool]) -> list[bool]:
     """Which outputs may depend on the flagged inputs."""
     marked = {v for v, flag in zip(jaxpr.invars, inputs, strict=True) if flag}
     for _ in _downstream(jaxpr, marked):
@@ -36,41 +38,36 @@ def depends(jaxpr: Any, inputs: list[bool]) -> list[bool]:
     return [isinstance(v, Var) and v in marked for v in jaxpr.outvars]
 
 
-def _largest_result(jaxpr: Any, inputs: list[bool]) -> int:
-    largest = 0
+class Cost(NamedTuple):
+    """Of the part of a program that a `vmap` would multiply."""
+
+    largest: int  # Bytes of the largest result of one operation.
+    work: float  # Bytes that all operations write, as if none were fused: about ten for each nanosecond of a core.
+    calls_out: bool  # A `vmap` of it would call Python or hand LAPACK a batch. Two such must not run at once.
+
+
+def _cost(jaxpr: Jaxpr, inputs: list[bool]) -> Cost:
+    largest, work, calls_out = 0, 0.0, False
     for equation, flags in _downstream(jaxpr, {v for v, flag in zip(jaxpr.invars, inputs, strict=True) if flag}):
-        inners = list(jaxprs_in_params(equation.params))
-        if equation.primitive.name not in ("jit", "pjit"):
-            largest = max(largest, sum(map(_bytes, equation.outvars)))
-        if equation.primitive.name.startswith("custom_vmap"):  # It has its own way to batch.
-            continue
-        for inner in inners:
+        name = equation.primitive.name
+        if name not in ("jit", "pjit"):
+            written = sum(map(_bytes, equation.outvars))
+            largest, work = max(largest, written), work + written + sum(map(_bytes, equation.invars)) / 16
+        work += math.inf if "callback" in name else 0
+        calls_out |= name in _EXTERNAL or "callback" in name
+        for inner in jaxprs_in_params(equation.params):
             # Scans and branches take their operands in order. Elsewhere, go by shape.
-            ordered = equation.primitive.name in ("jit", "pjit", "scan", "cond")
+            ordered = name in ("jit", "pjit", "scan", "cond")
             avals = [v.aval for v, flag in zip(equation.invars, flags, strict=True) if flag]
             marks = flags[len(flags) - len(inner.invars) :] if ordered else [v.aval in avals for v in inner.invars]
-            largest = max(largest, _largest_result(inner, marks))
-    return largest
+            part = _cost(inner, marks)
+            work += part.work * (_TURNS if name == "while" else equation.params.get("length") or 1)
+            if not name.startswith("custom_vmap"):  # It has its own way to batch.
+                largest, calls_out = max(largest, part.largest), calls_out or part.calls_out
+    return Cost(largest, work, calls_out)
 
 
-@lru_cache(maxsize=64)
-def largest_result(jaxpr: Any) -> int:
-    """The most bytes that one operation produces from the last input: what a `vmap` over it multiplies."""
+def cost(jaxpr: Jaxpr, fixed: int = 0) -> Cost:
+    """Of what depends on the inputs after the first `fixed`."""
     jaxpr = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]  # Models are often not kept.
-    return _largest_result(jaxpr, [False] * (len(jaxpr.invars) - 1) + [True])
-
-
-def _calls_out(jaxpr: Any) -> bool:
-    for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        if name in _EXTERNAL or "callback" in name:
-            return True
-        if not name.startswith("custom_vmap") and any(map(_calls_out, jaxprs_in_params(equation.params))):
-            return True
-    return False
-
-
-@lru_cache(maxsize=64)
-def calls_out(jaxpr: Any) -> bool:
-    """Whether a `vmap` of it would call Python or hand LAPACK a batch. Two such must not run at once."""
-    return _calls_out(jaxpr)
+    return _cost(jaxpr, [place >= fixed for place in range(len(jaxpr.invars))])

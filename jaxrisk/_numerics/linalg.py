@@ -53,8 +53,8 @@ def _batchable(fn: Callable[..., Tree], on_cpu: Callable[..., Tree] = _one_at_a_
     return call
 
 
-triangle = _batchable(lambda a: jnp.linalg.qr(a, mode="r"))
-orthonormal = _batchable(lambda a: jnp.linalg.qr(a)[0])
+qr_triangle = _batchable(lambda a: jnp.linalg.qr(a, mode="r"))
+qr_orthonormal = _batchable(lambda a: jnp.linalg.qr(a)[0])
 svd = _batchable(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)))
 
 

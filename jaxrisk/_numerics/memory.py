@@ -5,9 +5,9 @@ import os
 import jax
 
 
-def capacity(device: jax.Device | None = None) -> int:  # type: ignore[valid-type]
-    """Bytes of memory on a device (by default the first)."""
-    stats = (device or jax.local_devices()[0]).memory_stats()  # type: ignore[attr-defined]
+def capacity() -> int:
+    """Bytes of memory on the first device."""
+    stats = jax.local_devices()[0].memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"]
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**35

@@ -1,1 +1,1 @@
-"""Runs replicates: batches, running sums, devices and progress. It knows no statistics, and is private."""
+"""Runs replicates: ranges, batches, tallies, devices, progress and checkpoints. It knows no statistics."""

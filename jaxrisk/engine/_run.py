@@ -1,21 +1,19 @@
-"""The user's say in how replicates are run, and the batch size that follows from it."""
+"""The user's say in how replicates are run."""
 
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import jax
+from tqdm.auto import tqdm
 
-from jaxrisk._inputs.options import whole
-from jaxrisk._numerics import memory
-from jaxrisk._pytree import assign, pytree, static
-
-_CACHE = 2**19  # Bytes of a batch's largest array on CPU.
-_FILL = 2**28  # The same on an accelerator, where launches cost more than cache misses.
-_LEAST = 16  # Fewer replicates do not repay reading the shared arrays.
-_ALIVE = 8  # About how many arrays of the largest size exist at once.
-_CPU_MEMORY = 2**30
-_LANES = 16
+from jaxrisk._numerics.compiling import under_trace
+from jaxrisk._pytree import Tree, assign, pytree, replace, static
+from jaxrisk.data._options import whole_number
+from jaxrisk.engine._checkpoint import NO_CHECKPOINT_IN_TRACE, Checkpoint
 
 
 @pytree
@@ -24,53 +22,44 @@ class Run:
 
     `batch_size` is the number of replicates in one batch (None: chosen from the sizes and the device).
     `devices` is a list of devices that share each batch. `progress` shows a bar (None: for long runs on a
-    terminal or in a notebook).
+    terminal or in a notebook). `checkpoint` is a file in which the run is saved as it goes: the same call
+    resumes from it, and a call with more replicates extends it.
     """
 
     batch_size: int | None = static(default=None)
     devices: Sequence[Any] | None = static(default=None)
     progress: bool | None = static(default=None)
+    checkpoint: str | os.PathLike[str] | None = static(default=None)
+    _open: Checkpoint | None = static(default=None, init=False, repr=False)  # Within `running`.
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:
-            assign(self, batch_size=whole(self.batch_size, "batch_size"))
+            assign(self, batch_size=whole_number(self.batch_size, "batch_size"))
         if self.devices is not None:
             devices = tuple(self.devices) if isinstance(self.devices, list | tuple) else ()
             if not devices or not all(isinstance(d, jax.Device) for d in devices) or len({*devices}) < len(devices):
                 raise ValueError(f"devices must list distinct devices, as jax.devices() does: got {self.devices!r}.")
             assign(self, devices=devices)
+        if self.checkpoint is not None and not (isinstance(self.checkpoint, str | os.PathLike) and self.checkpoint):
+            raise ValueError(f"checkpoint must be the path of a file, but it is {self.checkpoint!r}.")
 
 
-def check_run(run: Any) -> None:
+@contextmanager
+def running(run: Run, method: str, **job: Tree) -> Iterator[Run]:
+    """An entry point's `run`, checked, with its checkpoint open. `job` names all that the replicates depend on."""
     if not isinstance(run, Run):
         raise ValueError(f"run must be a jaxrisk.Run, such as Run(batch_size=64), but it is {run!r}.")
+    if run.checkpoint is None:
+        yield run
+        return
+    if under_trace(job):
+        raise ValueError(NO_CHECKPOINT_IN_TRACE)
+    checkpoint = Checkpoint(Path(run.checkpoint), method, job)
+    yield replace(run, _open=checkpoint)
+    checkpoint.write()
 
 
-def _on_cpu(run: Run) -> bool:
-    return (run.devices[0].platform if run.devices else jax.default_backend()) == "cpu"
-
-
-def lane_count(run: Run, count: int, footprint: int, kept: int) -> int:
-    """How many batches to run side by side on the CPU's cores. Each has its own copy of what is kept."""
-    if run.devices or not _on_cpu(run):
-        return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    room = _CPU_MEMORY // (_ALIVE * max(footprint * (run.batch_size or 1), count * kept))
-    return max(1, min(cores, _LANES, room, count // (run.batch_size or 1), count * footprint // _CACHE))
-
-
-def batch_size(run: Run, count: int, footprint: int, lanes: int, multiple: int) -> int:
-    """Replicates in a batch, over all devices, if the largest array of one takes `footprint` bytes."""
-    devices = len(run.devices or [None])
-    count = -(-count // (devices * lanes))
-    if run.batch_size is not None:
-        size = min(-(-run.batch_size // devices), count)
-    else:
-        aim, limit = (_CACHE, _CPU_MEMORY // lanes) if _on_cpu(run) else (_FILL, memory.capacity() // 2)
-        size = max(1, min(max(aim // footprint, _LEAST), limit // (_ALIVE * footprint)))
-        size = -(-count // -(-count // size))  # Equal batches waste the least on padding.
-        if multiple <= size < count:
-            size = round(size / multiple) * multiple
-    advice = "Use a smaller Run(batch_size=)." if size > 1 else "Use fewer rows or a smaller model."
-    memory.require(2 * size * footprint, f"A batch of {size:,} replicates", advice)
-    return size * devices
+def progress_bar(run: Run, total: int, done: int, unit: str) -> tqdm:
+    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    hidden = not (watched if run.progress is None else run.progress)
+    return tqdm(total=total, initial=done, unit=f" {unit}", disable=hidden, delay=0 if run.progress else 3)

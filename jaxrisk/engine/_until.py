@@ -2,34 +2,39 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from jaxrisk._pytree import Tree, pytree, static
-from jaxrisk.engine._batch import Tally
+from jaxrisk._numerics.host import namespace, on_host
+from jaxrisk._pytree import Tree
+from jaxrisk.data._options import hyperparameter
+from jaxrisk.engine._tally import Tally
 
 _FIRST_LOOK = 200  # Replicates before the error is first trusted.
 
 
-@pytree
-class Until:
-    """Stop once every entry of `error(context, tally)` is below `tolerance`, and not all are 0."""
+class Until(NamedTuple):
+    """Stop once every entry of `error(tally)` is below `tolerance`, and not all are 0."""
 
-    error: Callable[[Any, Tally], Tree] = static()
+    error: Callable[[Tally], Tree]  # A callable pytree, written against `namespace`.
     tolerance: Any
 
-    @jax.jit
-    def reached(self, context: Tree, tally: Tally) -> jax.Array:
-        errors = jnp.concatenate([e.ravel() for e in jax.tree.leaves(self.error(context, tally))])
-        return jnp.all(errors < self.tolerance) & jnp.any(errors > 0)
+    @staticmethod
+    def of(error: Callable[[Tally], Tree], tolerance: Any) -> "Until | None":
+        return None if tolerance is None else Until(error, hyperparameter(tolerance, "tolerance", positive=True))
+
+    @on_host
+    def reached(self, tally: Tally) -> jax.Array:
+        xp = namespace(tally.used)
+        errors = xp.concatenate([xp.ravel(error) for error in jax.tree.leaves(self.error(tally))])
+        return xp.all(errors < self.tolerance) & xp.any(errors > 0)
 
 
-def looks(count: int, until: Until | None) -> list[int]:
-    """The replicate counts at which a run may end. They do not depend on the batch size."""
-    counts, look = [], _FIRST_LOOK
+def stretches(count: int, until: Until | None) -> list[tuple[int, int]]:
+    """The ranges of replicates after which a run may end. They do not depend on the batch size."""
+    ends, look = [0], _FIRST_LOOK
     while until is not None and look < count:
-        counts.append(look)
+        ends.append(look)
         look = math.ceil(look * 1.5 / 100) * 100
-    return [*counts, count]
+    return list(zip(ends, [*ends[1:], count], strict=True))

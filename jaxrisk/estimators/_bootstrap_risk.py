@@ -1,45 +1,43 @@
 """The bootstrap estimates of risk (Efron 1983; Efron and Tibshirani 1997)."""
 
-import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Unpack, overload
 
 import jax
-import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._inputs.options import random_key
-from jaxrisk._numerics.compiling import compiled
-from jaxrisk._numerics.linalg import dot
-from jaxrisk._numerics.masked import count, deviation, ratio, root, weighted_mean
-from jaxrisk._pytree import Tree, is_traced, pytree
+from jaxrisk._diagnostics import REPLICATE_CHECKS, announce_precision, flag
+from jaxrisk._numerics.compiling import deferred
+from jaxrisk._numerics.host import namespace, on_host
+from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
+from jaxrisk._pytree import Tree, pytree, replace
 from jaxrisk._report import Report
-from jaxrisk._warnings import warn
-from jaxrisk.engine._batch import Output, Tally
-from jaxrisk.engine._loop import replicate
-from jaxrisk.engine._run import Run
+from jaxrisk.data._options import random_key
+from jaxrisk.engine._replicate import replicate
+from jaxrisk.engine._run import Run, running
+from jaxrisk.engine._tally import Output, Tally, folded
 from jaxrisk.engine._until import Until
-from jaxrisk.estimators._interval import Interval, t_interval
 from jaxrisk.estimators._no_information import no_information
-from jaxrisk.estimators._problem import Job, Problem, checked_problem, named
-from jaxrisk.estimators._replicates import (
-    Means,
-    Replicates,
-    RowSums,
-    delivered,
-    extras,
-    has_value,
-    masses,
-    mean_over_replicates,
-    mean_predictions,
-    scored,
-    troubles,
-    unless_failed,
-    until,
+from jaxrisk.learners._model import with_labels
+from jaxrisk.learners._protocol import BaseLearner, Fit, checked_learner
+from jaxrisk.losses._measure import Loss, Measure, sign
+from jaxrisk.resampling._intervals import Interval, t_interval
+from jaxrisk.resampling._job import Draw, Job
+from jaxrisk.resampling._problem import (
+    Losses,
+    LossFunction,
+    PlanOptions,
+    Problem,
+    check_tolerance,
+    checked_problem,
+    reported,
 )
-from jaxrisk.learners._base import BaseLearner, Fit
-from jaxrisk.losses._loss import Loss, Measure, sign
+from jaxrisk.resampling._scoring import Replicates, RowSums, Scorer, Scores
 
-IN_BAG = 0.632  # The share of many rows that a bootstrap sample holds.
+IN_BAG = 0.632  # The fraction of many rows that a bootstrap sample holds.
 
 
 @pytree
@@ -75,6 +73,7 @@ class BootstrapRisk(Report):
         *("apparent", "optimism", "corrected", "out_of_bag", "e632", "e632_plus"),
         *("no_information", "relative_overfitting", "monte_carlo_error", "used"),
     )
+    _checks = (*REPLICATE_CHECKS, "small_strata", "model_unconverged", "model_failed", "overfits", "never_tested")
 
     @property
     def risk(self) -> jax.Array:
@@ -85,169 +84,173 @@ class BootstrapRisk(Report):
         """Where `optimism` would end up with endless replicates. It shows Monte-Carlo error only."""
         return t_interval(self.optimism, self._optimism_error, self._optimism_count - 1, level)
 
-    def _cautions(self) -> list[str]:
-        cautions = {
-            f"With such small strata or so few groups, a sample holds {self._in_bag:.2f} of the rows, not 0.632, "
-            "so the .632 estimates are off. Use out_of_bag, or merge strata.": float(self._in_bag) > 0.66,
-            "The fit on all rows did not converge.": not self._model_converged,
-            "The fit on all rows has a loss that is not finite.": not self.failed and not math.isfinite(self.apparent),
-        }
-        return [text for text, applies in cautions.items() if applies]
 
-    def _notes(self) -> list[str]:
-        notes = troubles(self) + self._cautions()
-        if float(self.relative_overfitting) > 0.5:
-            notes.append("The learner overfits heavily, so corrected and e632 flatter it. Trust e632_plus.")
-        if self.never_tested:
-            notes.append(f"{self.never_tested} rows were never out of bag and are skipped. Use more replicates.")
-        return notes
-
-
-def e632_plus(apparent: Any, out_of_bag: Any, no_information: Any) -> tuple[jax.Array, jax.Array]:
+def e632_plus(apparent: jax.Array, out_of_bag: jax.Array, no_information: jax.Array) -> tuple[jax.Array, jax.Array]:
     """.632+ and the relative overfitting, where lower is better."""
-    excess, room = jnp.minimum(out_of_bag, no_information) - apparent, no_information - apparent
+    xp = namespace(apparent, out_of_bag, no_information)
+    excess, room = xp.minimum(out_of_bag, no_information) - apparent, no_information - apparent
     # Without the tolerance, rounding alone would have a majority vote overfit completely.
-    harmless = (excess <= 0) | (room <= 1e-5 * jnp.abs(no_information))
-    relative = jnp.where(harmless, 0, excess / jnp.where(harmless, 1, room))
+    harmless = (excess <= 0) | (room <= 1e-5 * abs(no_information))
+    relative = xp.where(harmless, 0, excess / xp.where(harmless, 1, room))
     extra = excess * (1 - IN_BAG) * IN_BAG * relative / (1 - (1 - IN_BAG) * relative)
     return (1 - IN_BAG) * apparent + IN_BAG * out_of_bag + extra, relative
 
 
-def _jackknife(total: RowSums, buckets: RowSums, weight: jax.Array, used: jax.Array) -> jax.Array:
+def _bucket_count(replicates: int, n: int) -> int:
+    """For the jackknife. Each divides the most that `n` rows can have, which is what the engine adds up."""
+    return 100 if 100 <= replicates <= 2**22 // n else 50 if n <= 2**12 and replicates > 20 else 20
+
+
+def _jackknife(buckets: RowSums, weight: jax.Array, used: jax.Array) -> jax.Array:
     """The deviation of the out-of-bag risk over keys, from leaving out one bucket of replicates at a time."""
-    per_row, left = ratio(total.loss, total.times, 0), total.times - buckets.times
-    centred = per_row - weighted_mean(per_row, weight * (total.times > 0))
+    xp, (loss, times) = namespace(*buckets), (folded(rows, 1)[0] for rows in buckets)
+    per_row, left = ratio(loss, times, 0), times - buckets.times
+    centred = per_row - weighted_mean(per_row, weight * (times > 0))
     # As differences from the estimate, which float32 resolves even after a million replicates.
     shifts = weighted_mean(centred + ratio(per_row * buckets.times - buckets.loss, left, 0), weight * (left > 0))
-    filled = (jnp.arange(len(shifts)) < used) & ~jnp.isnan(shifts)
-    error = deviation(shifts, filled) * (count(filled) - 1) / jnp.sqrt(count(filled))
-    return jnp.where(error <= 1e-7 * jnp.abs(weighted_mean(per_row, weight)), 0, error)
+    filled = (xp.arange(len(shifts)) < used) & ~xp.isnan(shifts)
+    error = deviation(shifts, filled) * (count_true(filled) - 1) / xp.sqrt(count_true(filled))
+    return xp.where(error <= 1e-7 * abs(weighted_mean(per_row, weight)), 0, error)
 
 
-@compiled
-def _prepare(key: jax.Array, problem: Problem) -> tuple[Job, Fit]:
-    job = Job.of(key, problem)
-    return job, job.fit_all()
+def _errors(weight: jax.Array, tally: Tally) -> list[jax.Array]:
+    def error(buckets: RowSums | None, scores: Scores) -> jax.Array:
+        if buckets is None:
+            return scores.std / safe_sqrt(count_true(scores.has_value(scores.test)))
+        count = _bucket_count(len(scores.test), len(weight))
+        buckets = RowSums(*(folded(rows, count) for rows in buckets))
+        return scores.unless_failed(_jackknife(buckets, weight, tally.used))
+
+    return list(map(error, tally.buckets, tally.kept.scores))
 
 
-def _replicate(job: Job, b: jax.Array) -> Output:
-    problem, (split, fitted) = job.problem, job.fit(b)
-    means, rows = zip(*(scored(problem, m, fitted.prediction, split, full=True) for m in problem.measures), strict=True)
-    predictions, model = extras(problem, fitted, split)
-    has_test = masses(split, problem.test_weight)[1] > 0
-    return Output((predictions, split.test), rows, (means, has_test, fitted.info, model))
+@deferred
+def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree) -> tuple[Job, Fit]:
+    job = Job.of(key, learner, problem, state)
+    return job, job.fit_all_rows()._replace(exact=None)
 
 
-def _totals(tally: Tally) -> tuple[RowSums | None, ...]:
-    return jax.tree.map(lambda buckets: dot(jnp.ones(len(buckets), buckets.dtype), buckets), tally.buckets)
+@deferred
+def _baselines(
+    key: jax.Array, scorer: Scorer, prediction: Tree, labels: ArrayLike | None
+) -> list[tuple[jax.Array, ...]]:
+    """For each measure: its apparent value, and its no-information rate."""
+    y, weight = scorer.y, scorer.weight
+    return [
+        (
+            weighted_mean(m(prediction, y), weight) if isinstance(m, Loss) else m(prediction, y, weight),
+            no_information(key, m, prediction, y, weight, labels),
+        )
+        for m in scorer.measures
+    ]
 
 
-def _errors(job: Job, tally: Tally) -> list[jax.Array]:
-    def error(rows: RowSums | None, buckets: RowSums, means: Means) -> jax.Array:
-        if rows is not None:
-            value = _jackknife(rows, buckets, job.problem.test_weight, tally.used)
+def _bucketed(scorer: Scorer, drawn: Draw, fit: Fit) -> Output:
+    sums, _, kept = scorer(drawn, fit)
+    return Output(sums._replace(rows=()), sums.rows, kept)
+
+
+@on_host
+def _summary(scorer: Scorer, strata_sizes: jax.Array, whole: Fit, baselines: Tree, tally: Tally) -> list[BootstrapRisk]:
+    weight, xp = scorer.weight, namespace(tally.used)
+    in_bag = -xp.expm1(strata_sizes * xp.log1p(-1 / xp.maximum(strata_sizes, 1)))
+
+    def result(measure: Measure, baseline: Tree, buckets: Tree, scores: Scores, error: jax.Array) -> BootstrapRisk:
+        apparent, chance = baseline
+        if buckets is None:
+            per_row, out_of_bag = None, scores.mean(scores.test)
         else:
-            counts = has_value(means.test, means.failed)
-            value = deviation(means.test, counts) / root(count(counts))
-        return unless_failed(value, means.failed, job.problem.drop)
-
-    return list(map(error, _totals(tally), tally.buckets, tally.kept[0]))
-
-
-@compiled
-def _summary(job: Job, whole: Fit, tally: Tally) -> tuple[BootstrapRisk, ...]:
-    problem, units = job.problem, job.splitter.units
-    (predictions, tested), (all_means, has_test, info, models) = tally.sums, tally.kept
-    y, weight = problem.sample.y, problem.test_weight
-    in_bag = -jnp.expm1(units.size * jnp.log1p(-1 / jnp.maximum(units.size, 1)))
-
-    def result(measure: Measure, rows: RowSums | None, means: Means, error: jax.Array) -> BootstrapRisk:
-        def mean(values: jax.Array) -> jax.Array:
-            return mean_over_replicates(values, means.failed, problem.drop)
-
-        if isinstance(measure, Loss):
-            assert rows is not None
-            apparent, per_row = (
-                weighted_mean(measure(whole.prediction, y), weight),
-                ratio(rows.loss, rows.times),
-            )
-            out_of_bag = unless_failed(weighted_mean(per_row, weight * (rows.times > 0)), means.failed, problem.drop)
-        else:
-            apparent, per_row, out_of_bag = measure(whole.prediction, y, weight), None, mean(means.test)
-        chance = no_information(job.spare_key, measure, whole.prediction, y, weight, problem.learner._target.classes)
-        way = jnp.nan if measure.higher_is_better is None else sign(measure)
-        plus, relative = e632_plus(way * apparent, way * out_of_bag, way * chance)
-        gaps = jnp.asarray(means.full) - means.train
-        counts = has_value(gaps, means.failed)
-        ran = (jnp.arange(len(gaps)) < tally.used) & ~means.failed
+            loss, times = (folded(rows, 1)[0] for rows in buckets)
+            per_row = ratio(loss, times)
+            out_of_bag = scores.unless_failed(weighted_mean(per_row, weight * (times > 0)))
+        direction = np.nan if measure.higher_is_better is None else sign(measure)
+        plus, relative = e632_plus(direction * apparent, direction * out_of_bag, direction * chance)
+        gaps = xp.asarray(scores.full) - scores.train
+        optimism, present = scores.mean(gaps), scores.has_value(gaps)
+        ran = (xp.arange(len(gaps)) < tally.used) & ~scores.failed
         return BootstrapRisk(
             apparent=apparent,
-            optimism=mean(gaps),
-            corrected=apparent + mean(gaps),
+            optimism=optimism,
+            corrected=apparent + optimism,
             out_of_bag=out_of_bag,
-            out_of_bag_optimism=mean(means.test - means.train),
+            out_of_bag_optimism=scores.mean(scores.test - scores.train),
             no_information=chance,
             relative_overfitting=relative,
             e632=(1 - IN_BAG) * apparent + IN_BAG * out_of_bag,
-            e632_plus=way * plus,
+            e632_plus=direction * plus,
             monte_carlo_error=error,
             per_row=per_row,
-            replicates=Replicates(means.train, means.test, means.full, info),
-            used=tally.used,
-            failed=count(means.failed),
-            undefined=count(ran & (~counts | has_test & jnp.isnan(means.test))),
-            never_tested=count((tested == 0) & (weight > 0)),
             model=whole.model,
-            predictions=mean_predictions(predictions),
-            models=models,
-            _optimism_error=deviation(gaps, counts) / jnp.sqrt(count(counts)),
-            _optimism_count=count(counts),
-            _in_bag=jnp.mean(in_bag),
-            _model_converged=jnp.asarray(whole.info.get("converged", True)),
+            models=tally.kept.model,
+            _optimism_error=deviation(gaps, present) / xp.sqrt(count_true(present)),
+            _optimism_count=count_true(present),
+            _in_bag=xp.mean(in_bag),
+            _model_converged=xp.asarray(flag(whole.info, "converged")),
+            **scores.fields(tally, undefined=ran & ~present | scores.undefined),
+            **tally.sums.fields(weight),
         )
 
-    return tuple(map(result, problem.measures, _totals(tally), all_means, _errors(job, tally)))
+    return list(map(result, scorer.measures, baselines, tally.buckets, tally.kept.scores, _errors(weight, tally)))
 
 
-def bootstrapped(key: jax.Array, problem: Problem, run: Run, stop: Until | None = None) -> tuple[BootstrapRisk, ...]:
+def bootstrapped(
+    key: jax.Array,
+    learner: BaseLearner,
+    problem: Problem,
+    run: Run,
+    tolerance: ArrayLike | None = None,
+    state: Tree = None,
+) -> list[BootstrapRisk]:
     """`bootstrap_risk` behind the input boundary: one result for each measure."""
-    job, whole = _prepare(key, problem)
-    replicates, n = job.splitter.count, len(problem.test_weight)
-    buckets = 100 if 100 <= replicates <= 2**22 // n else 50 if n <= 2**12 and replicates > 20 else 20
-    return _summary(job, whole, replicate(_replicate, job, replicates, run, buckets=buckets, until=stop))
+    (job, whole), scorer = _prepare(key, learner, problem.for_fitting(), state), Scorer.of(problem, full=True)
+    classes = learner._target.classes
+    baselines = _baselines(job.spare_key, scorer, whole.prediction, None if classes is None else np.arange(classes))
+    buckets, until = _bucket_count(100, len(scorer.weight)), Until.of(Partial(_errors, scorer.weight), tolerance)
+    tally = replicate(Partial(_bucketed, scorer), problem.count, run, job.fitting(), buckets=buckets, until=until)
+    return _summary(scorer, job.splitter.units.size, whole, baselines, tally)
 
 
+@overload
+def bootstrap_risk(
+    key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[PlanOptions]
+) -> BootstrapRisk: ...
+@overload
+def bootstrap_risk(
+    key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[PlanOptions]
+) -> dict[Any, BootstrapRisk]: ...
 def bootstrap_risk(
     key: jax.Array,
     learner: BaseLearner,
     x: Tree,
     y: Tree,
     *,
-    loss: Any,
+    loss: LossFunction | Losses,
     plan: plans.Plan = plans.Bootstrap(1000),
-    keep: Any = (),
-    weight: Any = None,
-    test_weight: Any = None,
+    keep: str | Iterable[str] = (),
+    weight: ArrayLike | None = None,
+    test_weight: ArrayLike | None = None,
     on_failure: str = "nan",
-    tolerance: Any = None,
+    tolerance: ArrayLike | None = None,
     run: Run = Run(),
-) -> Any:
+) -> BootstrapRisk | dict[Any, BootstrapRisk]:
     """The apparent, optimism-corrected, out-of-bag, .632 and .632+ risks from one pass, as a `BootstrapRisk`.
 
     The arguments are those of `cross_validate`. `plan` is a `Bootstrap`, a `BlockBootstrap`, or an
     `Explicit` plan of bootstrap samples.
 
     >>> from jaxrisk import learners, losses
-    >>> x = jnp.arange(20.0)
-    >>> result = bootstrap_risk(jax.random.key(0), learners.ridge(), x, jnp.sin(x), loss=losses.squared)
+    >>> x = np.arange(20.0)
+    >>> result = bootstrap_risk(jax.random.key(0), learners.ridge(), x, np.sin(x), loss=losses.squared)
     >>> bool(result.apparent < result.e632_plus < result.out_of_bag)
     True
     """
-    problem, labels = checked_problem(learner, x, y, loss, plan, weight, test_weight, keep, on_failure)
+    key, target = random_key(key), checked_learner(learner)._target
+    problem, labels = checked_problem(target, x, y, loss, plan, weight, test_weight, keep, on_failure)
     if not (plan._is_bootstrap or isinstance(plan, plans.Explicit)):
         raise ValueError(f"bootstrap_risk needs plans.Bootstrap. For {type(plan).__name__}, use cross_validate.")
-    results = delivered(bootstrapped(random_key(key), problem, run, until(_errors, tolerance, plan)), labels, tolerance)
-    if not is_traced(results):
-        for caution in dict.fromkeys(text for result in results for text in result._cautions()):
-            warn(caution)
-    return named(loss, results)
+    check_tolerance(tolerance, plan)
+    with running(run, "bootstrap_risk", key=key, learner=learner, **problem.parts()) as run:
+        results = bootstrapped(key, learner, problem, run, tolerance)
+    announce_precision(results, tolerance)
+    model, models = with_labels(results[0].model, labels), with_labels(results[0].models, labels)
+    return reported(loss, [replace(result, model=model, models=models) for result in results])

@@ -1,34 +1,33 @@
 """The risk of one fitted model, from rows that it has never seen."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
 from jax import lax
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
-from jaxrisk import losses
-from jaxrisk._inputs.arrays import host_array, is_array_like, is_text
-from jaxrisk._inputs.labels import Target, identifiers
-from jaxrisk._inputs.options import share
 from jaxrisk._numerics.compiling import compiled
-from jaxrisk._numerics.masked import deviation, ratio, root
+from jaxrisk._numerics.masked import deviation, ratio, safe_sqrt
 from jaxrisk._pytree import Tree, is_traced, pytree
 from jaxrisk._report import Report
-from jaxrisk._warnings import warn
-from jaxrisk.engine._batch import Output
-from jaxrisk.engine._loop import replicate
-from jaxrisk.engine._run import Run
-from jaxrisk.estimators._interval import Interval, t_interval
-from jaxrisk.estimators._problem import check_measure, named
-from jaxrisk.estimators._spread import Spread
-from jaxrisk.learners._base import BaseLearner, checked_learner, checked_sample
+from jaxrisk.data._arrays import host_array, is_array_like, is_text
+from jaxrisk.data._labels import Ids, Target, identifiers
+from jaxrisk.data._options import fraction
+from jaxrisk.engine._replicate import replicate
+from jaxrisk.engine._run import Run, running
+from jaxrisk.engine._tally import Output
+from jaxrisk.estimators._moments import Moments
 from jaxrisk.learners._model import labels_of, portable, unwrapped
-from jaxrisk.losses._loss import Loss, Measure, Score, as_measure, is_one_of
+from jaxrisk.learners._protocol import BaseLearner, checked_learner, checked_sample, predictions
+from jaxrisk.losses._measure import Loss, Measure, Score
 from jaxrisk.plans._random import shuffled
 from jaxrisk.plans._units import Units, dense
+from jaxrisk.resampling._intervals import Interval, t_interval
+from jaxrisk.resampling._problem import Losses, LossFunction, checked_measures, reported
 
 _PARTS = 200  # A score's jackknife deletes one unit at a time up to this many, and beyond it one part.
 
@@ -66,10 +65,11 @@ class Evaluation(Report):
 
     _title = "Risk on fresh rows"
     _shown = ("risk", "standard_error", "units")
+    _checks = ("risk_not_finite", "few_rows", "constant_rows")
 
     def interval(self, level: float = 0.95) -> Interval:
         """For the risk of this fitted model: exact binomial for 0-1 loss, and otherwise Student's t."""
-        low, high = t_interval(self.risk, self.standard_error, self._freedom, share(level, "level"))
+        low, high = t_interval(self.risk, self.standard_error, self._freedom, fraction(level, "level"))
         if self._trials is None:
             return Interval(low, high)
         exact = _binomial_interval(self.risk, self._trials, level)
@@ -77,63 +77,56 @@ class Evaluation(Report):
             *(jnp.where(self._trials > 0, e, jnp.clip(t, 0, 1)) for e, t in zip(exact, (low, high), strict=True))
         )
 
-    def _cautions(self) -> list[str]:
-        if not np.isfinite(self.risk):
-            return [
-                "The risk is not finite. Look for predictions that are not, labels outside 0..classes-1, or a "
-                "score that is undefined on these rows (one class?)."
-            ]
-        if not np.isfinite(self.standard_error):
-            return ["There are too few rows or groups (of some class, for a score) for a standard error."]
-        return []
-
-    def _notes(self) -> list[str]:
-        if self._trials is None and self.standard_error == 0:
-            return ["The result does not vary from row to row, so the interval has no width. Use more rows."]
-        return self._cautions()
-
 
 @compiled
-def _of_loss(loss: Loss, prediction: Tree, y: Tree, weight: jax.Array, groups: Any) -> Evaluation:
-    spread = Spread.of(loss(prediction, y), weight / weight.max(), None if groups is None else dense(groups))
+def _of_loss(loss: Loss, prediction: Tree, y: Tree, weight: jax.Array, groups: Ids) -> Evaluation:
+    moments = Moments.of(loss(prediction, y), weight / weight.max(), None if groups is None else dense(groups))
     trials = None
-    if is_one_of(loss, losses.zero_one):
-        alike = jnp.all((weight == 0) | (weight == weight.max())) & (spread.units == jnp.sum(weight > 0))
+    if loss._traits.binary:
+        alike = jnp.all((weight == 0) | (weight == weight.max())) & (moments.units == jnp.sum(weight > 0))
         # With no error at all, t would give 0 ± 0. The units' effective number then stands in for the rows.
-        trials = jnp.where(alike | (spread.mean == 0) | (spread.mean == 1), ratio(spread.w**2, spread.ww), 0)
-    return Evaluation(spread.mean, root(spread.variance), spread.units.astype(int), spread.units - 1, trials)
+        trials = jnp.where(alike | (moments.mean == 0) | (moments.mean == 1), ratio(moments.w**2, moments.ww), 0)
+    return Evaluation(moments.mean, safe_sqrt(moments.variance), moments.units.astype(int), moments.units - 1, trials)
 
 
 @compiled
-def _parts(weight: jax.Array, groups: Any) -> tuple[jax.Array, jax.Array]:
+def _parts(weight: jax.Array, groups: Ids) -> tuple[jax.Array, jax.Array]:
     """Each row's part for the jackknife, and the number of units."""
     units = Units.of(len(weight), None, groups, weight > 0)
     # Shuffled, so that no pattern in the order of the rows lines up with the parts.
     return shuffled(jnp.zeros(2, jnp.uint32), units.rank, units.total) % _PARTS, units.total
 
 
-def _without_part(context: tuple[Score, Tree, Tree, jax.Array, jax.Array], b: jax.Array) -> Output:
-    score, prediction, y, weight, part = context
+def _without_part(score: Score, prediction: Tree, y: Tree, weight: jax.Array, part: jax.Array, b: jax.Array) -> Output:
     return Output(kept=score(prediction, y, weight * (part != b)))
 
 
 @compiled
-def _of_score(context: tuple[Any, ...], deleted: jax.Array, units: jax.Array) -> Evaluation:
-    score, prediction, y, weight, _ = context
+def _of_score(
+    score: Score, prediction: Tree, y: Tree, weight: jax.Array, deleted: jax.Array, units: jax.Array
+) -> Evaluation:
     parts, value = jnp.minimum(units, _PARTS).astype(deleted.dtype), score(prediction, y, weight)
     error = deviation(deleted - value, jnp.arange(len(deleted)) < parts) * (parts - 1) / jnp.sqrt(parts)
     return Evaluation(value, error, units, parts - 1, None)
 
 
 def evaluated(
-    measure: Measure, prediction: Tree, y: Tree, weight: Any, groups: Any = None, run: Run = Run()
+    measure: Measure, prediction: Tree, y: Tree, weight: Any, groups: Ids = None, run: Run = Run()
 ) -> Evaluation:
     """`evaluate` behind the input boundary. Rows of weight 0 are absent; `groups` are integers or None."""
     if isinstance(measure, Loss):
         return _of_loss(measure, prediction, y, weight, groups)
     part, units = _parts(weight, groups)
-    context = measure, prediction, y, weight, part
-    return _of_score(context, replicate(_without_part, context, min(len(weight), _PARTS), run).kept, units)
+    deleted = replicate(
+        Partial(_without_part, measure, prediction, y, weight, part), min(len(weight), _PARTS), run
+    ).kept
+    return _of_score(measure, prediction, y, weight, deleted, units)
+
+
+class _Options(TypedDict, total=False):
+    groups: Ids
+    weight: ArrayLike | None
+    run: Run
 
 
 def _coding(target: Target, model: Tree, y: Tree) -> Target:
@@ -146,22 +139,25 @@ def _coding(target: Target, model: Tree, y: Tree) -> Target:
     return target._replace(labels=labels)
 
 
-@compiled
-def _predictions(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
-    return learner._predict(unwrapped(model), x)
-
-
+@overload
+def evaluate(
+    learner: BaseLearner, model: Tree, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+) -> Evaluation: ...
+@overload
+def evaluate(
+    learner: BaseLearner, model: Tree, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+) -> dict[Any, Evaluation]: ...
 def evaluate(
     learner: BaseLearner,
     model: Tree,
     x: Tree,
     y: Tree,
     *,
-    loss: Any,
-    groups: Any = None,
-    weight: Any = None,
+    loss: LossFunction | Losses,
+    groups: Ids = None,
+    weight: ArrayLike | None = None,
     run: Run = Run(),
-) -> Any:
+) -> Evaluation | dict[Any, Evaluation]:
     """A fitted model's mean loss on fresh rows, with its standard error, as an `Evaluation`.
 
     Args:
@@ -170,7 +166,7 @@ def evaluate(
         groups: `(n,)` ids of rows that belong together. The variance is then taken over groups.
         weight: `(n,)` importance weights for the losses.
 
-    >>> from jaxrisk import learners
+    >>> from jaxrisk import learners, losses
     >>> majority = learners.constant(classes=2)
     >>> model = majority.fit(jax.random.key(0), [0, 0, 0], ["no", "yes", "yes"])
     >>> result = evaluate(majority, model, [0] * 35, ["yes"] * 35, loss=losses.zero_one)
@@ -183,14 +179,8 @@ def evaluate(
         raise ValueError(
             f"groups has {len(groups)} entries but the data has {len(sample.weight)} rows. Give one for each row."
         )
-    measures = list(map(as_measure, loss.values() if isinstance(loss, Mapping) else [loss]))
-    if not measures:
-        raise ValueError("loss is an empty dict. Name at least one loss.")
-    for measure in measures:
-        check_measure(measure, target)
-    prediction = _predictions(learner, portable(unwrapped(model)), sample.x)
-    results = [evaluated(measure, prediction, sample.y, sample.weight, groups, run) for measure in measures]
-    if not is_traced(results):
-        for note in dict.fromkeys(note for result in results for note in result._cautions()):
-            warn(note)
-    return named(loss, results)
+    measures, model = checked_measures(loss, target), portable(unwrapped(model))
+    prediction, data = predictions(learner, model, sample.x), (sample.x, sample.y, sample.weight, groups)
+    with running(run, "evaluate", learner=learner, model=model, data=data, loss=measures) as run:
+        results = [evaluated(measure, prediction, sample.y, sample.weight, groups, run) for measure in measures]
+    return reported(loss, results)

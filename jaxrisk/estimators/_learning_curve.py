@@ -1,39 +1,33 @@
 """Training and test risk against the size of the training set."""
 
-from functools import partial
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Unpack, cast, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._inputs.options import random_key
-from jaxrisk._numerics.compiling import compiled
-from jaxrisk._numerics.masked import deviation
+from jaxrisk._diagnostics import REPLICATE_CHECKS
+from jaxrisk._numerics.compiling import deferred
+from jaxrisk._numerics.host import on_host
+from jaxrisk._numerics.masked import weighted_mean
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Report
-from jaxrisk.engine._batch import Output, Tally
-from jaxrisk.engine._loop import replicate
-from jaxrisk.engine._run import Run
-from jaxrisk.estimators._problem import Job, Problem, checked_problem, named
-from jaxrisk.estimators._replicates import (
-    Means,
-    Replicates,
-    delivered,
-    has_value,
-    mean_over_replicates,
-    scored,
-    troubles,
-    unless_failed,
-)
-from jaxrisk.estimators._subsets import fit_on, with_sizes
-from jaxrisk.learners._base import BaseLearner
-from jaxrisk.losses._loss import Loss, Measure
-from jaxrisk.plans._plan import Split
+from jaxrisk.data._options import random_key
+from jaxrisk.engine._replicate import replicate
+from jaxrisk.engine._run import Run, running
+from jaxrisk.engine._tally import Output, Tally
+from jaxrisk.learners._protocol import BaseLearner, Fit, checked_learner
+from jaxrisk.plans._plan import Split, Splitter
 from jaxrisk.plans._random import seed_of, stream_of
 from jaxrisk.plans._random_split import subset, tested_count
 from jaxrisk.plans._units import Units
+from jaxrisk.resampling._job import Draw, Job
+from jaxrisk.resampling._problem import Losses, LossFunction, Options, Problem, checked_problem, reported
+from jaxrisk.resampling._scoring import Replicates, Scorer
 
 
 @pytree
@@ -52,74 +46,68 @@ class LearningCurve(Report):
 
     _title = "Learning curve"
     _shown = ("fractions", "sizes", "train_risk", "risk", "std")
+    _checks = REPLICATE_CHECKS
 
     def _table(self) -> dict[str, list[Any]]:
         if is_traced(self) or self.risk.ndim > 1:
             return super()._table()
         return {name: list(np.asarray(getattr(self, name))) for name in self._shown}
 
-    def _notes(self) -> list[str]:
-        return troubles(self)
+
+def _kept(part: float, units: Any) -> Any:
+    return units if part == 1 else tested_count(part, units)
 
 
 @pytree
-class _Curve:
-    job: Job
+class _Subsets:
+    """The draw stage. Fit `b` is of the plan's replicate `b // points`, so more replicates only add fits."""
+
+    splitter: Splitter
     seed: jax.Array
+    weight: jax.Array
     fractions: tuple[float, ...] = static()
 
-
-def _kept(fraction: float, units: Any) -> Any:
-    return units if fraction == 1 else tested_count(fraction, units)
-
-
-@partial(compiled, static_argnums=2)
-def _prepare(key: jax.Array, problem: Problem, fractions: tuple[float, ...]) -> _Curve:
-    job = Job.of(key, problem)
-    return _Curve(job, seed_of(job.spare_key), fractions)
-
-
-def _replicate(curve: _Curve, b: jax.Array) -> Output:
-    job, problem, plan = curve.job, curve.job.problem, curve.job.splitter.plan
-    point, b = jnp.divmod(b, job.splitter.count)
-    train, test = job.splitter(b)
-    units = Units.of(len(train), plan.strata, plan.groups, train > 0)
-    count = jnp.stack([_kept(fraction, units.total) for fraction in curve.fractions])[point]
-    if isinstance(plan, plans.TimeSeries):
-        split = Split(train * (units.rank >= units.total - count), test)
-    else:
-        split = Split(train * subset(stream_of(curve.seed, b), units, count), test)
-    _, prediction, info = fit_on(job, split, b)
-    means = [scored(problem, m, prediction, split, full=False)[0] for m in problem.measures]
-    masses = tuple(jnp.sum(part * problem.test_weight) for part in split)
-    return Output(kept=(means, masses, jnp.sum(split.train * (problem.sample.weight > 0)), info))
+    def __call__(self, b: jax.Array) -> Draw:
+        (replicate, point), plan = jnp.divmod(b, len(self.fractions)), self.splitter.plan
+        train, test = self.splitter(replicate)
+        units = Units.of(len(train), plan.strata, plan.groups, train > 0)
+        count = jnp.stack([_kept(part, units.total) for part in self.fractions])[point]
+        if isinstance(plan, plans.TimeSeries):
+            train *= units.rank >= units.total - count
+        else:
+            train *= subset(stream_of(self.seed, replicate), units, count)
+        return Draw(replicate, Split(train, test), extra=jnp.sum(train * (self.weight > 0)))
 
 
-@compiled
-def _summary(curve: _Curve, tally: Tally) -> tuple[LearningCurve, ...]:
-    problem, points = curve.job.problem, len(curve.fractions)
-    all_means, (train_mass, test_mass), rows, info = jax.tree.map(
-        lambda leaf: leaf.reshape(points, -1, *leaf.shape[1:]), tally.kept
-    )
-    has_test = test_mass > 0
-    mean = jax.vmap(lambda values, failed, mass: mean_over_replicates(values, failed, problem.drop, mass))
+@deferred
+def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem) -> tuple[Job, jax.Array]:
+    job = Job.of(key, learner, problem)
+    return job, seed_of(job.spare_key)
 
-    def result(measure: Measure, means: Means) -> LearningCurve:
-        masses = (train_mass * has_test, test_mass) if isinstance(measure, Loss) else (has_test, has_test)
-        counts = has_value(means.test, means.failed)
-        return LearningCurve(
-            fractions=jnp.array(curve.fractions),
-            sizes=jnp.sum(rows * has_test, axis=1) / has_test.sum(axis=1),
-            train_risk=mean(means.train, means.failed, masses[0]),
-            risk=mean(means.test, means.failed, masses[1]),
-            std=jax.vmap(unless_failed, (0, 0, None))(deviation(means.test, counts), means.failed, problem.drop),
-            replicates=Replicates(means.train, means.test, None, info),
-            used=tally.used,
-            failed=means.failed.sum(),
-            undefined=jnp.sum(has_test & ~counts & ~means.failed),
+
+def _score(scorer: Scorer, drawn: Draw, fit: Fit) -> Output:
+    return Output(kept=scorer(drawn, fit).kept._replace(extra=drawn.extra))
+
+
+@on_host
+def _summary(fractions: jax.Array, tally: Tally) -> list[LearningCurve]:
+    kept = jax.tree.map(lambda leaf: leaf.reshape(-1, len(fractions), *leaf.shape[1:]).swapaxes(0, 1), tally.kept)
+    return [
+        LearningCurve(
+            fractions=fractions,
+            sizes=weighted_mean(kept.extra, scores.test_mass > 0),
+            train_risk=scores.train_risk,
+            risk=scores.mean(scores.test, scores.test_mass),
+            std=scores.std,
+            **scores.fields(tally._replace(kept=kept)),
         )
+        for scores in kept.scores
+    ]
 
-    return tuple(map(result, problem.measures, all_means))
+
+class _Options(Options, total=False):
+    fractions: Iterable[float]
+    plan: plans.Plan
 
 
 def _checked_fractions(fractions: Any) -> tuple[float, ...]:
@@ -131,20 +119,28 @@ def _checked_fractions(fractions: Any) -> tuple[float, ...]:
     return tuple(array.tolist())
 
 
+@overload
+def learning_curve(
+    key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+) -> LearningCurve: ...
+@overload
+def learning_curve(
+    key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+) -> dict[Any, LearningCurve]: ...
 def learning_curve(
     key: jax.Array,
     learner: BaseLearner,
     x: Tree,
     y: Tree,
     *,
-    loss: Any,
-    fractions: Any = (0.2, 0.4, 0.6, 0.8, 1.0),
+    loss: LossFunction | Losses,
+    fractions: Iterable[float] = (0.2, 0.4, 0.6, 0.8, 1.0),
     plan: plans.Plan = plans.KFold(10),
-    weight: Any = None,
-    test_weight: Any = None,
+    weight: ArrayLike | None = None,
+    test_weight: ArrayLike | None = None,
     on_failure: str = "nan",
     run: Run = Run(),
-) -> Any:
+) -> LearningCurve | dict[Any, LearningCurve]:
     """Training and test risk when each replicate trains on only a part of its rows, as a `LearningCurve`.
 
     `fractions` are shares of a replicate's training rows (or groups), rounded up. The part is random and
@@ -157,12 +153,14 @@ def learning_curve(
     ...                fractions=[0.5, 1], plan=plans.KFold(5)).sizes.tolist()
     [8.0, 16.0]
     """
-    fractions = _checked_fractions(fractions)
-    problem, labels = checked_problem(learner, x, y, loss, plan, weight, test_weight, (), on_failure)
+    key, target, fractions = random_key(key), checked_learner(learner)._target, _checked_fractions(fractions)
+    problem = checked_problem(target, x, y, loss, plan, weight, test_weight, (), on_failure)[0]
     if plan._is_bootstrap or isinstance(plan, plans.Explicit):  # Rows may repeat, so chance decides the sizes.
         problem = replace(problem, sizes=None)
     else:
-        problem = with_sizes(problem, lambda n: [_kept(f, u) for f in fractions for u in plan._train_units(n)])
-    curve = _prepare(random_key(key), problem, fractions)
-    tally = replicate(_replicate, curve, len(fractions) * curve.job.splitter.count, run)
-    return named(loss, delivered(_summary(curve, tally), labels))
+        problem = problem.with_sizes(lambda n: [_kept(f, u) for f in fractions for u in plan._train_units(n)])
+    with running(run, "learning_curve", key=key, learner=learner, fractions=fractions, **problem.parts()) as run:
+        job, seed = _prepare(key, learner, problem.for_fitting())
+        fitting = job.fitting(_Subsets(job.splitter, seed, problem.sample.weight, fractions))
+        tally = replicate(Partial(_score, Scorer.of(problem)), len(fractions) * problem.count, run, fitting)
+    return reported(loss, _summary(cast(jax.Array, np.array(fractions)), tally))

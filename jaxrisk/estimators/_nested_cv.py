@@ -1,19 +1,18 @@
 """The nested cross-validation interval (Bates, Hastie and Tibshirani 2023)."""
 
 from itertools import combinations
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrisk._numerics.masked import root, weighted_mean
-from jaxrisk._pytree import Tree, take
-from jaxrisk.estimators._problem import Job
-from jaxrisk.estimators._replicates import Means
-from jaxrisk.estimators._spread import Spread, unit_sums
-from jaxrisk.losses._loss import Measure
-from jaxrisk.plans._plan import Split
+from jaxrisk._numerics.host import namespace
+from jaxrisk._numerics.masked import safe_sqrt, weighted_mean
+from jaxrisk.estimators._moments import Moments
+from jaxrisk.learners._protocol import Fit
+from jaxrisk.plans._plan import Split, Splitter
+from jaxrisk.resampling._job import Draw
+from jaxrisk.resampling._scoring import Scorer, Scores
 
 FOLDS = 5
 # The folds that each fit of a repeat leaves out. The fit without i and j is an inner fit for both.
@@ -30,39 +29,37 @@ def train_units(units: int) -> list[int]:
     return [units - sum(out) for size in (1, 2) for out in combinations(folds, size)]
 
 
-def split(job: Job, b: jax.Array) -> tuple[Split, jax.Array]:
-    """Fit `b`'s split, and its two test folds `(2, n)`. For an outer fit they are the same."""
+def draw(splitter: Splitter, b: jax.Array) -> Draw:
+    """With the fit's two test folds `(2, n)` as the extra. For an outer fit they are the same."""
     repeat, pair = jnp.divmod(b, FITS)
-    folds = jax.vmap(job.splitter)(repeat * FOLDS + jnp.asarray(_PAIRS)[pair]).test
+    folds = jax.vmap(splitter)(repeat * FOLDS + jnp.asarray(_PAIRS)[pair]).test
     test = jnp.maximum(*folds)
-    return Split(1 - test, test), folds
+    return Draw(b, Split(1 - test, test), folds)
 
 
-def _unit(job: Job) -> jax.Array | None:
-    return None if job.splitter.plan.groups is None else job.splitter.units.position
+def fold_losses(scorer: Scorer, unit: jax.Array | None, drawn: Draw, fit: Fit) -> list[Moments]:
+    weights = drawn.extra * (scorer.weight / scorer.weight.max())
+    return [
+        jax.vmap(Moments.of, (None, 0, None))(loss(fit.prediction, scorer.y), weights, unit) for loss in scorer.measures
+    ]
 
 
-def fold_losses(job: Job, loss: Measure, prediction: Tree, folds: jax.Array) -> Spread:
-    values, weight = loss(prediction, job.problem.sample.y), job.problem.test_weight
-    return jax.vmap(Spread.of, (None, 0, None))(values, folds * (weight / weight.max()), _unit(job))
-
-
-def estimate(job: Job, means: Means, losses: Spread) -> tuple[jax.Array, jax.Array, Any]:
-    """The centre, the standard error, and None for the normal quantile."""
+def estimate(scores: Scores, losses: Moments, units: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The centre and the standard error."""
+    xp = namespace(scores.test)
     # Entry [repeat, i, j]: the losses on fold j of the fit without folds i and j.
     pair = np.zeros((FOLDS, FOLDS), int)
     pair[tuple(_PAIRS.T)] = pair[tuple(_PAIRS.T[::-1])] = np.arange(FITS)
-    fit = np.arange(0, len(means.failed), FITS)[:, None, None] + pair
-    table = take(losses, (fit, np.triu(np.ones_like(pair))))
-    counts, is_outer = (table.units > 0) & ~means.failed[fit], np.eye(FOLDS, dtype=bool)
+    fit = np.arange(0, len(scores.failed), FITS)[:, None, None] + pair
+    table = Moments(*(field[fit, np.triu(np.ones_like(pair))] for field in losses))
+    present, is_outer = (table.units > 0) & ~scores.failed[fit], np.eye(FOLDS, dtype=bool)
 
-    inner, outer = table.pooled(counts & ~is_outer, axis=2), table.pooled(counts & is_outer, axis=2)
+    inner, outer = table.pooled(present & ~is_outer, axis=2), table.pooled(present & is_outer, axis=2)
     usable = (inner.units > 0) & (outer.units > 1)
-    excess = jnp.where(usable, inner.mean - outer.mean, 0) ** 2 - outer.variance
-    error = root((FOLDS - 1) / FOLDS * weighted_mean(excess.ravel(), usable.ravel()))
+    excess = xp.where(usable, inner.mean - outer.mean, 0) ** 2 - outer.variance
+    error = safe_sqrt((FOLDS - 1) / FOLDS * weighted_mean(excess.ravel(), usable.ravel()))
 
     inner, outer = inner.pooled(inner.units > 0), outer.pooled(outer.units > 0)
-    n = jnp.sum(unit_sums(job.problem.test_weight, _unit(job)) > 0)
-    naive = root(inner.variance * inner.units / n)
+    naive = safe_sqrt(inner.variance * inner.units / units)
     centre = inner.mean - (1 + (FOLDS - 2) / FOLDS) * (inner.mean - outer.mean)
-    return centre, jnp.clip(error, naive, FOLDS**0.5 * naive), None
+    return centre, xp.clip(error, naive, FOLDS**0.5 * naive)

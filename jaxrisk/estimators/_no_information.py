@@ -2,15 +2,16 @@
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
-from jaxrisk import losses
 from jaxrisk._numerics.masked import ratio, weighted_mean, weighted_sum
 from jaxrisk._pytree import Tree, take
-from jaxrisk.engine._batch import Output
-from jaxrisk.engine._loop import replicate
+from jaxrisk.data._arrays import columns
+from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
-from jaxrisk.losses._loss import Loss, Measure, Score, is_one_of
-from jaxrisk.losses._regression import columns
+from jaxrisk.engine._tally import Output
+from jaxrisk.losses._measure import Loss, Measure, Score
 from jaxrisk.plans._random import seed_of, shuffled, stream_of
 
 # All pairs up to 8,192 rows. Beyond, this many random ones: an error near 1e-4 of the loss's deviation.
@@ -18,47 +19,48 @@ _PAIRS = 2**26
 _PERMUTED_ROWS = 2**18  # A score is averaged over about this many rows in all, in 4 to 1,024 permutations.
 
 
-def _offset(context: tuple[Loss, Tree, Tree, jax.Array, jax.Array], b: jax.Array) -> Output:
+def _offset(loss: Loss, prediction: Tree, y: Tree, weight: jax.Array, order: jax.Array, b: jax.Array) -> Output:
     """Pair each prediction with the target `b` places on: all `n` offsets give all pairs."""
-    loss, prediction, y, weight, order = context
     other = order[(jnp.arange(len(weight)) + b) % len(weight)]
     pairs = weight * weight[other]
     return Output(sums=(weighted_sum(loss(prediction, take(y, other)), pairs), pairs.sum()))
 
 
-def _permutation(context: tuple[Score, Tree, Tree, jax.Array, jax.Array], b: jax.Array) -> Output:
-    score, prediction, y, weight, seed = context
+def _permutation(score: Score, prediction: Tree, y: Tree, weight: jax.Array, seed: jax.Array, b: jax.Array) -> Output:
     other = shuffled(stream_of(seed, b), jnp.arange(len(weight)), len(weight))
     return Output(kept=score(prediction, take(y, other), weight * weight[other]))
 
 
 def no_information(
-    key: jax.Array, measure: Measure, prediction: Tree, y: Tree, weight: jax.Array, classes: int | None
+    key: jax.Array, measure: Measure, prediction: Tree, y: Tree, weight: jax.Array, labels: ArrayLike | None
 ) -> jax.Array:
-    """The weighted mean of `loss(prediction[i], y[j])` over all pairs; for a score, over permuted targets."""
+    """The weighted mean of `loss(prediction[i], y[j])` over all pairs; for a score, over permuted targets.
+
+    `labels` are all the values that `y` can take, if the learner says.
+    """
     n, weight = len(weight), weight / weight.mean()
+    if measure._traits.chance is not None:
+        return jnp.full((), measure._traits.chance, weight.dtype)
     if isinstance(measure, Score):
-        if is_one_of(measure, losses.auc):
-            return jnp.full((), 0.5, weight.dtype)
         count = min(max(_PERMUTED_ROWS // n, 4), 1024)
-        scores = replicate(_permutation, (measure, prediction, y, weight, seed_of(key)), count, Run()).kept
+        scores = replicate(Partial(_permutation, measure, prediction, y, weight, seed_of(key)), count, Run()).kept
         return weighted_mean(scores, ~jnp.isnan(scores))
-    if is_one_of(measure, losses.squared):
+    if measure._traits.quadratic:
         sides = [columns(prediction).T, columns(y).T]
         means = [weighted_mean(side, weight) for side in sides]
         spreads = [weighted_mean((side - mean[:, None]) ** 2, weight) for side, mean in zip(sides, means, strict=True)]
         return jnp.mean(spreads[0] + spreads[1] + (means[0] - means[1]) ** 2)
-    if measure.of_labels and classes is None:
+    if measure._traits.of_classes and labels is None:
         if prediction.size == n:  # Predicted labels: the chance that two draws differ.
             order = jnp.argsort(y)
             below = jnp.append(0, jnp.cumsum(weight[order]))
             first, last = (below[jnp.searchsorted(y[order], prediction.ravel(), side)] for side in ("left", "right"))
             return 1 - weighted_mean(last - first, weight) / below[-1]
-        classes = prediction.shape[1]
-    if classes is not None:
-        labels = jnp.arange(classes).astype(y.dtype)
+        labels = jnp.arange(prediction.shape[1])
+    if labels is not None:
+        labels = jnp.asarray(labels, y.dtype)
         risks = jax.lax.map(lambda label: weighted_mean(measure(prediction, jnp.full_like(y, label)), weight), labels)
         return weighted_mean(risks, jnp.sum(weight * (y == labels[:, None]), axis=1))
     count = min(n, max(_PAIRS // n, 1))
     order = jnp.arange(n) if count == n else shuffled(stream_of(seed_of(key), jnp.int32(0)), jnp.arange(n), n)
-    return ratio(*replicate(_offset, (measure, prediction, y, weight, order), count, Run()).sums)
+    return ratio(*replicate(Partial(_offset, measure, prediction, y, weight, order), count, Run()).sums)

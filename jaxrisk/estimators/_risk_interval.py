@@ -1,29 +1,33 @@
 """Intervals for the risk of a learner, from the data that it trains on."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Unpack, overload
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import ndtri
+import numpy as np
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._inputs.options import one_of, random_key, share, whole
-from jaxrisk._numerics.compiling import compiled
-from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
+from jaxrisk._diagnostics import REPLICATE_CHECKS
+from jaxrisk._numerics.compiling import deferred
+from jaxrisk._numerics.host import on_host, special
+from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk._report import Report
-from jaxrisk._warnings import warn
-from jaxrisk.engine._batch import Output, Tally
-from jaxrisk.engine._loop import replicate
-from jaxrisk.engine._run import Run
-from jaxrisk.estimators import _nadeau_bengio, _nested_cv
-from jaxrisk.estimators._interval import t_quantile
-from jaxrisk.estimators._problem import Job, Problem, checked_problem, named
-from jaxrisk.estimators._replicates import Means, Replicates, delivered, scored, troubles, unless_failed
-from jaxrisk.estimators._subsets import fit_on, with_sizes
-from jaxrisk.learners._base import BaseLearner
-from jaxrisk.losses._loss import Loss, Measure
-from jaxrisk.plans._units import Units
+from jaxrisk.data._labels import Ids
+from jaxrisk.data._options import fraction, one_of, random_key, whole_number
+from jaxrisk.engine._replicate import replicate
+from jaxrisk.engine._run import Run, running
+from jaxrisk.engine._tally import Output, Tally
+from jaxrisk.estimators import _conservative_z, _nested_cv
+from jaxrisk.estimators._moments import unit_sums
+from jaxrisk.learners._protocol import BaseLearner, Fit, checked_learner
+from jaxrisk.losses._measure import Loss, Measure
+from jaxrisk.resampling._intervals import SPLIT_TEST, corrected_t, t_quantile
+from jaxrisk.resampling._job import Draw, Job
+from jaxrisk.resampling._problem import Losses, LossFunction, Options, Problem, checked_problem, reported
+from jaxrisk.resampling._scoring import Replicates, Scorer, Scores
 
 _REPEATS = {"nested_cv": 25, "conservative_z": 15, "corrected_t": 25}
 
@@ -45,77 +49,64 @@ class RiskInterval(Report):
 
     _title = "Interval for the risk"
     _shown = ("estimate", "low", "high", "standard_error", "level", "method", "used")
-
-    def _cautions(self) -> list[str]:
-        if self.standard_error <= 1e-6 * abs(self.estimate):
-            return ["The test losses do not vary, so the interval has no width. It shows nothing about the error."]
-        if not self.failed and not jnp.isfinite(self.standard_error):
-            return ["Too few test sets have a value for an interval. Use strata=, or more rows of positive weight."]
-        return []
-
-    def _notes(self) -> list[str]:
-        return troubles(self) + self._cautions()
+    _checks = (*REPLICATE_CHECKS, "constant_losses", "few_test_sets")
 
 
-@pytree
-class _Design:
-    job: Job
-    blocks: Units | None
-    method: str = static()
-
-    @property
-    def count(self) -> int:
-        splits = self.job.splitter.count
-        if self.method == "nested_cv":
-            return splits // _nested_cv.FOLDS * _nested_cv.FITS
-        return splits if self.blocks is None else splits * _nadeau_bengio.BLOCKS
+@deferred
+def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem) -> tuple[Job, jax.Array | None, jax.Array]:
+    """The job; each row's group, if there are groups; and the number of rows or groups of positive weight."""
+    job = Job.of(key, learner, problem)
+    unit = None if problem.plan.groups is None else job.splitter.units.position
+    return job, unit, jnp.sum(unit_sums(problem.test_weight, unit) > 0)
 
 
-@partial(compiled, static_argnums=2)
-def _prepare(key: jax.Array, problem: Problem, method: str) -> _Design:
-    job = Job.of(key, problem)
-    return _Design(job, _nadeau_bengio.blocks(job) if method == "conservative_z" else None, method)
+_blocks = deferred(_conservative_z.blocks)
 
 
-def _replicate(design: _Design, b: jax.Array) -> Output:
-    job, problem, folds = design.job, design.job.problem, None
-    if design.method == "nested_cv":
-        split, folds = _nested_cv.split(job, b)
-    else:
-        split = job.splitter(b) if design.blocks is None else _nadeau_bengio.split(job, design.blocks, b)
-    _, prediction, info = fit_on(job, split, b)
-    means = [scored(problem, m, prediction, split, full=False)[0] for m in problem.measures]
-    losses = [None if folds is None else _nested_cv.fold_losses(job, m, prediction, folds) for m in problem.measures]
-    return Output(kept=(means, losses, jnp.any(split.test * problem.test_weight > 0), info))
+def _score(scorer: Scorer, unit: jax.Array | None, drawn: Draw, fit: Fit) -> Output:
+    extra = None if drawn.extra is None else _nested_cv.fold_losses(scorer, unit, drawn, fit)
+    return Output(kept=scorer(drawn, fit).kept._replace(extra=extra))
 
 
-@compiled
-def _summary(design: _Design, tally: Tally, level: Any) -> list[RiskInterval]:
-    job, (all_means, all_losses, has_test, info), level = design.job, tally.kept, jnp.asarray(level, float)
-
-    def result(means: Means, losses: Any) -> RiskInterval:
-        if design.method == "nested_cv":
-            centre, error, freedom = _nested_cv.estimate(job, means, losses)
-        elif design.method == "corrected_t":
-            centre, error, freedom = _nadeau_bengio.corrected_t(job, means)
+@partial(on_host, static_argnums=0)
+def _summary(
+    method: str, level: jax.Array, units: jax.Array, weighted_units: jax.Array, tally: Tally
+) -> list[RiskInterval]:
+    def result(place: int, scores: Scores) -> RiskInterval:
+        quantile = -special(tally.used).ndtri((1 - level) / 2)
+        if method == "nested_cv":
+            centre, error = _nested_cv.estimate(scores, tally.kept.extra[place], weighted_units)
+        elif method == "conservative_z":
+            centre, error = _conservative_z.estimate(scores)
         else:
-            centre, error, freedom = _nadeau_bengio.conservative_z(means)
-        centre, error = (unless_failed(value, means.failed, job.problem.drop) for value in (centre, error))
-        margin = error * (-ndtri((1 - level) / 2) if freedom is None else t_quantile(level, freedom))
-        return RiskInterval(
-            estimate=centre,
-            low=centre - margin,
-            high=centre + margin,
-            standard_error=error,
-            level=level,
-            replicates=Replicates(means.train, means.test, None, info),
-            used=tally.used,
-            failed=means.failed.sum(),
-            undefined=jnp.sum(has_test & jnp.isnan(means.test) & ~means.failed),
-            method=design.method,
-        )
+            centre, error, freedom = corrected_t(scores.test, scores.has_value(scores.test), units)
+            quantile = t_quantile(level, freedom)
+        centre, error = scores.unless_failed(centre), scores.unless_failed(error)
+        low, high = centre - quantile * error, centre + quantile * error
+        return RiskInterval(centre, low, high, error, level, method=method, **scores.fields(tally))
 
-    return list(map(result, all_means, all_losses))
+    return [result(place, scores) for place, scores in enumerate(tally.kept.scores)]
+
+
+def _intervals(
+    key: jax.Array, learner: BaseLearner, problem: Problem, method: str, level: Any, run: Run
+) -> list[RiskInterval]:
+    (job, unit, weighted_units), count, draw = _prepare(key, learner, problem.for_fitting()), problem.count, None
+    if method == "nested_cv":
+        draw, count = Partial(_nested_cv.draw, job.splitter), count // _nested_cv.FOLDS * _nested_cv.FITS
+    elif method == "conservative_z":
+        draw = Partial(_conservative_z.draw, job.splitter, _blocks(job), np.int32(count))
+        count *= _conservative_z.BLOCKS
+    tally = replicate(Partial(_score, Scorer.of(problem), unit), count, run, job.fitting(draw))
+    return _summary(method, level, job.splitter.units.total, weighted_units, tally)
+
+
+class _Options(Options, total=False):
+    method: str | None
+    level: float
+    groups: Ids
+    strata: Ids
+    repeats: int | None
 
 
 def _method_for(measure: Measure, method: str | None) -> str:
@@ -129,31 +120,39 @@ def _method_for(measure: Measure, method: str | None) -> str:
 def _planned(problem: Problem, method: str, repeats: int | None) -> Problem:
     """`problem`, whose plan is a hold-out with the user's strata and groups, with the method's own plan."""
     ids = {"strata": problem.plan.strata, "groups": problem.plan.groups}
-    repeats = _REPEATS[method] if repeats is None else whole(repeats, "repeats", 2)
+    repeats = _REPEATS[method] if repeats is None else whole_number(repeats, "repeats", 2)
     if method == "nested_cv":
         plan = replace(plans.KFold(_nested_cv.FOLDS, repeats), **ids)
-        return with_sizes(replace(problem, plan=plan), _nested_cv.train_units)
-    problem = replace(problem, plan=replace(plans.MonteCarlo(repeats, _nadeau_bengio.TEST), **ids))
-    return problem if method == "corrected_t" else with_sizes(problem, _nadeau_bengio.train_units)
+        return replace(problem, plan=plan).with_sizes(_nested_cv.train_units)
+    problem = replace(problem, plan=replace(plans.MonteCarlo(repeats, SPLIT_TEST), **ids))
+    return problem if method == "corrected_t" else problem.with_sizes(_conservative_z.train_units)
 
 
+@overload
+def risk_interval(
+    key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+) -> RiskInterval: ...
+@overload
+def risk_interval(
+    key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+) -> dict[Any, RiskInterval]: ...
 def risk_interval(
     key: jax.Array,
     learner: BaseLearner,
     x: Tree,
     y: Tree,
     *,
-    loss: Any,
+    loss: LossFunction | Losses,
     method: str | None = None,
     level: float = 0.95,
-    groups: Any = None,
-    strata: Any = None,
+    groups: Ids = None,
+    strata: Ids = None,
     repeats: int | None = None,
-    weight: Any = None,
-    test_weight: Any = None,
+    weight: ArrayLike | None = None,
+    test_weight: ArrayLike | None = None,
     on_failure: str = "nan",
     run: Run = Run(),
-) -> Any:
+) -> RiskInterval | dict[Any, RiskInterval]:
     """An interval for the risk that allows for the overlap of training sets, as a `RiskInterval`.
 
     Args:
@@ -171,18 +170,18 @@ def risk_interval(
     >>> bool(0.3 < result.low < 0.5 < result.high < 0.8)
     True
     """
-    key, level = random_key(key), share(level, "level")
-    plan = plans.HoldOut(_nadeau_bengio.TEST, strata, groups)
-    problem, labels = checked_problem(learner, x, y, loss, plan, weight, test_weight, (), on_failure)
+    key, level = random_key(key), fraction(level, "level")
+    plan = plans.HoldOut(SPLIT_TEST, strata, groups)
+    target = checked_learner(learner)._target
+    problem = checked_problem(target, x, y, loss, plan, weight, test_weight, (), on_failure)[0]
     methods = [_method_for(measure, method) for measure in problem.measures]
-    problems = {name: _planned(problem, name, repeats) for name in methods}
-    pending = {}
-    for name, planned in problems.items():
-        measures = tuple(m for m, its in zip(problem.measures, methods, strict=True) if its == name)
-        design = _prepare(key, replace(planned, measures=measures), name)
-        pending[name] = _summary(design, replicate(_replicate, design, design.count, run), level)
-    results = delivered(tuple(pending[name].pop(0) for name in methods), labels)
-    if not is_traced(results):
-        for caution in dict.fromkeys(text for result in results for text in result._cautions()):
-            warn(caution)
-    return named(loss, results)
+    problems, results = {name: _planned(problem, name, repeats) for name in methods}, {}
+    # Conservative Z numbers its splits by `repeats`, so more of them make another job.
+    fixed = problems["conservative_z"].count if "conservative_z" in problems else None
+    with running(
+        run, "risk_interval", key=key, learner=learner, methods=methods, repeats=fixed, **problem.parts()
+    ) as run:
+        for name, planned in problems.items():
+            measures = tuple(m for m, its in zip(problem.measures, methods, strict=True) if its == name)
+            results[name] = _intervals(key, learner, replace(planned, measures=measures), name, level, run)
+    return reported(loss, [results[name].pop(0) for name in methods])

@@ -1,20 +1,19 @@
 """Experiments that show whether a learner keeps to the protocol."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxrisk._diagnostics import announce
 from jaxrisk._numerics.compiling import compiled
-from jaxrisk._pytree import Tree, is_traced, pytree, static
+from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Report
-from jaxrisk._warnings import warn
-from jaxrisk.learners._base import BaseLearner, Sample, checked_learner, checked_sample
+from jaxrisk.learners._protocol import BaseLearner, Sample, checked_learner, checked_sample, exact_fit, predictions
 
 _FEWEST = 6
-# Shares of the predictions' spread. Shared work also moves the start of a solver that stops at a tolerance.
+# Fractions of the predictions' spread. Shared work also moves the start of a solver that stops at a tolerance.
 _ROUNDING, _SOLVER = 1e-3, 1e-2
 
 
@@ -28,23 +27,20 @@ class LearnerCheck(Report):
     _shown = ("weight_is_duplicate",)
 
 
-@partial(compiled, static_argnums=0)
-def _fit(share: bool, learner: BaseLearner, everyone: Sample, weight: jax.Array, x: Tree) -> Tree:
+@compiled
+def _fit(learner: BaseLearner, everyone: Sample, weight: jax.Array, x: Tree, state: Tree) -> Tree:
     """One replicate, run as an estimator runs it: its model, and its predictions for the sample and for `x`."""
-    key = jax.random.key(0)
-    shared = learner._share(key, Sample(everyone.x, everyone.y, everyone.weight)) if share else None
 
     def replicate(weight: jax.Array) -> Tree:
-        sample = Sample(everyone.x, everyone.y, weight, None, everyone.sizes)
-        model, prediction, _ = learner._train(shared, key, sample) if share else learner._fit(key, sample)
-        return model, prediction, learner._predict(model, x)
+        fit = exact_fit(learner, state, jax.random.key(0), replace(everyone, weight=weight))
+        return fit.model, fit.prediction, learner._predict(fit.model, x)
 
     return jax.tree.map(lambda leaf: leaf[0], jax.vmap(replicate)(weight[None]))
 
 
 @compiled
-def _predict(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
-    return learner._predict(model, x)
+def _prepared(learner: BaseLearner, sample: Sample) -> Tree:
+    return learner._prepare(jax.random.key(0), replace(sample, sizes=None))
 
 
 def _table(tree: Tree) -> np.ndarray:
@@ -109,11 +105,11 @@ def check_learner(learner: BaseLearner, x: Tree, y: Tree) -> LearnerCheck:
     counts = np.array([2, 0, 1, 1, 0, 1])[rank % 6]
     held = counts == 0
 
-    def fit(share: bool, seen_x: Tree, seen_y: Tree, counts: np.ndarray = counts) -> tuple[Tree, np.ndarray]:
+    def fit(shared: bool, seen_x: Tree, seen_y: Tree, counts: np.ndarray = counts) -> tuple[Tree, np.ndarray]:
         """The model, and its predictions for `x`, then for the sample's training rows."""
         weight: Any = counts.astype(sample.weight.dtype)
         everyone = Sample(seen_x, seen_y, np.ones_like(weight), None, (int(counts.sum()),))
-        model, own, fresh = _fit(share, learner, everyone, weight, x)
+        model, own, fresh = _fit(learner, everyone, weight, x, _prepared(learner, everyone) if shared else None)
         return model, np.concatenate([_table(fresh), _table(own)[counts > 0]])
 
     model, plain = fit(False, x, y)
@@ -125,10 +121,10 @@ def check_learner(learner: BaseLearner, x: Tree, y: Tree) -> LearnerCheck:
         if valid or not np.isnan(fit(False, new_x, new_y)[1]).any()
     ]
 
-    prediction = _predict(learner, model, x)
+    prediction = predictions(learner, model, x)
     table, turned = _table(prediction), np.roll(np.arange(n), 1)
-    pairs = [(table[~held], _table(_predict(learner, model, new_x))[~held]) for new_x, _ in altered]
-    for before, after in [*pairs, (table[turned], _table(_predict(learner, model, _rows(x, turned))))]:
+    pairs = [(table[~held], _table(predictions(learner, model, new_x))[~held]) for new_x, _ in altered]
+    for before, after in [*pairs, (table[turned], _table(predictions(learner, model, _rows(x, turned))))]:
         if gap := _gap(before, after, _ROUNDING):
             raise ValueError(
                 f"One row's prediction depends on other rows: it moved by {gap:.3g} when they changed. Compute "
@@ -140,7 +136,7 @@ def check_learner(learner: BaseLearner, x: Tree, y: Tree) -> LearnerCheck:
                 f"Rows of weight 0 change the fit: predictions moved by {gap:.3g} when they did, so test rows "
                 "would leak into training. Weight every mean, scale and loss, or use Learner.from_rows."
             )
-    if jax.eval_shape(type(learner)._share, learner, jax.random.key(0), sample) is not None:
+    if jax.eval_shape(_prepared, learner, sample) is not None:
         for data in [(x, y), *altered]:
             if gap := _gap(plain, fit(True, *data)[1], _SOLVER):
                 raise ValueError(
@@ -148,8 +144,7 @@ def check_learner(learner: BaseLearner, x: Tree, y: Tree) -> LearnerCheck:
                     "Rows of weight 0 may leak through it. Standardise the features and check again."
                 )
 
-    if _looks_like_probabilities(prediction, y):
-        warn("The class scores look like probabilities, but log_loss and brier take logits. Return their log.")
+    announce([_looks_like_probabilities(prediction, y)], ["probabilities"])
     written_out = np.repeat(np.arange(n), counts)
     # Padding to `n` saves a compilation, but would hide a user's division by the number of rows.
     index = written_out if learner._target.own else np.resize(written_out, n)

@@ -1,12 +1,15 @@
-"""Models that hold more than arrays: class labels, or the non-array leaves of a library's module."""
+"""Models that several families return: the linear one, and one that holds labels or other non-array leaves."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxrisk._inputs.labels import Labels
 from jaxrisk._pytree import Tree, pytree, static
+from jaxrisk.data._arrays import columns
+from jaxrisk.data._labels import Labels
 
 
 @pytree
@@ -38,24 +41,24 @@ class Model:
         return f"Model({self.value!r}, labels={self.labels!r})"
 
 
-def _is_array(leaf: Any) -> bool:
+def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
-def _wrapped(model: Tree, labels: Labels | None) -> Model:
+def wrapped(model: Tree, labels: Labels | None) -> Model:
     leaves, structure = jax.tree.flatten(model)
-    arrays = [leaf if _is_array(leaf) else None for leaf in leaves]
-    return Model(arrays, tuple(None if _is_array(leaf) else leaf for leaf in leaves), structure, labels)
+    arrays = [leaf if is_array(leaf) else None for leaf in leaves]
+    return Model(arrays, tuple(None if is_array(leaf) else leaf for leaf in leaves), structure, labels)
 
 
 def portable(model: Tree) -> Tree:
     """`model` itself if all its leaves are numbers, else a `Model`."""
-    plain = all(_is_array(leaf) or isinstance(leaf, int | float) for leaf in jax.tree.leaves(model))
-    return model if plain else _wrapped(model, None)
+    plain = all(is_array(leaf) or isinstance(leaf, int | float) for leaf in jax.tree.leaves(model))
+    return model if plain else wrapped(model, None)
 
 
 def with_labels(model: Tree, labels: Labels | None) -> Tree:
-    return model if labels is None or model is None else _wrapped(unwrapped(model), labels)
+    return model if labels is None or model is None else wrapped(unwrapped(model), labels)
 
 
 def unwrapped(model: Tree) -> Tree:
@@ -64,3 +67,26 @@ def unwrapped(model: Tree) -> Tree:
 
 def labels_of(model: Tree) -> Labels | None:
     return model.labels if isinstance(model, Model) else None
+
+
+class Linear(NamedTuple):
+    """Predicts `x @ coef + intercept`. `coef` has shape `(features, *outputs)`."""
+
+    coef: jax.Array
+    intercept: jax.Array
+
+
+def predict_linear(model: Linear, x: Tree) -> jax.Array:
+    features = columns(x)
+    if features.shape[1] != len(model.coef):
+        raise ValueError(f"x has {features.shape[1]} features, but the model was fitted on {len(model.coef)}.")
+    return jnp.tensordot(features, model.coef, 1, precision=lax.Precision.HIGHEST) + model.intercept
+
+
+def is_float(leaf: Any) -> bool:
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def nan_where(flag: jax.Array, tree: Tree) -> Tree:
+    """NaN in every floating leaf where `flag` holds, so that the replicate counts as failed."""
+    return jax.tree.map(lambda leaf: jnp.where(flag, jnp.nan, leaf) if is_float(leaf) else leaf, tree)

@@ -1,13 +1,14 @@
 """Losses of class scores `(rows, classes)` against codes `0..classes-1`."""
 
+import math
 from functools import reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxrisk._inputs.arrays import float_type, single_column
-from jaxrisk.losses._loss import Loss
+from jaxrisk.data._arrays import float_type, single_column
+from jaxrisk.losses._measure import Loss, Traits
 
 _FEW = 8  # XLA reduces a short last axis slowly, so up to this many classes are compared column by column.
 
@@ -74,7 +75,7 @@ def _hinge(prediction: Any, y: Any) -> jax.Array:
     return jnp.where(usable(scores, is_class), jnp.maximum(1 - margin, 0), jnp.nan)
 
 
-zero_one = Loss(_zero_one, of_labels=True, has_gradient=False)
-log_loss = Loss(_log_loss, of_labels=True, needs_logits=True)
-brier = Loss(_brier, of_labels=True, needs_logits=True)
-hinge = Loss(_hinge, of_labels=True)
+zero_one = Loss(_zero_one, Traits("zero_one", "class scores", (0, 1), has_gradient=False, binary=True))
+log_loss = Loss(_log_loss, Traits("log_loss", "logits", (0, math.inf)))
+brier = Loss(_brier, Traits("brier", "logits", (0, 2)))
+hinge = Loss(_hinge, Traits("hinge", "class scores", (0, math.inf)))

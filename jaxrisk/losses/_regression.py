@@ -1,5 +1,6 @@
 """Losses of a numeric prediction. Several targets are averaged."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,16 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxrisk._inputs.arrays import float_type, single_column
-from jaxrisk._inputs.options import hyperparameter, share
 from jaxrisk._pytree import Tree
-from jaxrisk.losses._loss import Loss
-
-
-def columns(values: Tree) -> jax.Array:
-    """An array, or a tree of them, as one floating matrix with a row for each row."""
-    arrays = [values] if isinstance(values, list) and not jnp.ndim(values[0]) else jax.tree.leaves(values)
-    return jnp.concatenate([jnp.asarray(a, float_type()).reshape(len(a), -1) for a in arrays], axis=1)
+from jaxrisk.data._arrays import columns, single_column
+from jaxrisk.data._options import fraction, hyperparameter
+from jaxrisk.losses._measure import Loss, Traits
 
 
 def residuals(prediction: Tree, y: Tree) -> jax.Array:
@@ -49,8 +44,8 @@ def _pinball(q: jax.Array, prediction: Tree, y: Tree) -> jax.Array:
     return jnp.mean(jnp.maximum(q * residual, (q - 1) * residual), axis=1)
 
 
-squared = Loss(_squared)
-absolute = Loss(_absolute)
+squared = Loss(_squared, Traits("squared", "values", (0, math.inf), quadratic=True))
+absolute = Loss(_absolute, Traits("absolute", "values", (0, math.inf)))
 
 
 def huber(delta: Any = 1.0) -> Callable[[Tree, Tree], jax.Array]:
@@ -59,7 +54,9 @@ def huber(delta: Any = 1.0) -> Callable[[Tree, Tree], jax.Array]:
     >>> huber(1.0)(jnp.zeros(2), jnp.array([1.0, 3.0])).tolist()
     [0.5, 2.5]
     """
-    return Loss(Partial(_huber, hyperparameter(delta, "delta", positive=True)))
+    return Loss(
+        Partial(_huber, hyperparameter(delta, "delta", positive=True)), Traits("huber", "values", (0, math.inf))
+    )
 
 
 def pinball(q: Any = 0.5) -> Callable[[Tree, Tree], jax.Array]:
@@ -68,4 +65,4 @@ def pinball(q: Any = 0.5) -> Callable[[Tree, Tree], jax.Array]:
     >>> pinball(0.75)(jnp.zeros(2), jnp.array([1.0, -1.0])).tolist()
     [0.75, 0.25]
     """
-    return Loss(Partial(_pinball, hyperparameter(share(q, "q"), "q")))
+    return Loss(Partial(_pinball, hyperparameter(fraction(q, "q"), "q")), Traits("pinball", "values", (0, math.inf)))

@@ -1,17 +1,18 @@
 """Weighted scores of a whole sample. Each is NaN where it is undefined."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrisk._inputs.arrays import single_column
 from jaxrisk._numerics.masked import ratio, weighted_mean, weighted_sum
 from jaxrisk._pytree import Tree
+from jaxrisk.data._arrays import columns, single_column
 from jaxrisk.losses._classification import class_scores, predicted_class, usable
-from jaxrisk.losses._loss import Score
-from jaxrisk.losses._regression import columns, residuals
+from jaxrisk.losses._measure import Score, Traits
+from jaxrisk.losses._regression import residuals
 
 
 def _if_usable(value: jax.Array, scores: jax.Array, is_class: jax.Array, weight: jax.Array) -> jax.Array:
@@ -39,8 +40,8 @@ def _auc(prediction: Any, y: Any, weight: jax.Array) -> jax.Array:
         value = _binary_auc(scores[:, 1] - scores[:, 0], is_class[:, 1], weight)
     else:
         # Rounding in the softmax must not split rows whose probabilities are equal, as votes often are.
-        chance = lax.reduce_precision(jax.nn.log_softmax(scores), exponent_bits=8, mantissa_bits=15)
-        value = jnp.mean(jax.vmap(_binary_auc, (1, 1, None))(chance, is_class, weight))
+        log_probability = lax.reduce_precision(jax.nn.log_softmax(scores), exponent_bits=8, mantissa_bits=15)
+        value = jnp.mean(jax.vmap(_binary_auc, (1, 1, None))(log_probability, is_class, weight))
     return _if_usable(value, scores, is_class, weight)
 
 
@@ -70,7 +71,9 @@ def _balanced_accuracy(prediction: Any, y: Any, weight: jax.Array) -> jax.Array:
     return jnp.where(jnp.sum(actual > 0) > 1, weighted_mean(ratio(right, actual), actual > 0), jnp.nan)
 
 
-auc = Score(_auc, higher_is_better=True, _has_gradient=False)
-r2 = Score(_r2, higher_is_better=True)
-f1 = Score(_f1, higher_is_better=True, _has_gradient=False)
-balanced_accuracy = Score(_balanced_accuracy, higher_is_better=True, _has_gradient=False)
+_OF_RANKS = Traits(takes="class scores", range=(0, 1), has_gradient=False, needs_several_rows=True)
+
+auc = Score(_auc, True, _traits=_OF_RANKS._replace(name="auc", chance=0.5))
+r2 = Score(_r2, True, _traits=Traits("r2", "values", (-math.inf, 1), needs_several_rows=True))
+f1 = Score(_f1, True, _traits=_OF_RANKS._replace(name="f1"))
+balanced_accuracy = Score(_balanced_accuracy, True, _traits=_OF_RANKS._replace(name="balanced_accuracy"))

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
-from jaxrisk._inputs.options import whole
 from jaxrisk._pytree import assign, pytree, static
+from jaxrisk.data._labels import Ids
+from jaxrisk.data._options import whole_number
 from jaxrisk.plans._plan import Plan
 from jaxrisk.plans._random import below, bits, stream_of
 from jaxrisk.plans._units import Units
@@ -53,14 +54,15 @@ class Bootstrap(Plan):
     """
 
     replicates: int = static()
-    strata: Any = None
-    groups: Any = None
+    strata: Ids = None
+    groups: Ids = None
 
     _independent = True
     _is_bootstrap = True
+    _count_field = "replicates"
 
     def __post_init__(self) -> None:
-        assign(self, replicates=whole(self.replicates, "replicates"))
+        assign(self, replicates=whole_number(self.replicates, "replicates"))
         self._code_ids()
 
     def _count(self, n: int) -> int:
@@ -96,11 +98,13 @@ class BlockBootstrap(Plan):
     replicates: int = static()
     length: int = static()
 
+    _takes_groups = False
     _independent = True
     _is_bootstrap = True
+    _count_field = "replicates"
 
     def __post_init__(self) -> None:
-        assign(self, replicates=whole(self.replicates, "replicates"), length=whole(self.length, "length"))
+        assign(self, replicates=whole_number(self.replicates, "replicates"), length=whole_number(self.length, "length"))
 
     def _count(self, n: int) -> int:
         return self.replicates

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrisk._pytree import is_traced, pytree, static
+from jaxrisk.data._labels import Ids
 from jaxrisk.plans._plan import Plan
 from jaxrisk.plans._units import Units
 
@@ -41,6 +42,8 @@ class Explicit(Plan):
     _test: Any
     _lengths: tuple[int, ...] = static()
 
+    _takes_groups = False
+
     @staticmethod
     def from_indices(train: Iterable[Any], test: Iterable[Any] | None = None) -> "Explicit":
         """One array of row numbers for each replicate. Repeats count; `test` defaults to the other rows.
@@ -57,7 +60,7 @@ class Explicit(Plan):
         return Explicit(trains, tests, tuple(sorted(set(lengths))))
 
     @staticmethod
-    def from_splitter(splitter: Any, x: Any, y: Any = None, groups: Any = None) -> "Explicit":
+    def from_splitter(splitter: Any, x: Any, y: Any = None, groups: Ids = None) -> "Explicit":
         """The splits of anything with scikit-learn's `split(x, y, groups)`."""
         return Explicit.from_indices(*zip(*splitter.split(x, y, groups), strict=True))
 

@@ -1,13 +1,12 @@
 """Plans in which every row is tested exactly once in each pass."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrisk._inputs.options import whole
 from jaxrisk._pytree import assign, is_traced, pytree, static
+from jaxrisk.data._labels import Ids
+from jaxrisk.data._options import whole_number
 from jaxrisk.plans._plan import Plan
 from jaxrisk.plans._random import shuffled, stream_of
 from jaxrisk.plans._units import Units
@@ -27,11 +26,13 @@ class KFold(Plan):
     folds: int = static(default=10)
     repeats: int = static(default=1)
     shuffle: bool = static(default=True)
-    strata: Any = None
-    groups: Any = None
+    strata: Ids = None
+    groups: Ids = None
+
+    _count_field = "repeats"
 
     def __post_init__(self) -> None:
-        assign(self, folds=whole(self.folds, "folds", 2), repeats=whole(self.repeats, "repeats"))
+        assign(self, folds=whole_number(self.folds, "folds", 2), repeats=whole_number(self.repeats, "repeats"))
         if self.repeats > 1 and not self.shuffle:
             raise ValueError("With shuffle=False all repeats would be the same. Shuffle, or set repeats=1.")
         self._code_ids()
@@ -66,7 +67,7 @@ class LeaveOneOut(Plan):
     [[0.0, 1.0, 0.0], [1.0, 0.0, 1.0]]
     """
 
-    groups: Any = None
+    groups: Ids = None
     # Traced groups cannot be counted, so they get a replicate for each row, and the spare ones test nothing.
     _group_count: int | None = static(default=None, init=False, repr=False)
 

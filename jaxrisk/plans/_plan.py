@@ -2,17 +2,18 @@
 
 from typing import Any, ClassVar, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrisk._inputs import options
-from jaxrisk._inputs.arrays import float_type
-from jaxrisk._inputs.labels import identifiers
 from jaxrisk._numerics import memory
-from jaxrisk._pytree import assign, is_traced, pytree, replace, static
+from jaxrisk._pytree import assign, is_traced, pytree, replace
+from jaxrisk.data._arrays import float_type
+from jaxrisk.data._labels import Ids, identifiers
+from jaxrisk.data._options import random_key, whole_number
 from jaxrisk.plans._random import seed_of
-from jaxrisk.plans._units import Units
+from jaxrisk.plans._units import Units, dense
 
 
 class Split(NamedTuple):
@@ -25,11 +26,13 @@ class Split(NamedTuple):
 class Plan:
     """The type of every plan. For splits of your own, use `Explicit`."""
 
-    strata: Any = None
-    groups: Any = None
+    strata: Ids = None
+    groups: Ids = None
     # Replicates are independent draws, so their spread measures the Monte-Carlo error.
     _independent: ClassVar[bool] = False
     _is_bootstrap: ClassVar[bool] = False
+    _takes_groups: ClassVar[bool] = True
+    _count_field: ClassVar[str | None] = None  # The field that only says how many replicates there are.
 
     def splits(self, key: jax.Array, n: int) -> Split:
         """Weights of shape `(replicates, n)`: exactly those that an entry point uses with this key.
@@ -38,9 +41,9 @@ class Plan:
         >>> plans.KFold(2, shuffle=False).splits(jax.random.key(0), 4).test.tolist()
         [[1.0, 1.0, 0.0, 0.0], [0.0, 0.0, 1.0, 1.0]]
         """
-        plan = checked_plan(self, options.whole(n, "n"))
+        plan = checked_plan(self, whole_number(n, "n"))
         memory.require(16 * plan._count(n) * n, "The table of all splits", "resample visits them in batches.")
-        return _all_splits(options.random_key(key), plan, n)
+        return _all_splits(random_key(key), plan, n)
 
     def _count(self, n: int) -> int:
         """The number of replicates."""
@@ -53,6 +56,16 @@ class Plan:
     def _train_units(self, units: int) -> set[int]:
         """How many of so many units a replicate may train on. Raises if they are too few."""
         raise NotImplementedError
+
+    def _uncounted(self) -> "Plan":
+        """The plan as compiled code and checkpoints see it: the same whatever the number of replicates."""
+        return replace(self, **{self._count_field: None}) if self._count_field else self
+
+    def _unit_count(self, n: int) -> Any:
+        """The number of rows or groups. It is traced if the groups are."""
+        if self.groups is None:
+            return n
+        return dense(self.groups).max() + 1 if is_traced(self.groups) else len(np.unique(self.groups))
 
     def _code_ids(self) -> None:
         assign(self, strata=identifiers(self.strata, "strata"), groups=identifiers(self.groups, "groups"))
@@ -74,7 +87,7 @@ class Plan:
         return tuple(sorted(c * int(rows[0]) for c in counts)) if np.ptp(rows) == 0 else None
 
 
-def checked_plan(plan: Any, n: int) -> Any:
+def checked_plan(plan: Any, n: int) -> Plan:
     """`plan`, once it is known to suit `n` rows."""
     if not isinstance(plan, Plan):
         raise ValueError(
@@ -101,24 +114,24 @@ class Splitter:
     plan: Plan
     seed: jax.Array
     units: Units
-    count: int = static()
 
     @staticmethod
-    def of(plan: Plan, key: jax.Array, n: int, active: jax.Array | None = None, groups: Any = None) -> "Splitter":
+    def of(plan: Plan, key: jax.Array, n: int, active: jax.Array | None = None, groups: Ids = None) -> "Splitter":
         """Inside a learner, `active` marks the rows to split and `groups` are the outer plan's."""
         if plan.groups is None and groups is not None:
-            if "groups" not in vars(plan):
+            if not plan._takes_groups:
                 raise ValueError(f"{type(plan).__name__} cannot keep the outer plan's groups together. Use KFold.")
             plan = replace(plan, groups=groups)
-        return Splitter(plan, seed_of(key), Units.of(n, plan.strata, plan.groups, active), plan._count(n))
+        return Splitter(plan, seed_of(key), Units.of(n, plan.strata, plan.groups, active))
 
     def __call__(self, replicate: jax.Array) -> Split:
         active = self.units.active
         weights = self.plan._draw(self.seed, self.units, jnp.asarray(replicate, jnp.int32))
+        chex.assert_equal_shape([*weights, self.units.rank])
         return Split(*((w if active is None else w * active).astype(float_type()) for w in weights))
 
 
 @jax.jit(static_argnums=2)
 def _all_splits(key: jax.Array, plan: Plan, n: int) -> Split:
     splitter = Splitter.of(plan, keys(key)[0], n)
-    return jax.vmap(splitter)(jnp.arange(splitter.count))
+    return jax.vmap(splitter)(jnp.arange(plan._count(n)))

@@ -1,20 +1,26 @@
 """Plans that draw a test set without replacement."""
 
+import numbers
 from fractions import Fraction
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxrisk._inputs.options import share, whole
 from jaxrisk._pytree import assign, pytree, static
+from jaxrisk.data._labels import Ids
+from jaxrisk.data._options import fraction, whole_number
 from jaxrisk.plans._plan import Plan
 from jaxrisk.plans._random import bits, shuffled, stream_of, uniform
 from jaxrisk.plans._units import Units
 
 
 def _checked_test(test: Any) -> float:
-    return whole(test, "test") if hasattr(test, "denominator") and test >= 1 else float(share(test, "test"))
+    return (
+        whole_number(test, "test")
+        if isinstance(test, numbers.Rational) and float(test) >= 1
+        else float(fraction(test, "test"))
+    )
 
 
 def tested_count(test: float, units: Any) -> Any:
@@ -59,8 +65,8 @@ class HoldOut(Plan):
     """
 
     test: float = static(default=0.25)
-    strata: Any = None
-    groups: Any = None
+    strata: Ids = None
+    groups: Ids = None
 
     def __post_init__(self) -> None:
         assign(self, test=_checked_test(self.test))
@@ -86,13 +92,14 @@ class MonteCarlo(Plan):
 
     replicates: int = static()
     test: float = static(default=0.1)
-    strata: Any = None
-    groups: Any = None
+    strata: Ids = None
+    groups: Ids = None
 
     _independent = True
+    _count_field = "replicates"
 
     def __post_init__(self) -> None:
-        assign(self, replicates=whole(self.replicates, "replicates"), test=_checked_test(self.test))
+        assign(self, replicates=whole_number(self.replicates, "replicates"), test=_checked_test(self.test))
         self._code_ids()
 
     def _count(self, n: int) -> int:

@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
-from jaxrisk._inputs.options import whole
 from jaxrisk._pytree import assign, pytree, static
+from jaxrisk.data._options import whole_number
 from jaxrisk.plans._plan import Plan
 from jaxrisk.plans._units import Units
 
@@ -24,9 +24,11 @@ class TimeSeries(Plan):
     gap: int = static(default=0)
     window: int | None = static(default=None)
 
+    _takes_groups = False
+
     def __post_init__(self) -> None:
-        window = None if self.window is None else whole(self.window, "window")
-        assign(self, folds=whole(self.folds, "folds"), gap=whole(self.gap, "gap", 0), window=window)
+        window = None if self.window is None else whole_number(self.window, "window")
+        assign(self, folds=whole_number(self.folds, "folds"), gap=whole_number(self.gap, "gap", 0), window=window)
 
     def _count(self, n: int) -> int:
         return self.folds

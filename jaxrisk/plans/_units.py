@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrisk._pytree import pytree, static
+from jaxrisk.data._labels import Ids
 
 
 def dense(*ids: jax.Array) -> jax.Array:
@@ -40,7 +41,7 @@ class Units:
     plain: bool = static()  # Row i is unit i, and all rows form one stratum.
 
     @staticmethod
-    def of(n: int, strata: Any, groups: Any, active: jax.Array | None) -> "Units":
+    def of(n: int, strata: Ids, groups: Ids, active: jax.Array | None) -> "Units":
         unit = jnp.arange(n, dtype=jnp.int32) if groups is None else dense(jnp.asarray(groups))
         if strata is None and groups is None and active is None:
             return Units(unit, 0, n, n, None, True)

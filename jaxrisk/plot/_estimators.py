@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
+from jaxrisk.estimators._evaluate import Evaluation
 from jaxrisk.estimators._risk_interval import RiskInterval
 from jaxrisk.plot._canvas import PLAIN, Axes, canvas, check
+from jaxrisk.selection._holdout import Holdout
 
 _BOOTSTRAP = {
     "apparent": "apparent",
@@ -25,7 +27,7 @@ def _point(name: Any, result: Any, level: float) -> tuple[float, Any]:
         raise ValueError(f"{name!r} must be one number, or a result with one risk, but is a {type(result).__name__}.")
     if isinstance(result, RiskInterval):
         return float(value), (result.low, result.high)
-    return float(value), result.interval(level) if hasattr(result, "interval") else None
+    return float(value), result.interval(level) if isinstance(result, Evaluation | Holdout) else None
 
 
 def estimators(results: Any, *, level: float = 0.95, ax: Axes | None = None) -> Axes:

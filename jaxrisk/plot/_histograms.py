@@ -5,9 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrisk.estimators._bootstrap import BootstrapStatistic
-from jaxrisk.estimators._summaries import entries
+from jaxrisk._diagnostics import entries
+from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
+from jaxrisk.estimators._cross_validation import CrossValidation
+from jaxrisk.estimators._learning_curve import LearningCurve
+from jaxrisk.estimators._risk_interval import RiskInterval
+from jaxrisk.inference._bootstrap import BootstrapStatistic
 from jaxrisk.plot._canvas import PLAIN, Axes, canvas, check, legend
+from jaxrisk.selection._select import Selection
 
 _BINS = 50
 
@@ -74,7 +79,8 @@ def stopping_epochs(result: Any, *, ax: Axes | None = None) -> Axes:
 
     A heap at the right edge means that the cap on epochs, and not the validation loss, ended training.
     """
-    info = result.replicates.info if hasattr(result, "replicates") else result
+    resampled = isinstance(result, BootstrapRisk | CrossValidation | LearningCurve | RiskInterval | Selection)
+    info = result.replicates.info if resampled else result
     if not isinstance(info, dict) or "best_epoch" not in info:
         raise ValueError("This picture takes the result of resampling a learner that has early_stopping=.")
     last, best = (np.ravel(info[name]) for name in ("epochs", "best_epoch"))

@@ -5,25 +5,24 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.tree_util import Partial
 
 from jaxrisk import plans
-from jaxrisk._inputs.labels import Labels, Target
-from jaxrisk._inputs.options import one_of
+from jaxrisk._diagnostics import HEALTHY, flag
 from jaxrisk._numerics.masked import deviation
-from jaxrisk._pytree import Tree, by_row, pytree, replace, static
+from jaxrisk._pytree import Tree, by_row, replace
+from jaxrisk.data._labels import Target
+from jaxrisk.data._options import one_of
 from jaxrisk.engine._run import Run
-from jaxrisk.estimators._bootstrap_risk import bootstrapped
-from jaxrisk.estimators._cross_validation import cross_validated
-from jaxrisk.estimators._problem import Problem, check_measure, checked_problem
-from jaxrisk.estimators._replicates import Replicates
-from jaxrisk.learners._base import BaseLearner
-from jaxrisk.losses._loss import Measure, as_measure, sign
+from jaxrisk.estimators._bootstrap_risk import BootstrapRisk, bootstrapped
+from jaxrisk.estimators._cross_validation import CrossValidation, cross_validated
+from jaxrisk.learners._protocol import BaseLearner
+from jaxrisk.losses._measure import Measure, as_measure, sign
 from jaxrisk.plans._random_split import tested_count
 from jaxrisk.plans._units import Units
-from jaxrisk.selection._candidates import Candidates, Names
-
-HEALTHY = {"converged": True, "diverged": False}  # What is assumed of a learner that does not say.
+from jaxrisk.resampling._problem import LossFunction, Problem, checked_measures
+from jaxrisk.resampling._scoring import Replicates
+from jaxrisk.selection._candidates import Candidates, States
 
 
 class Assessment(NamedTuple):
@@ -46,28 +45,11 @@ class Assessment(NamedTuple):
         return jax.tree.map(lambda leaf: jnp.where(by_row(usable & tested, leaf), leaf, 0), table), tested
 
 
-@pytree
-class Anyone(BaseLearner):
-    """Holds the candidates' place in a problem."""
-
-    classes: Target = static()
-
-
-def common_problem(target: Target, x: Tree, y: Tree, loss: Any, *more: Any) -> tuple[Problem, Labels | None]:
-    """`checked_problem` for one loss and several learners."""
-    return checked_problem(Anyone(target), x, y, as_measure(loss), *more)
-
-
-def inner_problem(target: Target, sample: Any, measure: Measure, plan: plans.Plan) -> Problem:
-    return Problem.inside(Anyone(target), sample, measure, plan)
-
-
-def checked_criterion(loss: Any, target: Target, plan: Any) -> Measure:
+def checked_criterion(loss: LossFunction, target: Target, plan: plans.Plan) -> Measure:
     """A loss or score that can choose among learners of this target."""
     if not isinstance(plan, plans.Plan):
         raise ValueError(f"plan must come from jaxrisk.plans, such as plans.KFold(5), but it is {plan!r}.")
-    measure = as_measure(loss)
-    check_measure(measure, target, plan)
+    (measure,) = checked_measures(as_measure(loss), target, plan)
     sign(measure)
     return measure
 
@@ -79,9 +61,13 @@ def checked_rule(rule: str, plan: plans.Plan) -> str:
     return rule
 
 
-def estimated(key: jax.Array, problem: Problem, run: Run) -> Any:
+def estimated(
+    key: jax.Array, learner: BaseLearner, problem: Problem, run: Run, state: Tree = None
+) -> BootstrapRisk | CrossValidation:
     """The result of the estimator that suits the plan."""
-    return (bootstrapped if problem.plan._is_bootstrap else cross_validated)(key, problem, run)[0]
+    if problem.plan._is_bootstrap:
+        return bootstrapped(key, learner, problem, run, state=state)[0]
+    return cross_validated(key, learner, problem, run, state=state)[0]
 
 
 def _folds(problem: Problem) -> Any:
@@ -95,14 +81,14 @@ def _folds(problem: Problem) -> Any:
 
 
 @jax.jit
-def _assessment(problem: Problem, result: Any) -> Assessment:
+def _assessment(problem: Problem, result: BootstrapRisk | CrossValidation) -> Assessment:
     test, info = result.replicates.test, result.replicates.info
-    counts = jnp.isfinite(test)
-    flags = {name: jnp.broadcast_to(info.get(name, value), test.shape) for name, value in HEALTHY.items()}
+    present = jnp.isfinite(test)
+    flags = {name: jnp.broadcast_to(flag(info, name), test.shape) for name in HEALTHY}
     return Assessment(
         result.risk,
-        result.out_of_bag if problem.plan._is_bootstrap else result.risk,
-        deviation(test, counts) / jnp.sqrt(jnp.minimum(counts.sum(), _folds(problem))),
+        result.out_of_bag if isinstance(result, BootstrapRisk) else result.risk,
+        deviation(test, present) / jnp.sqrt(jnp.minimum(present.sum(), _folds(problem))),
         result.per_row,
         result.predictions,
         replace(result.replicates, info=flags),
@@ -111,14 +97,15 @@ def _assessment(problem: Problem, result: Any) -> Assessment:
     )
 
 
-def assess(learner: BaseLearner, context: tuple[jax.Array, Problem], run: Run) -> Assessment:
-    key, problem = context
-    return _assessment(problem, estimated(key, replace(problem, learner=learner), run))
+def assess(key: jax.Array, problem: Problem, learner: BaseLearner, state: Tree, run: Run) -> Assessment:
+    return _assessment(problem, estimated(key, learner, problem, run, state))
 
 
-def assess_all(key: jax.Array, candidates: Candidates, problem: Problem) -> Assessment:
-    """For use inside a learner."""
-    return candidates.joined(candidates.each(assess, (key, problem), Run(), singly=True))
+def assess_inside(key: jax.Array, candidates: Candidates, states: States, problem: Problem) -> Assessment:
+    """For use inside a learner, where `states` are the candidates' shared work."""
+    # On CPU the batch of outer replicates is full already, and members would wait for the slowest to converge.
+    members = Run(batch_size=1 if jax.default_backend() == "cpu" else None)
+    return candidates.joined(candidates.each(Partial(assess, key, problem), Run(), states, members))
 
 
 def winner(risks: jax.Array, errors: jax.Array, rule: str) -> jax.Array:
@@ -129,26 +116,3 @@ def winner(risks: jax.Array, errors: jax.Array, rule: str) -> jax.Array:
         near = risks <= risks[best] + jnp.nan_to_num(errors[best])
         best = jnp.argmax(near | (jnp.arange(len(risks)) == best))
     return best.astype(jnp.int32)
-
-
-def troubles(names: Names, risks: Any, replicates: Replicates, failed: Any, undefined: Any) -> list[str]:
-    """What went wrong with which candidates of a concrete result, a sentence each."""
-    flags = {
-        "Replicates gave a loss that is not finite (too few training rows? a learning rate too high?)": failed,
-        "There is no finite risk, and so no chance to win,": ~np.isfinite(np.asarray(risks)),
-        "Replicates where the score is undefined (one class? use strata=) were skipped": undefined,
-        "Replicates did not converge (standardise the features, or use a stronger penalty)": ~np.asarray(
-            replicates.info["converged"]
-        ).all(axis=-1),
-        "Replicates diverged in training (lower the learning rate)": np.asarray(replicates.info["diverged"]).any(
-            axis=-1
-        ),
-    }
-    if np.ndim(risks) != 1:
-        return []
-    notes = []
-    for text, flag in flags.items():
-        if hit := [repr(names[place]) for place in np.flatnonzero(np.asarray(flag))]:
-            listed = ", ".join(hit[:5]) + (", ..." if len(hit) > 5 else "")
-            notes.append(f"{text} for {len(hit)} of {len(names)} candidates: {listed}.")
-    return notes

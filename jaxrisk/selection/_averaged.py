@@ -1,6 +1,6 @@
 """A weighted average of candidates, as a learner."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,16 +9,18 @@ import numpy as np
 from jax import lax
 
 from jaxrisk import losses, plans
-from jaxrisk._inputs.arrays import float_type
-from jaxrisk._inputs.labels import Target
+from jaxrisk._diagnostics import HEALTHY
 from jaxrisk._numerics.linalg import dot, einsum, solve
 from jaxrisk._numerics.masked import weighted_mean
-from jaxrisk._pytree import Tree, by_row, choose, is_traced, pytree, replace, static
-from jaxrisk.learners._base import BaseLearner, Fit, Sample
-from jaxrisk.losses._loss import Loss, Measure, sign
-from jaxrisk.selection._assess import HEALTHY, assess_all, checked_criterion, inner_problem
-from jaxrisk.selection._candidates import Candidates, Names, Sharing
-from jaxrisk.selection._tune import has_gradient, states_gradient
+from jaxrisk._pytree import Tree, by_row, choose, is_traced, pytree, replace, static, take
+from jaxrisk.data._arrays import float_type
+from jaxrisk.data._labels import Target
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, exact_fit
+from jaxrisk.losses._measure import Loss, Measure, sign
+from jaxrisk.resampling._problem import LossFunction, Problem
+from jaxrisk.selection._assess import assess_inside, checked_criterion
+from jaxrisk.selection._candidates import Candidates, Family, Names, States
+from jaxrisk.selection._tune import has_gradient
 
 _STEPS = 300
 
@@ -113,6 +115,8 @@ class Averaged(BaseLearner):
     plan: plans.Plan | None
     classifies: bool = static()
 
+    _follows_affine = True
+
     @property
     def _target(self) -> Target:
         return self.candidates.target
@@ -128,14 +132,16 @@ class Averaged(BaseLearner):
         return _mixed(weights, predictions, self._of_logits)
 
     def _predict(self, model: Average, x: Tree) -> Tree:
-        pairs = zip(self.candidates.families, model.models, strict=True)
-        return self._mix(model.weights, [f.map(lambda learner, m: learner._predict(m, x), ms) for f, ms in pairs])
+        def of_family(family: Family, models: Tree) -> Tree:
+            return family.map(lambda learner, index: learner._predict(take(models, index), x))
 
-    def _weights(self, candidates: Candidates, key: jax.Array, sample: Sample) -> jax.Array:
+        return self._mix(model.weights, list(map(of_family, self.candidates.families, model.models)))
+
+    def _weights(self, state: States, key: jax.Array, sample: Sample) -> jax.Array:
         if self.measure is None or self.plan is None:
             return self.weights
-        problem = inner_problem(self._target, sample, self.measure, self.plan)
-        found = assess_all(key, candidates, replace(problem, keep=frozenset({"predictions"})))
+        problem = Problem.inside(sample, self.measure, self.plan)
+        found = assess_inside(key, self.candidates, state, replace(problem, keeps_predictions=True))
         usable = jnp.isfinite(found.risk)
         predictions, tested = found.known(found.predictions)
         measure, one = self.measure, jax.tree.map(lambda leaf: leaf[0], predictions)
@@ -145,9 +151,13 @@ class Averaged(BaseLearner):
             measure = losses.brier if self._of_logits else losses.hinge
         return _learned(_Stacking(predictions, sample.y, sample.weight * tested, measure, self._of_logits), usable)
 
-    def _averaged(self, candidates: Candidates, key: jax.Array, sample: Sample, fit: Callable[..., Fit]) -> Fit:
-        fits = [family.map(fit) for family in candidates.families]
-        weights = self._weights(candidates, jax.random.fold_in(key, 1), sample)
+    def _train(self, state: States, key: jax.Array, sample: Sample) -> Fit:
+        def fit_family(family: Family, states: Tree) -> Fit:
+            return family.map(lambda learner, index: exact_fit(learner, family.pick(states, index), key, sample))
+
+        candidates = self.candidates
+        fits = [fit_family(*pair) for pair in candidates.with_states(state)]
+        weights = self._weights(state, jax.random.fold_in(key, 1), sample)
         info = {"weights": weights}
         for name, healthy in HEALTHY.items():
             if any(name in f.info for f in fits):
@@ -157,17 +167,8 @@ class Averaged(BaseLearner):
         prediction = self._mix(weights, [f.prediction for f in fits])
         return Fit(Average(weights, tuple(f.model for f in fits)), prediction, info)
 
-    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
-        return self._averaged(self.candidates, key, sample, lambda learner: learner._fit(key, sample))
-
-    def _share(self, key: jax.Array, sample: Sample) -> Tree:
-        return self.candidates.share(key, sample)
-
-    def _train(self, shared: Tree, key: jax.Array, sample: Sample) -> Fit:
-        def fit(learner: BaseLearner) -> Fit:
-            return learner._train(None, key, sample) if isinstance(learner, Sharing) else learner._fit(key, sample)
-
-        return self._averaged(self.candidates.sharing(shared), key, sample, fit)
+    def _prepare(self, key: jax.Array, sample: Sample) -> States:
+        return self.candidates.prepare(key, sample)
 
 
 def _given(weights: Any, names: Names) -> Any:
@@ -184,7 +185,11 @@ def _given(weights: Any, names: Names) -> Any:
 
 
 def averaged(
-    candidates: Mapping[Any, BaseLearner], *, loss: Any = None, plan: plans.Plan = plans.KFold(5), weights: Any = None
+    candidates: Mapping[Any, BaseLearner],
+    *,
+    loss: LossFunction | None = None,
+    plan: plans.Plan = plans.KFold(5),
+    weights: Any = None,
 ) -> BaseLearner:
     """A learner that fits every candidate and averages their predictions; class scores as probabilities.
 
@@ -203,8 +208,7 @@ def averaged(
         raise ValueError("averaged needs weights=, or a loss= to learn them with.")
     measure = None if loss is None else checked_criterion(loss, stacked.target, plan)
     # Nothing but the loss tells whether a user's learners classify.
-    of_labels = measure is not None and getattr(measure, "of_labels", not states_gradient(measure))
-    classifies = stacked.target.classes is not None or of_labels
+    classifies = stacked.target.classes is not None or (measure is not None and measure._traits.of_classes)
     if weights is None:
         return Averaged(stacked, None, measure, plan, classifies)
     return Averaged(stacked, _given(weights, names), None, None, classifies)

@@ -1,23 +1,26 @@
 """Candidates without their names, stacked into families that share one compiled program."""
 
-import math
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import zip_longest
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.tree_util import Partial
 
-from jaxrisk._inputs.labels import Target
-from jaxrisk._pytree import Tree, is_traced, pytree, replace, static, take
-from jaxrisk.engine._batch import Output
-from jaxrisk.engine._loop import replicate
-from jaxrisk.engine._run import Run, check_run
-from jaxrisk.learners._base import BaseLearner, Fit, Sample, checked_learner
+from jaxrisk._pytree import Tree, byte_count, is_key, is_traced, pytree, replace, static, take
+from jaxrisk.data._labels import Target
+from jaxrisk.engine._replicate import replicate
+from jaxrisk.engine._run import Run
+from jaxrisk.engine._tally import Output
+from jaxrisk.learners._model import is_array
+from jaxrisk.learners._protocol import BaseLearner, Sample, checked_learner, prepared
 
 Names = tuple[Any, ...]
+States = tuple[Tree, ...] | None  # The shared work of each family.
 
 _SHARED_BYTES = 2**28  # The most shared work that is held for all members of a family at once.
 
@@ -32,21 +35,32 @@ class Family:
     def __len__(self) -> int:
         return len(self.places)
 
+    def pick(self, stack: Tree, index: Any) -> Tree:
+        """One member's entry in what is stacked as `learners` is."""
+        return take(stack, index) if len(self) > 1 else stack
+
     def member(self, index: Any) -> BaseLearner:
-        return take(self.learners, index) if len(self) > 1 else self.learners
+        return self.pick(self.learners, index)
 
-    def find(self, place: jax.Array) -> tuple[jax.Array, BaseLearner]:
-        """Whether that candidate belongs here, and the candidate if so; else some other member."""
+    def find(self, place: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Whether that candidate belongs here, and its index if so; else that of some other member."""
         matches = np.array(self.places) == place
-        return matches.any(), self.member(jnp.argmax(matches))
+        return matches.any(), jnp.argmax(matches)
 
-    def map(self, fn: Callable[..., Tree], *stacks: Tree) -> Tree:
-        """`fn(member, *entries)` stacked, one member at a time."""
-        return lax.map(lambda row: fn(self.member(row[0]), *row[1:]), (jnp.arange(len(self)), *stacks))
+    def map(self, fn: Callable[[BaseLearner, jax.Array], Tree]) -> Tree:
+        """`fn(member, index)` stacked, one member at a time."""
+        return lax.map(lambda index: fn(self.member(index), index), jnp.arange(len(self)))
+
+    def prepare(self, key: jax.Array, sample: Sample) -> Tree:
+        """The members' shared work, or None if it is too large."""
+        if len(self) == 1:
+            return prepared(self.learners, key, sample)
+        states = self.map(lambda learner, _: prepared(learner, key, sample))
+        return states if byte_count(states) <= _SHARED_BYTES else None
 
 
 def _stacked(leaves: tuple[Any, ...]) -> Any:
-    on_device = is_traced(leaves) or jnp.issubdtype(getattr(leaves[0], "dtype", float), jax.dtypes.prng_key)
+    on_device = is_traced(leaves) or is_key(leaves[0])
     return jnp.stack(leaves) if on_device else np.array(leaves)
 
 
@@ -56,7 +70,7 @@ class Candidates:
     target: Target = static()
 
     @staticmethod
-    def of(candidates: Any) -> tuple["Candidates", Names]:
+    def of(candidates: Mapping[Any, BaseLearner]) -> tuple["Candidates", Names]:
         if not isinstance(candidates, Mapping) or not candidates:
             raise ValueError(
                 "candidates must be a dict of name to learner, such as jaxrisk.grid(learners.ridge, "
@@ -65,7 +79,7 @@ class Candidates:
         kinds: dict[Any, dict[int, list[Any]]] = {}
         for place, (name, learner) in enumerate(candidates.items()):
             leaves, structure = jax.tree.flatten(checked_learner(learner, f"candidates[{name!r}]"))
-            types = tuple((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
+            types = tuple((np.shape(leaf), leaf.dtype if is_array(leaf) else type(leaf)) for leaf in leaves)
             kinds.setdefault((structure, types), {})[place] = leaves
         families = []
         for (structure, _), members in kinds.items():
@@ -82,23 +96,29 @@ class Candidates:
         family = next(family for family in self.families if place in family.places)
         return family.member(family.places.index(place))
 
+    def prepare(self, key: jax.Array, sample: Sample) -> States:
+        states = tuple(family.prepare(key, sample) for family in self.families)
+        return None if all(state is None for state in states) else states
+
+    def with_states(self, states: States) -> Iterator[tuple[Family, Tree]]:
+        return zip(self.families, states or [None] * len(self.families), strict=True)
+
     def each(
-        self, fn: Callable[[BaseLearner, Tree, Run], Tree], context: Tree, run: Run, singly: bool = False
+        self, fn: Callable[[BaseLearner, Tree, Run], Tree], run: Run, states: States = None, members: Run | None = None
     ) -> list[Tree]:
-        """`fn(candidate, context, run)` for all candidates, as parts for `joined`. `fn` must be module-level."""
-        check_run(run)
+        """`fn(candidate, state, run)` for all candidates, as parts for `joined`. `fn` is a callable pytree."""
         # A family spreads its members over the devices, and a given batch size is for each member's replicates.
-        outer = replace(run, batch_size=run.batch_size and len(run.devices or [None]))
-        if singly and jax.default_backend() == "cpu":
-            # Within a replicate the batch is full already, and members would wait for the slowest to converge.
-            outer = Run(batch_size=1)
-        inner = Run(batch_size=run.batch_size)
-        return [
-            replicate(_member, (jax.tree_util.Partial(fn), family, context, inner), len(family), outer).kept
-            if len(family) > 1
-            else fn(family.learners, context, run)
-            for family in self.families
-        ]
+        members = members or replace(run, batch_size=run.batch_size and len(run.devices or [None]))
+
+        def of_family(family: Family, state: Tree) -> Tree:
+            if len(family) == 1:
+                return fn(family.learners, state, run)
+            if run.checkpoint is not None:  # One after another, so that each candidate's replicates are saved.
+                each = [fn(family.member(index), None, run) for index in range(len(family))]
+                return jax.tree.map(lambda *leaves: np.stack(leaves), *each)
+            return replicate(Partial(_member, fn, family, state, Run(run.batch_size)), len(family), members).kept
+
+        return [of_family(family, state) for family, state in self.with_states(states)]
 
     def joined(self, parts: list[Tree]) -> Tree:
         """The parts from `each` as one tree, with the candidates along the first axis."""
@@ -113,63 +133,23 @@ class Candidates:
         """One stack for each family as one for all candidates."""
         if len(stacks) == 1:
             return stacks[0]
-        check_alike([jax.tree.map(lambda leaf: leaf[0], getattr(s, "predictions", s)) for s in stacks])
+        check_alike([jax.tree.map(lambda leaf: leaf[0], stack) for stack in stacks])
         order = np.argsort(np.concatenate([family.places for family in self.families]))
         return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[order], *stacks)
 
-    def share(self, key: jax.Array, sample: Sample) -> tuple[Tree, ...]:
-        """Every candidate's shared work on all rows, for `sharing`; None for a family where it is too large."""
 
-        def of_family(family: Family) -> Tree:
-            if len(family) == 1:
-                return family.learners._share(key, sample)
-            work = family.map(lambda learner: learner._share(key, sample))
-            size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(work))
-            return work if size <= _SHARED_BYTES else None
-
-        return tuple(map(of_family, self.families))
-
-    def sharing(self, shared: tuple[Tree, ...] | None) -> "Candidates":
-        """Candidates whose resampling within a replicate reuses the work that `share` did for all."""
-        if shared is None:
-            return self
-        families = (
-            family if work is None else replace(family, learners=Sharing(family.learners, work))
-            for family, work in zip(self.families, shared, strict=True)
-        )
-        return replace(self, families=tuple(families))
-
-
-def _member(context: tuple[Callable[..., Tree], Family, Tree, Run], index: jax.Array) -> Output:
-    fn, family, own, run = context
-    return Output(kept=fn(family.member(index), own, run))
-
-
-@pytree
-class Sharing(BaseLearner):
-    """A learner whose shared work was done beforehand, on these rows and more."""
-
-    learner: BaseLearner
-    shared: Tree
-
-    @property
-    def _target(self) -> Target:
-        return self.learner._target
-
-    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
-        return self.learner._fit(key, sample)
-
-    def _train(self, shared: None, key: jax.Array, sample: Sample) -> Fit:
-        return self.learner._train(self.shared, key, sample)
+def _member(fn: Callable[..., Tree], family: Family, state: Tree, run: Run, index: jax.Array) -> Output:
+    return Output(kept=fn(family.member(index), family.pick(state, index), run))
 
 
 def check_alike(predictions: list[Tree]) -> None:
     shapes = [[leaf.shape for leaf in jax.tree.leaves(tree)] for tree in predictions]
     for other in shapes:
         if other != shapes[0]:
+            ours, theirs = next((a, b) for a, b in zip_longest(shapes[0], other) if a != b)
             raise ValueError(
                 "The candidates' predictions differ in shape. Make all predict alike, for example scores of "
-                f"shape (rows, classes): got {shapes[0]} and {other}."
+                f"shape (rows, classes): got {ours} and {theirs}."
             )
 
 

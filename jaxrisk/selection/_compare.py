@@ -1,29 +1,24 @@
 """Two learners on the same splits: the corrected t test (Nadeau and Bengio 2003)."""
 
-from typing import Any
+from typing import Any, Unpack, overload
 
 import jax
-import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._inputs.labels import Target
-from jaxrisk._inputs.options import random_key, whole
-from jaxrisk._numerics.compiling import compiled
-from jaxrisk._numerics.masked import deviation, ratio, weighted_mean
-from jaxrisk._pytree import Tree, is_traced, pytree, replace
+from jaxrisk._diagnostics import REPLICATE_CHECKS, announce
+from jaxrisk._numerics.host import namespace, on_host, stop_gradient
+from jaxrisk._numerics.masked import ratio
+from jaxrisk._pytree import Tree, pytree
 from jaxrisk._report import Report
-from jaxrisk._warnings import warn
-from jaxrisk.engine._run import Run
+from jaxrisk.data._labels import Ids, Target
+from jaxrisk.data._options import random_key, whole_number
+from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators._cross_validation import CrossValidation, cross_validated
-from jaxrisk.estimators._interval import Interval, t_interval, t_tail
-from jaxrisk.estimators._problem import Problem, checked_problem, named
-from jaxrisk.estimators._replicates import delivered, troubles
-from jaxrisk.learners._base import BaseLearner, checked_learner
-from jaxrisk.plans._random_split import tested_count
-from jaxrisk.plans._units import Units
-from jaxrisk.selection._assess import Anyone
-
-_TEST = 0.1
+from jaxrisk.learners._protocol import BaseLearner, checked_learner
+from jaxrisk.resampling._intervals import SPLIT_TEST, Interval, corrected_t, t_interval, t_tail
+from jaxrisk.resampling._problem import Losses, LossFunction, Options, checked_problem, reported
 
 
 @pytree
@@ -39,6 +34,7 @@ class Comparison(Report):
 
     _title = "Comparison (a − b)"
     _shown = ("difference", "standard_error", "p_value")
+    _checks = ("few_pairs",)
 
     @property
     def failed(self) -> jax.Array:
@@ -48,28 +44,35 @@ class Comparison(Report):
         """For the difference of the learners' average risks over samples of 0.9 `n` rows."""
         return t_interval(self.difference, self.standard_error, self._freedom, level)
 
-    def _cautions(self) -> list[str]:
-        few = jnp.isnan(self.p_value) and not self.failed
-        return ["Too few test sets have a value for a comparison. Use strata=, or a loss for each row."] * bool(few)
-
     def _notes(self) -> list[str]:
-        return [f"{name}: {note}" for name in "ab" for note in troubles(vars(self)[name])] + self._cautions()
+        sides = {"a": self.a, "b": self.b}
+        return [f"{name}: {note}" for name, side in sides.items() for note in side._notes()] + super()._notes()
 
 
-@compiled
-def _paired(problem: Problem, a: CrossValidation, b: CrossValidation) -> Comparison:
-    gaps = a.replicates.test - b.replicates.test
-    counts = jnp.isfinite(gaps)
-    splits, units = counts.sum(), Units.of(len(problem.test_weight), None, problem.plan.groups, None).total
-    tested = tested_count(_TEST, units)
-    valid = jnp.where(jnp.isfinite(a.risk + b.risk), 1, jnp.nan)
-    difference = weighted_mean(gaps, counts) * valid
-    error = deviation(gaps, counts) * jnp.sqrt(1 / splits + tested / (units - tested)) * valid
-    t = jax.lax.stop_gradient(ratio(difference, error, 0))
-    p_value = jnp.where(error == 0, difference == 0, t_tail(t, splits - 1))
-    return Comparison(difference, error, p_value, a, b, splits - 1)
+@on_host
+def _paired(units: Any, a: CrossValidation, b: CrossValidation) -> Comparison:
+    xp, gaps = namespace(a.risk, b.risk), a.replicates.test - b.replicates.test
+    difference, error, freedom = corrected_t(gaps, xp.isfinite(gaps), units)
+    valid = xp.where(xp.isfinite(a.risk + b.risk), 1, np.nan)
+    difference, error = difference * valid, error * valid
+    p_value = xp.where(error == 0, difference == 0, t_tail(stop_gradient(ratio(difference, error, 0)), freedom))
+    return Comparison(difference, error, p_value, a, b, freedom)
 
 
+class _Options(Options, total=False):
+    groups: Ids
+    strata: Ids
+    repeats: int
+
+
+@overload
+def compare(
+    key: jax.Array, a: BaseLearner, b: BaseLearner, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+) -> Comparison: ...
+@overload
+def compare(
+    key: jax.Array, a: BaseLearner, b: BaseLearner, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+) -> dict[Any, Comparison]: ...
 def compare(
     key: jax.Array,
     a: BaseLearner,
@@ -77,15 +80,15 @@ def compare(
     x: Tree,
     y: Tree,
     *,
-    loss: Any,
-    groups: Any = None,
-    strata: Any = None,
+    loss: LossFunction | Losses,
+    groups: Ids = None,
+    strata: Ids = None,
     repeats: int = 25,
-    weight: Any = None,
-    test_weight: Any = None,
+    weight: ArrayLike | None = None,
+    test_weight: ArrayLike | None = None,
     on_failure: str = "nan",
     run: Run = Run(),
-) -> Any:
+) -> Comparison | dict[Any, Comparison]:
     """Whether two learners differ in average risk, by the corrected t test, as a `Comparison`.
 
     Both train on the same `repeats` random splits, which test a tenth of the rows, or of the `groups`. The
@@ -93,18 +96,17 @@ def compare(
     those of `cross_validate`.
 
     >>> from jaxrisk import learners, losses
-    >>> x = jnp.arange(20.0)
+    >>> x = np.arange(20.0)
     >>> result = compare(jax.random.key(0), learners.constant(), learners.constant(), x, x, loss=losses.squared)
     >>> float(result.difference), float(result.p_value)
     (0.0, 1.0)
     """
     key, target = random_key(key), Target.common([checked_learner(a, "a")._target, checked_learner(b, "b")._target])
-    plan = plans.MonteCarlo(whole(repeats, "repeats", 2), _TEST, strata, groups)
-    problem = checked_problem(Anyone(target), x, y, loss, plan, weight, test_weight, (), on_failure)[0]
-    # Not as one family: separate runs of one program give a learner exactly no difference from itself.
-    each = [delivered(cross_validated(key, replace(problem, learner=learner), run), None) for learner in (a, b)]
-    results = [_paired(problem, *pair) for pair in zip(*each, strict=True)]
-    if not is_traced(results):
-        for caution in dict.fromkeys(text for result in results for text in result._cautions()):
-            warn(caution)
-    return named(loss, results)
+    plan = plans.MonteCarlo(whole_number(repeats, "repeats", 2), SPLIT_TEST, strata, groups)
+    problem = checked_problem(target, x, y, loss, plan, weight, test_weight, (), on_failure)[0]
+    with running(run, "compare", key=key, learners=(a, b), **problem.parts()) as run:
+        # Not as one family: separate runs of one program give a learner exactly no difference from itself.
+        each = [cross_validated(key, learner, problem, run) for learner in (a, b)]
+    announce(each[0] + each[1], REPLICATE_CHECKS)
+    units = plan._unit_count(len(problem.test_weight))
+    return reported(loss, [_paired(units, *pair) for pair in zip(*each, strict=True)])

@@ -4,17 +4,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from jaxrisk import plans
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, weighted_mean
 from jaxrisk._pytree import Tree, pytree, replace, static
-from jaxrisk.engine._batch import Output
-from jaxrisk.engine._loop import replicate
+from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
-from jaxrisk.estimators._problem import Problem
-from jaxrisk.losses._loss import Measure, Score, sign
+from jaxrisk.engine._tally import Output
+from jaxrisk.losses._measure import Measure, Score, sign
 from jaxrisk.plans._plan import Splitter
+from jaxrisk.resampling._problem import Problem
 from jaxrisk.selection._assess import Assessment, winner
 
 _RESAMPLES = 500
@@ -42,8 +43,7 @@ class _Table:
         return jnp.where(self.usable & (weight.sum() > 0), sign(self.measure) * risks, jnp.nan)
 
 
-def _resample(context: tuple[_Table, Splitter, jax.Array, jax.Array], b: jax.Array) -> Output:
-    table, splitter, offsets, best = context
+def _resample(table: _Table, splitter: Splitter, offsets: jax.Array, best: jax.Array, b: jax.Array) -> Output:
     split = splitter(b)
     drawn, others = table.risks(split.train), table.risks(split.test) + offsets
     chosen = winner(drawn, table.errors, table.rule)
@@ -63,7 +63,7 @@ def corrected(key: jax.Array, problem: Problem, found: Assessment, best: jax.Arr
     plan = problem.plan
     blocks = isinstance(plan, plans.BlockBootstrap)
     rows = replace(plan, replicates=_RESAMPLES) if blocks else plans.Bootstrap(_RESAMPLES)
-    context = table, Splitter.of(rows, key, n, None, plan.groups), offsets, best
+    resample = Partial(_resample, table, Splitter.of(rows, key, n, None, plan.groups), offsets, best)
     # As differences from the actual winner, whose mean is known: that cancels most of the resampling noise.
-    gaps = replicate(_resample, context, _RESAMPLES, Run()).kept
+    gaps = replicate(resample, _RESAMPLES, Run()).kept
     return found.held_out[best] + sign(measure) * weighted_mean(gaps, jnp.isfinite(gaps))

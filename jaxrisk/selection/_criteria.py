@@ -6,15 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
-from jaxrisk._inputs.options import random_key
+from jaxrisk._diagnostics import announce, flag
 from jaxrisk._numerics.compiling import compiled
-from jaxrisk._pytree import Tree, is_traced, pytree, static
+from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk._report import Report
-from jaxrisk._warnings import warn
-from jaxrisk.engine._run import Run
-from jaxrisk.learners._base import BaseLearner, Sample, checked_sample
+from jaxrisk.data._options import random_key
+from jaxrisk.engine._run import Run, running
+from jaxrisk.learners._protocol import BaseLearner, Sample, checked_sample, likelihood, plain_fit
 from jaxrisk.selection._candidates import Candidates, Names, by_name
 
 
@@ -35,6 +36,7 @@ class InformationCriteria(Report):
 
     _title = "Information criteria"
     _shown = ("log_likelihood", "parameters", "aic", "aicc", "bic", "mdl", "custom", "weights")
+    _checks = ("criteria_unconverged", "no_likelihood")
 
     log_likelihood = _column("log_likelihood", "Of the fit on all rows.")
     parameters = _column("parameters", "k: effective degrees of freedom, with intercepts and fitted variances.")
@@ -49,35 +51,27 @@ class InformationCriteria(Report):
         columns = {name: list(getattr(self, name).values()) for name in self._shown if name in self._columns}
         return {"candidate": list(map(str, self._names)), **columns}
 
-    def _notes(self) -> list[str]:
-        flags = {
-            "did not converge. Standardise the features, or use a stronger penalty.": ~np.asarray(self._converged),
-            "have no finite likelihood (a perfect fit?), and get no weight.": ~np.isfinite(self._columns["aic"]),
-        }
-        return [
-            f"The candidates {[name for name, hit in zip(self._names, flag, strict=True) if hit]} {text}"
-            for text, flag in flags.items()
-            if flag.any()
-        ]
-
 
 @compiled
-def _fitted(learner: BaseLearner, context: tuple[jax.Array, Sample], run: Run) -> tuple[jax.Array, ...]:
-    key, sample = context
-    fitted = learner._fit(key, sample)
-    likelihood, parameters = learner._likelihood(fitted, sample)
-    return likelihood, jnp.asarray(parameters, float), jnp.asarray(fitted.info.get("converged", True))
+def _fitted(key: jax.Array, sample: Sample, learner: BaseLearner) -> tuple[jax.Array, ...]:
+    fit = plain_fit(learner, key, sample)
+    value, parameters = likelihood(learner, fit, sample)
+    return value, jnp.asarray(parameters, float), jnp.asarray(flag(fit.info, "converged"))
+
+
+def _assess(key: jax.Array, sample: Sample, learner: BaseLearner, state: None, run: Run) -> tuple[jax.Array, ...]:
+    return _fitted(key, sample, learner)
 
 
 @compiled
 def _criteria(candidates: Candidates, parts: list[Tree], weight: jax.Array) -> tuple[dict, jax.Array, jax.Array]:
-    (likelihood, k, converged), n = candidates.joined(parts), weight.sum()
-    aic, bic = 2 * k - 2 * likelihood, k * jnp.log(n) - 2 * likelihood
+    (log_likelihood, k, converged), n = candidates.joined(parts), weight.sum()
+    aic, bic = 2 * k - 2 * log_likelihood, k * jnp.log(n) - 2 * log_likelihood
     # A trace is whole only to rounding, and k = n - 1 must not come out as merely large.
     room = n - k - 1 > 1e-5 * k
     aicc = jnp.where(room, aic + 2 * k * (k + 1) / jnp.where(room, n - k - 1, 1), jnp.inf)
     weights = jax.nn.softmax(jnp.where(jnp.isfinite(aic), -aic / 2, -jnp.inf))
-    values = {"log_likelihood": likelihood, "parameters": k, "aic": aic, "aicc": aicc, "bic": bic, "mdl": bic / 2}
+    values = {"log_likelihood": log_likelihood, "parameters": k, "aic": aic, "aicc": aicc, "bic": bic, "mdl": bic / 2}
     return values | {"weights": weights}, converged, n
 
 
@@ -88,7 +82,7 @@ def information_criteria(
     y: Tree,
     *,
     penalty: Callable[[Any, Any], Any] | None = None,
-    weight: Any = None,
+    weight: ArrayLike | None = None,
     run: Run = Run(),
 ) -> InformationCriteria:
     """AIC, AICc, BIC, MDL and Akaike weights of ridge, lasso or logistic candidates, as `InformationCriteria`.
@@ -98,8 +92,8 @@ def information_criteria(
     likelihood needs counts, so here `weight` is how often each row occurs, and `n` is its sum.
 
     >>> from jaxrisk import learners
-    >>> x = np.arange(20.0)
-    >>> result = information_criteria(jax.random.key(0), {"line": learners.ridge(0.0)}, x, np.sin(x))
+    >>> x = jnp.arange(20.0)
+    >>> result = information_criteria(jax.random.key(0), {"line": learners.ridge(0.0)}, x, jnp.sin(x))
     >>> round(float(result.parameters["line"]), 3)
     3.0
     """
@@ -107,7 +101,9 @@ def information_criteria(
         raise ValueError(f"penalty must be a function such as lambda k, n: 3 * k, but it is {penalty!r}.")
     stacked, names = Candidates.of(candidates)
     sample = checked_sample(stacked.target, x, y, weight)[0]
-    columns, converged, n = _criteria(stacked, stacked.each(_fitted, (random_key(key), sample), run), sample.weight)
+    with running(run, "information_criteria", key=key, candidates=stacked, data=sample) as run:
+        parts = stacked.each(Partial(_assess, random_key(key), sample), run)
+    columns, converged, n = _criteria(stacked, parts, sample.weight)
     if penalty is not None:
         k = columns["parameters"]
         charge = jnp.asarray(penalty(k, len(sample.weight) if weight is None else n))
@@ -115,6 +111,5 @@ def information_criteria(
             raise ValueError(f"penalty must give one number for each k, shape {k.shape}, but gave {charge.shape}.")
         columns["custom"] = charge - 2 * columns["log_likelihood"]
     result = InformationCriteria(columns, converged, names)
-    for note in [] if is_traced(result) else result._notes():
-        warn(note)
+    announce([result], result._checks)
     return result

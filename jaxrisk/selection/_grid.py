@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxrisk._pytree import is_traced
-from jaxrisk.learners._base import BaseLearner, checked_learner
+from jaxrisk.learners._protocol import BaseLearner, checked_learner
 
 
 def _label(value: Any, position: int, digits: int) -> str:

@@ -1,34 +1,35 @@
 """Train, choose and assess on three separate parts."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._inputs.labels import Labels
-from jaxrisk._inputs.options import random_key
+from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce, flag
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Report
-from jaxrisk._warnings import warn
-from jaxrisk.engine._run import Run
+from jaxrisk.data._labels import Ids, Labels
+from jaxrisk.data._options import random_key
+from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators._evaluate import Evaluation, evaluated
-from jaxrisk.estimators._interval import Interval
-from jaxrisk.estimators._problem import Problem
-from jaxrisk.learners._base import BaseLearner, Fit
 from jaxrisk.learners._model import with_labels
-from jaxrisk.losses._loss import sign
+from jaxrisk.learners._protocol import BaseLearner
+from jaxrisk.losses._measure import sign
 from jaxrisk.plans._plan import Splitter, keys
 from jaxrisk.plans._random_split import tested_count
 from jaxrisk.plans._units import Units
-from jaxrisk.selection._assess import Assessment, assess, checked_criterion, common_problem, troubles, winner
+from jaxrisk.resampling._intervals import Interval
+from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
+from jaxrisk.selection._assess import Assessment, assess, checked_criterion, winner
 from jaxrisk.selection._candidates import Candidates, Names, by_name, concrete_index
-from jaxrisk.selection._select import check_any_finite
 from jaxrisk.selection._tuned import Choice, refitted
 
 
@@ -47,6 +48,7 @@ class Holdout(Report):
     _labels: Labels | None = static()
 
     _title = "Train, choose, assess"
+    _checks = ("no_candidate", *CANDIDATE_CHECKS, "refit_unconverged")
 
     @property
     def risk(self) -> jax.Array:
@@ -83,14 +85,9 @@ class Holdout(Report):
     def _table(self) -> dict[str, list[Any]]:
         return {"candidate": list(map(str, self._names)), "risk": list(self.risks.values())}
 
-    def _troubles(self) -> list[str]:
-        found = self._found
-        notes = troubles(self._names, found.risk, found.replicates, found.failed, found.undefined)
-        return notes + ["The winner's refit did not converge."] * (not self._healthy) + self._evaluation._cautions()
-
     def _notes(self) -> list[str]:
         verdict = f"{self.best} wins on the second part. On the third, its risk is {float(self.risk):.5g}."
-        return [verdict, *self._troubles()]
+        return [verdict, *super()._notes(), *self._evaluation._notes()]
 
 
 @pytree
@@ -98,7 +95,7 @@ class _FirstTwo(plans.Plan):
     """Trains on part 0 and tests on part 1."""
 
     parts: jax.Array
-    groups: Any
+    groups: Ids
 
     def _count(self, n: int) -> int:
         return 1
@@ -108,7 +105,9 @@ class _FirstTwo(plans.Plan):
 
 
 @partial(compiled, static_argnums=(2, 3, 4))
-def _choosing(key: jax.Array, problem: Problem, second: float, sizes: Any, both: Any) -> Problem:
+def _choosing(
+    key: jax.Array, problem: Problem, second: float, sizes: tuple[int, ...] | None, both: tuple[int, ...] | None
+) -> Problem:
     """The problem of choosing, in which the third part has no weight."""
     plan, n, (third_key, *_, second_key) = problem.plan, len(problem.test_weight), keys(key)
     third = Splitter.of(plan, third_key, n)(jnp.int32(0)).test > 0
@@ -122,9 +121,9 @@ def _choosing(key: jax.Array, problem: Problem, second: float, sizes: Any, both:
 def _chosen(key: jax.Array, candidates: Candidates, problem: Problem, parts: list[Tree]) -> tuple[Any, ...]:
     found = candidates.joined(parts)
     best = winner(sign(problem.measures[0]) * found.risk, found.standard_error, "best")
-    fit: Fit = refitted(key, candidates, jnp.where(jnp.isfinite(found.risk[best]), best, -1), problem.sample)
-    healthy = jnp.asarray(fit.info.get("converged", True)) & ~jnp.asarray(fit.info.get("diverged", False))
-    third = problem.test_weight * (problem.plan.parts == 2)  # type: ignore[attr-defined]
+    fit = refitted(key, candidates, None, jnp.where(jnp.isfinite(found.risk[best]), best, -1), problem.sample)
+    healthy = jnp.asarray(flag(fit.info, "converged")) & ~jnp.asarray(flag(fit.info, "diverged"))
+    third = problem.test_weight * (cast(_FirstTwo, problem.plan).parts == 2)
     return best, found._replace(per_row=None), fit, healthy, third
 
 
@@ -142,12 +141,12 @@ def holdout(
     x: Tree,
     y: Tree,
     *,
-    loss: Any,
-    fractions: Any = (1 / 3, 1 / 3, 1 / 3),
-    groups: Any = None,
-    strata: Any = None,
-    weight: Any = None,
-    test_weight: Any = None,
+    loss: LossFunction,
+    fractions: Sequence[float] = (1 / 3, 1 / 3, 1 / 3),
+    groups: Ids = None,
+    strata: Ids = None,
+    weight: ArrayLike | None = None,
+    test_weight: ArrayLike | None = None,
     run: Run = Run(),
 ) -> Holdout:
     """Train on one random part, choose on a second, refit the winner on both, and assess it on a third.
@@ -164,22 +163,21 @@ def holdout(
     key, (stacked, names), (third, second) = random_key(key), Candidates.of(candidates), _shares(fractions)
     plan = plans.HoldOut(third, strata, groups)
     measure = checked_criterion(loss, stacked.target, plan)
-    problem, labels = common_problem(stacked.target, x, y, measure, plan, weight, test_weight)
+    problem, labels = checked_problem(stacked.target, x, y, measure, plan, weight, test_weight)
     n, both, sizes = len(problem.test_weight), problem.sizes, None
     if not is_traced(plan.groups):
-        units = n if groups is None else int(plan.groups.max()) + 1
+        units = plan._unit_count(n)
         rest = units - tested_count(third, units)
         if (first := rest - tested_count(second, rest)) < 1:
             raise plan._too_few(units, f"something left to train on after fractions={fractions}")
         sizes = (first * n // units,) if both is not None and both == (rest * n / units,) else None
-    problem = _choosing(key, problem, second, sizes, both)
-    best, found, fit, healthy, assessed = _chosen(key, stacked, problem, stacked.each(assess, (key, problem), run))
-    evaluation = evaluated(measure, fit.prediction, problem.sample.y, assessed, plan.groups, run)
-    parts = problem.plan.parts  # type: ignore[attr-defined]
+    with running(run, "holdout", key=key, candidates=stacked, fractions=(second, third), **problem.parts()) as run:
+        problem = _choosing(key, problem, second, sizes, both)
+        each = stacked.each(Partial(assess, key, problem), run)
+        best, found, fit, healthy, assessed = _chosen(key, stacked, problem, each)
+        evaluation = evaluated(measure, fit.prediction, problem.sample.y, assessed, plan.groups, run)
+    parts = cast(_FirstTwo, problem.plan).parts
     result = Holdout(best, parts, evaluation, found, fit.model, healthy, stacked, names, labels)
-    if not is_traced(result):
-        notes = result._troubles()
-        check_any_finite(found.risk, notes)
-        for note in notes:
-            warn(note)
+    announce([result], result._checks)
+    announce([evaluation], evaluation._checks)
     return result

@@ -8,29 +8,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
-from jaxrisk import losses, plans
-from jaxrisk._inputs.labels import Labels
-from jaxrisk._inputs.options import random_key
+from jaxrisk import plans
+from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, assign, is_traced, pytree, replace, static
 from jaxrisk._report import Report
-from jaxrisk._warnings import warn
-from jaxrisk.engine._run import Run
-from jaxrisk.estimators._problem import Problem
-from jaxrisk.estimators._replicates import Replicates
-from jaxrisk.learners._base import BaseLearner, Sample, fit_sample
+from jaxrisk.data._labels import Labels
+from jaxrisk.data._options import random_key
+from jaxrisk.engine._run import Run, running
 from jaxrisk.learners._model import with_labels
-from jaxrisk.losses._loss import Score, is_one_of, sign
+from jaxrisk.learners._protocol import BaseLearner, Sample, fit_sample
+from jaxrisk.losses._measure import Score, sign
 from jaxrisk.plans._plan import keys
-from jaxrisk.selection._assess import (
-    assess,
-    checked_criterion,
-    checked_rule,
-    common_problem,
-    troubles,
-    winner,
-)
+from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
+from jaxrisk.resampling._scoring import Replicates
+from jaxrisk.selection._assess import Assessment, assess, checked_criterion, checked_rule, winner
 from jaxrisk.selection._candidates import Candidates, Names, by_name, concrete_index
 from jaxrisk.selection._correction import corrected
 
@@ -54,6 +49,7 @@ class Selection(Report):
     _labels: Labels | None = static()
 
     _title = "Selection"
+    _checks = ("no_candidate", *CANDIDATE_CHECKS, "uncorrected")
 
     @property
     def risks(self) -> OrderedDict[Any, Any]:
@@ -84,8 +80,7 @@ class Selection(Report):
         """The winner, fitted on all rows with the key that `select` got."""
         key = jax.random.wrap_key_data(self._key, impl=self._key_kind)
         model, info = fit_sample(key, self.learner, self._sample)
-        if not is_traced(info) and (not info.get("converged", True) or info.get("diverged", False)):
-            warn("The winner's fit on all rows did not converge.")
+        announce([info], ["winner_unconverged"])
         return with_labels(model, self._labels)
 
     def _table(self) -> dict[str, list[Any]]:
@@ -95,38 +90,25 @@ class Selection(Report):
             "standard_error": list(self.standard_errors.values()),
         }
 
-    def _troubles(self) -> list[str]:
-        notes = troubles(self._names, self._risks, self.replicates, self._failed, self._undefined)
-        if np.isnan(np.asarray(self.risk)):
-            notes.append("Too few rows or groups were tested to correct for the selection. Use plans.KFold.")
-        return notes
+    @property
+    def _found(self) -> Assessment:
+        return Assessment(
+            self._risks, self._risks, self._errors, None, None, self.replicates, self._failed, self._undefined
+        )
 
     def _notes(self) -> list[str]:
         verdict = f"{self.best} wins. Corrected for having picked it, the risk is {float(self.risk):.5g}."
-        return [verdict, *self._troubles()]
+        return [verdict, *super()._notes()]
 
 
-@partial(compiled, static_argnums=4)
-def _decided(key: jax.Array, candidates: Candidates, problem: Problem, parts: Tree, rule: str, run: Run) -> Tree:
-    found = candidates.joined(parts or candidates.each(assess, (key, problem), run))
+@partial(compiled, static_argnums=0)
+def _decided(rule: str, key: jax.Array, candidates: Candidates, problem: Problem, parts: list[Tree]) -> Tree:
+    found = candidates.joined(parts)
     best = winner(sign(problem.measures[0]) * found.risk, found.standard_error, rule)
     risk = corrected(jax.random.fold_in(keys(key)[3], 1), problem, found, best, rule)
     risk *= jnp.where(jnp.isfinite(found.risk[best]), 1, jnp.nan)
     own = found.risk, found.standard_error, found.failed, found.undefined
     return best, risk, found.replicates, *own, jax.random.key_data(key)
-
-
-def _in_closed_form(candidates: Candidates, problem: Problem, run: Run) -> bool:
-    """Whether each candidate takes a single fit. Then one program is quicker than a loop that can be watched."""
-    smoothers = all(type(f.learners)._leave_one_out is not BaseLearner._leave_one_out for f in candidates.families)
-    single_rows = isinstance(problem.plan, plans.LeaveOneOut) and problem.plan.groups is None
-    unwatched = isinstance(run, Run) and not run.progress
-    return smoothers and single_rows and unwatched and is_one_of(problem.measures[0], losses.squared)
-
-
-def check_any_finite(risks: jax.Array, notes: list[str]) -> None:
-    if not np.isfinite(np.asarray(risks)).any():
-        raise ValueError(f"No candidate can be chosen. {' '.join(notes)}")
 
 
 def select(
@@ -135,11 +117,11 @@ def select(
     x: Tree,
     y: Tree,
     *,
-    loss: Any,
+    loss: LossFunction,
     plan: plans.Plan = plans.KFold(10),
     rule: str = "best",
-    weight: Any = None,
-    test_weight: Any = None,
+    weight: ArrayLike | None = None,
+    test_weight: ArrayLike | None = None,
     on_failure: str = "nan",
     run: Run = Run(),
 ) -> Selection:
@@ -162,17 +144,14 @@ def select(
     key, (stacked, names) = random_key(key), Candidates.of(candidates)
     measure = checked_criterion(loss, stacked.target, plan)
     rule, keep = checked_rule(rule, plan), ["predictions"] * isinstance(measure, Score)
-    problem, labels = common_problem(stacked.target, x, y, measure, plan, weight, test_weight, keep, on_failure)
-    parts = None if _in_closed_form(stacked, problem, run) else stacked.each(assess, (key, problem), run)
-    decided = _decided(key, stacked, problem, parts, rule, run)
+    problem, labels = checked_problem(stacked.target, x, y, measure, plan, weight, test_weight, keep, on_failure)
+    with running(run, "select", key=key, candidates=stacked, **problem.parts()) as run:
+        decided = _decided(rule, key, stacked, problem, stacked.each(Partial(assess, key, problem), run))
     # The caller may write to a NumPy array before the winner is refitted.
     sample = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, problem.sample)
     sample = replace(sample, groups=plan.groups)
     result = Selection(*decided, stacked, sample, jax.random.key_impl(key), names, labels)  # type: ignore[call-arg]
     if not is_traced(decided):
-        notes = result._troubles()
-        check_any_finite(result._risks, notes[:-1])
-        for note in notes:
-            warn(note)
+        announce([result], result._checks)
         assign(result, learner=candidates[result.best])
     return result

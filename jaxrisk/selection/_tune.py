@@ -1,31 +1,30 @@
 """Gradient descent on the resampled risk."""
 
-import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
-from tqdm.auto import tqdm
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._inputs.arrays import float_type
-from jaxrisk._inputs.labels import Target
-from jaxrisk._inputs.options import random_key, whole
-from jaxrisk._numerics.compiling import compiled, under_trace
+from jaxrisk._diagnostics import announce, flag
 from jaxrisk._numerics.jaxprs import depends
 from jaxrisk._pytree import Tree, as_partial, choose, is_traced, pytree, replace, static
 from jaxrisk._report import Report
-from jaxrisk._warnings import warn
-from jaxrisk.engine._run import Run, check_run
-from jaxrisk.estimators._problem import Problem
-from jaxrisk.learners._base import BaseLearner, Fit, Sample, checked_learner
-from jaxrisk.losses._loss import Loss, Measure, sign
-from jaxrisk.selection._assess import checked_criterion, common_problem, estimated, inner_problem
-from jaxrisk.selection._tuned import unless
+from jaxrisk.data._arrays import float_type
+from jaxrisk.data._labels import Target
+from jaxrisk.data._options import random_key, whole_number
+from jaxrisk.engine._replicate import run_steps
+from jaxrisk.engine._run import Run, running
+from jaxrisk.learners._model import nan_where
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, checked_learner, plain_fit
+from jaxrisk.losses._measure import Measure, sign
+from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
+from jaxrisk.selection._assess import checked_criterion, estimated
 
 _ADAM = optax.adam(0.1, eps_root=1e-16)  # Without eps_root it could not be differentiated.
 _NO_GRADIENT = (
@@ -34,17 +33,26 @@ _NO_GRADIENT = (
 )
 
 
-def states_gradient(measure: Measure) -> bool:
-    return measure.has_gradient if isinstance(measure, Loss) else measure._has_gradient
-
-
 def has_gradient(measure: Measure, prediction: Tree, y: Tree) -> bool:
     """Whether the loss of predictions of this shape has a derivative that is not 0 by construction."""
-    if not states_gradient(measure) or any(p.dtype.kind in "biu" for p in jax.tree.leaves(prediction)):
+    if not measure._traits.has_gradient or any(p.dtype.kind in "biu" for p in jax.tree.leaves(prediction)):
         return False
     slope = jax.make_jaxpr(lambda p, along: jax.jvp(lambda p: measure(p, y), (p,), (along,))[1])
     size = len(jax.tree.leaves(prediction))
     return any(depends(slope(prediction, prediction).jaxpr, [False] * size + [True] * size))
+
+
+def _checked_measure(loss: LossFunction, learner: BaseLearner, plan: plans.Plan) -> Measure:
+    measure = checked_criterion(loss, learner._target, plan)
+    if not measure._traits.has_gradient:
+        raise ValueError(_NO_GRADIENT)
+    return measure
+
+
+@runtime_checkable
+class _Optimizer(Protocol):
+    def init(self, params: Tree) -> Tree: ...
+    def update(self, updates: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]: ...
 
 
 class _State(NamedTuple):
@@ -76,29 +84,31 @@ class _Descent:
                 f"lambda p: learners.ridge(jnp.exp(p)), but it is {make_learner!r}."
             )
         optimizer = _ADAM if optimizer is None else optimizer
-        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        if not isinstance(optimizer, _Optimizer):
             raise ValueError(f"optimizer must come from optax, as optax.adam(0.1) does, but it is {optimizer!r}.")
         start = jax.tree.map(lambda leaf: jnp.asarray(leaf, float_type()), start)
         leaves = jax.tree.leaves(start)
         if not leaves or not all(is_traced(leaf) or np.isfinite(leaf).all() for leaf in leaves):
             raise ValueError(f"start must hold finite numbers to descend from, but it is {start!r}.")
         learner = checked_learner(make_learner(start), "What make_learner returns")
-        return _Descent(as_partial(make_learner), start, optimizer, whole(steps, "steps")), learner
+        return _Descent(as_partial(make_learner), start, optimizer, whole_number(steps, "steps")), learner
 
-    def first(self) -> _State:
-        return _State(self.start, self.start, self.optimizer.init(self.start), jnp.array(False))
+    def descend(self, key: jax.Array, problem: Problem, run: Run) -> tuple[Tree, _Step]:
+        first = _State(self.start, self.start, self.optimizer.init(self.start), jnp.array(False))
+        step = Partial(_step, replace(self, steps=0), key, problem, Run(run.batch_size, run.devices))
+        last, steps = run_steps(step, first, self.steps, run)
+        return last.params, steps
 
 
-@compiled
 def _step(descent: _Descent, key: jax.Array, problem: Problem, run: Run, state: _State) -> tuple[_State, _Step]:
     measure, sample = problem.measures[0], replace(problem.sample, sizes=problem.sizes)
-    prediction = jax.eval_shape(lambda: descent.make_learner(state.params)._fit(key, sample).prediction)
+    prediction = jax.eval_shape(lambda: plain_fit(descent.make_learner(state.params), key, sample).prediction)
     if not has_gradient(measure, prediction, sample.y):
         raise ValueError(_NO_GRADIENT)
 
-    def objective(params: Tree) -> tuple[jax.Array, Any]:
-        result = estimated(key, replace(problem, learner=descent.make_learner(params)), run)
-        return sign(measure) * result.risk, jnp.all(result.replicates.info.get("converged", True))
+    def objective(params: Tree) -> tuple[jax.Array, jax.Array]:
+        result = estimated(key, descent.make_learner(params), problem, run)
+        return sign(measure) * result.risk, jnp.all(flag(result.replicates.info, "converged"))
 
     (value, converged), gradient = jax.value_and_grad(objective, has_aux=True)(state.params)
     slopes = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(gradient)])
@@ -106,28 +116,10 @@ def _step(descent: _Descent, key: jax.Array, problem: Problem, run: Run, state: 
     # Line searches and schedules that watch the objective ask for these.
     extras = {"value": value, "grad": gradient, "value_fn": lambda params: objective(params)[0]}
     optimizer = optax.with_extra_args_support(descent.optimizer)
-    updates, memory = optimizer.update(gradient, state.optimizer, state.params, **extras)
-    moved = _State(optax.apply_updates(state.params, updates), state.params, memory, stopped)
+    updates, optimizer_state = optimizer.update(gradient, state.optimizer, state.params, **extras)
+    moved = _State(optax.apply_updates(state.params, updates), state.params, optimizer_state, stopped)
     state = choose(stopped, state._replace(params=state.previous, stopped=stopped), moved)
     return state, _Step(jnp.where(stopped, jnp.nan, sign(measure) * value), stopped, ~slopes.any(), converged)
-
-
-@jax.jit
-def _scanned(descent: _Descent, key: jax.Array, problem: Problem, run: Run) -> tuple[Tree, _Step]:
-    body = jax.checkpoint(lambda state, _: _step(descent, key, problem, run, state))
-    last, steps = lax.scan(body, descent.first(), length=descent.steps)
-    return last.params, steps
-
-
-def _looped(descent: _Descent, key: jax.Array, problem: Problem, run: Run) -> tuple[Tree, _Step]:
-    """The same steps from Python, which leaves room for a progress bar and Ctrl-C."""
-    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    hidden = not watched if run.progress is None else not run.progress
-    state, steps = descent.first(), []
-    for _ in tqdm(range(descent.steps), unit=" steps", disable=hidden, delay=0 if run.progress else 3):
-        state, step = _step(descent, key, problem, run, state)
-        steps.append(jax.device_get(step))
-    return state.params, jax.tree.map(lambda *leaves: jax.device_put(np.stack(leaves)), *steps)
 
 
 @pytree
@@ -142,6 +134,7 @@ class Tuning(Report):
     _converged: jax.Array
 
     _title = "Tuning by gradient"
+    _checks = ("descent_failed", "descent_flat", "descent_unconverged")
 
     def _table(self) -> dict[str, list[Any]]:
         return {
@@ -149,22 +142,9 @@ class Tuning(Report):
             "value": [self.history[..., 0], self.history[..., -1], self.history.shape[-1]],
         }
 
-    def _troubles(self) -> list[str]:
-        troubles = {
-            f"The risk or its gradient was not finite at step {len(self.history) - self.failed + 1}, so the descent "
-            "stopped at the last finite one. Lower the learning rate, and keep penalties positive with jnp.exp.": (
-                self.failed
-            ),
-            "The gradient was exactly 0 at every step: the risk does not depend smoothly on the parameters.": (
-                self._flat
-            ),
-            "Some fits did not converge, so their gradients are off. Standardise the features.": not self._converged,
-        }
-        return [text for text, applies in troubles.items() if applies]
-
     def _notes(self) -> list[str]:
         honest = "The descent has seen these test rows. For an honest risk, resample gradient_tuned."
-        return [honest, *self._troubles()]
+        return [honest, *super()._notes()]
 
 
 def tune(
@@ -174,12 +154,12 @@ def tune(
     x: Tree,
     y: Tree,
     *,
-    loss: Any,
+    loss: LossFunction,
     plan: plans.Plan = plans.KFold(5),
     optimizer: optax.GradientTransformation | None = None,
     steps: int = 100,
-    weight: Any = None,
-    test_weight: Any = None,
+    weight: ArrayLike | None = None,
+    test_weight: ArrayLike | None = None,
     run: Run = Run(),
 ) -> Tuning:
     """Descend the resampled risk of `make_learner(params)` from `start`, any tree of numbers, as a `Tuning`.
@@ -195,16 +175,15 @@ def tune(
     (True, True)
     """
     key, (descent, learner) = random_key(key), _Descent.of(make_learner, start, optimizer, steps)
-    if not states_gradient(measure := checked_criterion(loss, learner._target, plan)):
-        raise ValueError(_NO_GRADIENT)
-    problem = common_problem(learner._target, x, y, measure, plan, weight, test_weight)[0]
-    check_run(run)
-    traced = under_trace((key, descent, learner, problem))
-    params, trail = (_scanned if traced else _looped)(descent, key, problem, run)
+    measure = _checked_measure(loss, learner, plan)
+    problem = checked_problem(learner._target, x, y, measure, plan, weight, test_weight)[0]
+    # More steps extend a run. More replicates would change every step.
+    job = problem.parts() | {"plan": plan, "learner": (descent.make_learner, learner), "start": descent.start}
+    with running(run, "tune", key=key, optimizer=descent.optimizer, **job) as run:
+        params, trail = descent.descend(key, problem, run)
     converged = jnp.all(trail.converged | trail.failed)
     result = Tuning(params, make_learner(params), trail.risk, trail.failed.sum(), trail.flat.all(), converged)
-    for note in [] if traced else result._troubles():
-        warn(note)
+    announce([result], result._checks)
     return result
 
 
@@ -223,22 +202,26 @@ class GradientTuned(BaseLearner):
     plan: plans.Plan
     classes: Target = static()
 
-    def _predict(self, model: Descended, x: Tree) -> Tree:
-        return unless(~model.valid, self.descent.make_learner(model.params)._predict(model.model, x))
+    @property
+    def _target(self) -> Target:
+        return self.classes
 
-    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
-        problem = inner_problem(self._target, sample, self.measure, self.plan)
-        params, trail = _scanned(self.descent, jax.random.fold_in(key, 1), problem, Run())
-        model, prediction, info = self.descent.make_learner(params)._fit(key, sample)
-        info = info | {"diverged": trail.failed[-1] | info.get("diverged", False)}
-        return Fit(Descended(params, model, ~trail.failed[0]), unless(trail.failed[0], prediction), info)
+    def _predict(self, model: Descended, x: Tree) -> Tree:
+        return nan_where(~model.valid, self.descent.make_learner(model.params)._predict(model.model, x))
+
+    def _train(self, state: None, key: jax.Array, sample: Sample) -> Fit:
+        problem = Problem.inside(sample, self.measure, self.plan)
+        params, trail = self.descent.descend(jax.random.fold_in(key, 1), problem, Run())
+        model, prediction, info, _ = plain_fit(self.descent.make_learner(params), key, sample)
+        info = info | {"diverged": trail.failed[-1] | flag(info, "diverged")}
+        return Fit(Descended(params, model, ~trail.failed[0]), nan_where(trail.failed[0], prediction), info)
 
 
 def gradient_tuned(
     make_learner: Callable[[Tree], BaseLearner],
     start: Tree,
     *,
-    loss: Any,
+    loss: LossFunction,
     plan: plans.Plan = plans.KFold(5),
     optimizer: optax.GradientTransformation | None = None,
     steps: int = 100,
@@ -253,6 +236,5 @@ def gradient_tuned(
     True
     """
     descent, learner = _Descent.of(make_learner, start, optimizer, steps)
-    if not states_gradient(measure := checked_criterion(loss, learner._target, plan)):
-        raise ValueError(_NO_GRADIENT)
+    measure = _checked_measure(loss, learner, plan)
     return GradientTuned(descent, measure, plan, learner._target)

@@ -8,20 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrisk import plans
-from jaxrisk._inputs.labels import Target
+from jaxrisk._diagnostics import HEALTHY
 from jaxrisk._numerics.branching import when
 from jaxrisk._pytree import Tree, pytree, static
-from jaxrisk.learners._base import BaseLearner, Fit, Sample
-from jaxrisk.losses._loss import Measure, sign
-from jaxrisk.selection._assess import (
-    HEALTHY,
-    assess_all,
-    checked_criterion,
-    checked_rule,
-    inner_problem,
-    winner,
-)
-from jaxrisk.selection._candidates import Candidates, Family, check_alike, concrete_index
+from jaxrisk.data._labels import Target
+from jaxrisk.learners._model import nan_where
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, exact_fit
+from jaxrisk.losses._measure import Measure, sign
+from jaxrisk.resampling._problem import LossFunction, Problem
+from jaxrisk.selection._assess import assess_inside, checked_criterion, checked_rule, winner
+from jaxrisk.selection._candidates import Candidates, Family, States, check_alike, concrete_index
 
 
 @pytree
@@ -40,18 +36,19 @@ class Choice:
 
 
 def _of_winner(
-    candidates: Candidates, chosen: jax.Array, fn: Callable[..., Tree], *extras: Any
-) -> list[tuple[jax.Array, Tree]]:
-    """For each family: whether it holds the winner, and `fn(winner, *extra)` if so, else zeros."""
+    candidates: Candidates, chosen: jax.Array, fn: Callable[[int, Family, jax.Array], Tree]
+) -> tuple[tuple[jax.Array, ...], tuple[Tree, ...]]:
+    """For each family: whether it holds the winner, and `fn(its place, family, winner's index)` if so, else zeros."""
 
-    def of_family(family: Family, *extra: Tree) -> tuple[jax.Array, Tree]:
-        wins, learner = family.find(jnp.maximum(chosen, 0))
+    def of_family(place: int, family: Family) -> tuple[jax.Array, Tree]:
+        wins, index = family.find(jnp.maximum(chosen, 0))
         if len(candidates.families) == 1:
-            return wins, fn(learner, *extra)
-        compute = jax.jit(lambda: fn(learner, *extra))  # One trace serves the shapes and the branch.
+            return wins, fn(place, family, index)
+        compute = jax.jit(lambda: fn(place, family, index))  # One trace serves the shapes and the branch.
         return wins, when(wins, compute, jax.tree.map(jnp.zeros_like, compute.eval_shape()))
 
-    return list(map(of_family, candidates.families, *extras))
+    wins, values = zip(*(of_family(*entry) for entry in enumerate(candidates.families)), strict=True)
+    return wins, values
 
 
 def _winning(wins: tuple[jax.Array, ...], values: list[Tree]) -> Tree:
@@ -65,21 +62,19 @@ def _winning(wins: tuple[jax.Array, ...], values: list[Tree]) -> Tree:
     return jax.tree.map(pick, *values)
 
 
-def unless(broken: jax.Array, prediction: Tree) -> Tree:
-    """NaN in place of the predictions of a procedure that failed, so that it is counted."""
-    return jax.tree.map(
-        lambda p: jnp.where(broken, jnp.nan, p) if jnp.issubdtype(p.dtype, jnp.floating) else p, prediction
-    )
-
-
-def refitted(key: jax.Array, candidates: Candidates, chosen: jax.Array, sample: Sample) -> Fit:
+def refitted(key: jax.Array, candidates: Candidates, states: States, chosen: jax.Array, sample: Sample) -> Fit:
     """The fit of one candidate, whose index may be traced."""
-    wins, fits = zip(*_of_winner(candidates, chosen, lambda learner: learner._fit(key, sample)), strict=True)
+
+    def fit_member(place: int, family: Family, index: jax.Array) -> Fit:
+        state = states and family.pick(states[place], index)
+        return exact_fit(family.member(index), state, key, sample)._replace(exact=None)
+
+    wins, fits = _of_winner(candidates, chosen, fit_member)
     infos = [HEALTHY | fit.info for fit in fits]
     names = {name for fit in fits for name in fit.info if all(name in info for info in infos)}
     info = _winning(wins, [{name: jnp.asarray(info[name]) for name in names} for info in infos])
     model = Choice(chosen, tuple(fit.model for fit in fits), tuple(f.places for f in candidates.families))
-    prediction = unless(chosen < 0, _winning(wins, [fit.prediction for fit in fits]))
+    prediction = nan_where(chosen < 0, _winning(wins, [fit.prediction for fit in fits]))
     return Fit(model, prediction, info | {"chosen": chosen})
 
 
@@ -90,34 +85,33 @@ class Tuned(BaseLearner):
     plan: plans.Plan
     rule: str = static()
 
+    _follows_affine = True
+
     @property
     def _target(self) -> Target:
         return self.candidates.target
 
     def _predict(self, model: Choice, x: Tree) -> Tree:
-        each = _of_winner(self.candidates, model.chosen, lambda learner, m: learner._predict(m, x), model._models)
-        wins, predictions = zip(*each, strict=True)
-        return unless(model.chosen < 0, _winning(wins, list(predictions)))
+        wins, predictions = _of_winner(
+            self.candidates, model.chosen, lambda place, family, i: family.member(i)._predict(model._models[place], x)
+        )
+        return nan_where(model.chosen < 0, _winning(wins, list(predictions)))
 
-    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
-        return self._train(None, key, sample)
+    def _prepare(self, key: jax.Array, sample: Sample) -> States:
+        return self.candidates.prepare(key, sample)
 
-    def _share(self, key: jax.Array, sample: Sample) -> Tree:
-        candidates, sample = lax.stop_gradient((self.candidates, sample))
-        return candidates.share(key, sample)
-
-    def _train(self, shared: Tree, key: jax.Array, sample: Sample) -> Fit:
+    def _train(self, state: States, key: jax.Array, sample: Sample) -> Fit:
         # The choice is constant almost everywhere, so derivatives come from the refit alone.
-        problem = inner_problem(self._target, sample, self.measure, self.plan)
-        found = assess_all(jax.random.fold_in(key, 1), *lax.stop_gradient((self.candidates.sharing(shared), problem)))
+        problem = Problem.inside(sample, self.measure, self.plan)
+        found = assess_inside(jax.random.fold_in(key, 1), *lax.stop_gradient((self.candidates, state, problem)))
         usable = jnp.isfinite(found.risk)
         chosen = jnp.where(usable.any(), winner(sign(self.measure) * found.risk, found.standard_error, self.rule), -1)
-        fitted = refitted(key, self.candidates, chosen, sample)
+        fitted = refitted(key, self.candidates, state, chosen, sample)
         return fitted._replace(info=fitted.info | {"failed_candidates": jnp.sum(~usable)})
 
 
 def tuned(
-    candidates: Mapping[Any, BaseLearner], *, loss: Any, plan: plans.Plan = plans.KFold(5), rule: str = "best"
+    candidates: Mapping[Any, BaseLearner], *, loss: LossFunction, plan: plans.Plan = plans.KFold(5), rule: str = "best"
 ) -> BaseLearner:
     """A learner that selects a candidate on its training rows, and refits it on them.
 

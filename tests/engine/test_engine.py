@@ -3,16 +3,18 @@ import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 
 import jaxrisk
 from jaxrisk import learners, losses, plans
-from jaxrisk.engine._batch import Output
-from jaxrisk.engine._loop import replicate
+from jaxrisk.engine._replicate import replicate
+from jaxrisk.engine._tally import Output, folded
 from tests.helpers import KEY, classification, compilations, near, regression
 
 
@@ -24,17 +26,17 @@ def index_step(scale, b):
 @pytest.mark.parametrize("run", [jaxrisk.Run(1), jaxrisk.Run(7), jaxrisk.Run(64), jaxrisk.Run(8, jax.devices())])
 def test_every_replicate_counts_once(run, traced):
     def tally(scale):
-        return replicate(index_step, scale, 50, run, buckets=5)
+        return replicate(Partial(index_step, scale), 50, run, buckets=5)
 
-    scale = np.ones(2**13, np.float32)  # Enough work for several lanes.
+    scale = np.ones(2**13, np.float32)  # Enough work for several threads.
     sums, buckets, kept, used = (jax.jit(tally) if traced else tally)(scale)
     assert sums[0] == 1225 and used == 50
-    np.testing.assert_array_equal(buckets[:, 0], np.arange(50).reshape(10, 5).sum(axis=0))
+    np.testing.assert_array_equal(folded(buckets, 5)[:, 0], np.arange(50).reshape(10, 5).sum(axis=0))
     np.testing.assert_array_equal([kept[0][:, 0], kept[1], kept[2]], [np.arange(50), np.arange(50) % 2, np.arange(50)])
 
 
 def test_ten_million_terms_add_up_in_float32():
-    tally = replicate(lambda value, b: Output(sums=value + 0 * b), np.float32(0.1), 10**7, jaxrisk.Run(16))
+    tally = replicate(Partial(lambda value, b: Output(sums=value + 0 * b), np.float32(0.1)), 10**7, jaxrisk.Run(16))
     assert tally.sums == near(1e6, rel=1e-6)
 
 
@@ -114,13 +116,13 @@ def test_progress_shows_only_when_asked_and_never_under_a_trace(capsys):
 def test_an_interrupt_lands_within_two_batches(monkeypatch):
     seen = []
 
-    def step(context, b):
+    def step(b):
         jax.debug.callback(seen.append, b)
         return Output(sums=b)
 
-    monkeypatch.setattr("jaxrisk.engine._eager.tqdm.update", lambda bar, count: _thread.interrupt_main())
+    monkeypatch.setattr("jaxrisk.engine._run.tqdm.update", lambda bar, count: _thread.interrupt_main())
     with pytest.raises(KeyboardInterrupt):
-        replicate(step, (), 10_000, jaxrisk.Run(4))
+        replicate(Partial(step), 10_000, jaxrisk.Run(4))
     assert 4 <= len(seen) <= 8
 
 
@@ -159,13 +161,16 @@ jax.config.update("jax_num_cpu_devices", 2)  # It raises once a backend has star
     assert subprocess.run([sys.executable, "-c", code], timeout=100).returncode == 0
 
 
-def test_a_users_batched_lapack_call_gets_one_lane(monkeypatch):
-    lanes = []
-    monkeypatch.setattr("jaxrisk.engine._loop.run_eagerly", lambda _, count, *rest: lanes.append(count) or Output())
-    monkeypatch.setattr("jaxrisk.engine._loop.lane_count", lambda *sizes: 2)
+def test_a_users_batched_lapack_call_gets_one_thread(monkeypatch):
+    threads = []
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 1})
+    monkeypatch.setattr(
+        "jaxrisk.engine._driver.ThreadPoolExecutor", lambda n: threads.append(n) or ThreadPoolExecutor(n)
+    )
     for solve in (jaxrisk.solve, jnp.linalg.solve):
-        replicate(lambda a, b, solve=solve: Output(sums=solve(a + b, a[0])), np.eye(3), 100, jaxrisk.Run())
-    assert lanes == [2, 1]
+        step = Partial(lambda a, b, solve=solve: Output(sums=solve(a + b, a[0])), np.eye(3))
+        replicate(step, 100, jaxrisk.Run())
+    assert threads == [2, 1]
 
 
 def test_keys_can_be_kept_and_differ_between_replicates():

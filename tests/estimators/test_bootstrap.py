@@ -10,8 +10,6 @@ from scipy import stats
 from jaxrisk import RiskWarning, bootstrap, plans, statistics
 from tests.helpers import KEY, compilations
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 DATA = np.random.default_rng(0).exponential(size=24)
 PLAN = plans.Bootstrap(2000)
 STRATA = np.arange(24) % 3 == 0

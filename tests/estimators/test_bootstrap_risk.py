@@ -9,8 +9,8 @@ from sklearn import linear_model, metrics
 import jaxrisk
 from jaxrisk import learners, losses, plans
 from jaxrisk.estimators._bootstrap_risk import e632_plus
-from jaxrisk.estimators._interval import t_quantile
 from jaxrisk.estimators._no_information import no_information
+from jaxrisk.resampling._intervals import t_quantile
 from tests.helpers import KEY, classification, compilations, load, near, regression, sklearn_fits
 
 ECHO = jaxrisk.Learner(lambda key, x, y, weight: (), lambda model, x: x)
@@ -138,7 +138,7 @@ def test_memorising_is_flagged_and_100_000_rows_are_no_trouble():
 
 def test_no_information_of_squared_loss_is_the_mean_over_pairs():
     prediction, y, weight = np.random.default_rng(0).random((3, 25))
-    ours = jax.jit(no_information, static_argnums=5)(KEY, losses.squared, prediction, y + 1, weight, None)
+    ours = jax.jit(no_information)(KEY, losses.squared, prediction, y + 1, weight, None)
     assert ours == near(np.average((prediction[:, None] - y - 1) ** 2, weights=np.outer(weight, weight)), 1e-5)
 
 

@@ -127,7 +127,7 @@ def test_a_fit_that_ignores_its_weights_is_refused():
 
 
 def test_an_unconverged_fit_is_reported(monkeypatch):
-    monkeypatch.setattr("jaxrisk.learners._logistic_solver._ROUNDS", 1)  # No other test has 33 rows.
+    monkeypatch.setattr("jaxrisk.learners.linear._logistic_solver._ROUNDS", 1)  # No other test has 33 rows.
     with pytest.warns(jaxrisk.RiskWarning, match="3 of 3 replicates did not converge"):
         result = jaxrisk.cross_validate(
             KEY, learners.logistic(), *classification(33), loss=losses.brier, plan=plans.KFold(3)

@@ -11,8 +11,6 @@ import jaxrisk
 from jaxrisk import RiskWarning, evaluate, learners, losses
 from tests.helpers import KEY, compilations, finite_difference, regression
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 X, Y = regression()
 GROUPS = np.random.default_rng(0).integers(0, 9, 40)
 WEIGHT = np.random.default_rng(1).uniform(0.5, 2, 40)

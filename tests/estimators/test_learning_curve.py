@@ -9,8 +9,6 @@ from sklearn.model_selection import cross_val_predict
 from jaxrisk import Learner, learners, learning_curve, losses, plans
 from tests.helpers import KEY, compilations
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 N = 12
 Y = np.random.default_rng(0).normal(size=N)
 MEAN = Learner.from_rows(lambda key, x, y: y.mean(), lambda model, x: jnp.full(len(x), model))

@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,11 +10,7 @@ from scipy import stats
 from sklearn.metrics import r2_score
 
 from jaxrisk import Learner, RiskWarning, learners, losses, plans, risk_interval
-from jaxrisk.estimators import _nadeau_bengio, _risk_interval
-from jaxrisk.estimators._problem import checked_problem
 from tests.helpers import KEY, compilations, regression
-
-pytestmark = pytest.mark.usefixtures("unoptimized")
 
 N = 41  # Odd, in unequal folds, and a tenth of it rounds up further than a fifth of its half.
 X, Y = regression(N, 1)
@@ -94,11 +92,19 @@ def test_corrected_t_counts_groups():
     assert_allclose(limits(result), around(np.mean(risks), margin), rtol=1e-4)
 
 
+def _spelt(bits, prediction, y, weight):
+    return weight @ bits
+
+
 def conservative_splits(**ids):
-    problem = checked_problem(SLOPE, X, Y, losses.r2, plans.HoldOut(0.1, **ids))[0]
-    design = _risk_interval._prepare(KEY, _risk_interval._planned(problem, "conservative_z", None), "conservative_z")
-    splits = jax.jit(jax.vmap(_nadeau_bengio.split, (None, None, 0)))(design.job, design.blocks, np.arange(315))
-    return [np.asarray(part).reshape(21, 15, N) > 0 for part in splits]
+    """As scores see them: each score spells out the weights of 20 rows as the bits of a number."""
+    place = np.arange(N)
+    bits = (place // 20 == np.arange(-(-N // 20))[:, None]) * 2.0 ** (place % 20)
+    scores = {k: losses.Score(jax.tree_util.Partial(_spelt, row), True) for k, row in enumerate(bits)}
+    with warnings.catch_warnings(action="ignore", category=RiskWarning):
+        results = risk_interval(KEY, SLOPE, X, Y, loss=scores, **ids).values()
+    numbers = np.array([[result.replicates.train, result.replicates.test] for result in results]).astype(int)
+    return (np.moveaxis(numbers, 0, -1)[..., place // 20] >> place % 20 & 1).reshape(2, 21, 15, N) > 0
 
 
 def test_a_score_gets_conservative_z_and_rows_can_be_handed_over():

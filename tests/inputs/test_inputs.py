@@ -15,8 +15,6 @@ import jaxrisk
 from jaxrisk import learners, losses, plans
 from tests.helpers import KEY
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 RNG = np.random.default_rng(0)
 X = np.column_stack([RNG.integers(0, 9, (24, 3)), RNG.integers(0, 2, 24)]).astype(float)
 Y = (X[:, 0] + RNG.normal(size=24) > 4).astype(int)

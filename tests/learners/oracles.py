@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 
 import jaxrisk
 from jaxrisk import losses, plans
-from jaxrisk._numerics.compiling import OPTIONS
-from jaxrisk.learners._base import Sample
+from jaxrisk._numerics.compiling import _OPTIONS as OPTIONS
+from jaxrisk.learners._protocol import Sample, exact_fit
 from tests.helpers import KEY
 
 
@@ -23,8 +23,8 @@ def fractions(n, replicates=4, seed=0):
 def replicated(learner, x, y, weights):
     """What the engine does: the shared work on all rows, then a batch of replicates."""
     x, y, weights = map(jnp.asarray, (x, y, weights))
-    shared = learner._share(KEY, Sample(x, y, jnp.ones(len(y))))
-    return jax.vmap(lambda weight: learner._train(shared, KEY, Sample(x, y, weight)))(weights)
+    shared = learner._prepare(KEY, Sample(x, y, jnp.ones(len(y))))
+    return jax.vmap(lambda weight: exact_fit(learner, shared, KEY, Sample(x, y, weight)))(weights)
 
 
 shared_fits = jax.jit(replicated, compiler_options=OPTIONS)

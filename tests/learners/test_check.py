@@ -7,10 +7,8 @@ import pytest
 import jaxrisk
 from jaxrisk import Learner, check_learner, learners, losses
 from jaxrisk._pytree import pytree, replace
-from jaxrisk.learners._constant import Constant
+from jaxrisk.learners.linear._constant import Constant
 from tests.helpers import classification, regression
-
-pytestmark = pytest.mark.usefixtures("unoptimized")
 
 X, Y = regression(n=30)
 LABELS = classification(n=30, classes=3)[1]
@@ -83,11 +81,11 @@ def test_predictions_that_depend_on_other_rows_or_on_their_place_are_caught(mix)
 def test_a_leak_through_shared_work_is_caught():
     @pytree
     class Leaky(Constant):
-        def _share(self, key, sample):
+        def _prepare(self, key, sample):
             return sample.y.max() - Y.max()
 
         def _train(self, shared, key, sample):
-            return self._fit(key, replace(sample, y=sample.y + shared))
+            return super()._train(None, key, replace(sample, y=sample.y + (0 if shared is None else shared)))
 
     with pytest.raises(ValueError, match="shared by replicates"):
         check_learner(Leaky(learners.constant().classes), X, Y)

@@ -8,8 +8,6 @@ from jaxrisk import plans
 from jaxrisk.learners import EarlyStopping, early_stop
 from tests.helpers import compilations, finite_difference, regression
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 EPOCHS = 23  # Not a square, so the last block is cut short.
 
 

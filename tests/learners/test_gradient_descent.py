@@ -10,8 +10,6 @@ import jaxrisk
 from jaxrisk import learners, losses, plans
 from tests.helpers import KEY, compilations, finite_difference, regression
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 X, Y = regression(n=24, d=6)
 SGD = optax.sgd(0.05)
 

@@ -7,7 +7,7 @@ from sklearn.linear_model import Lasso
 from sklearn.preprocessing import StandardScaler
 
 from jaxrisk import learners
-from jaxrisk.learners._base import Sample
+from jaxrisk.learners._protocol import Sample
 from tests.helpers import KEY, load, regression
 from tests.learners import oracles
 
@@ -67,7 +67,7 @@ def test_gradient(shape):
 
 def test_likelihood_counts_the_non_zero_coefficients():
     sample = Sample(*(jax.numpy.asarray(a) for a in (X, Y, np.ones(len(Y)))))
-    likelihood = jax.jit(lambda learner: learner._likelihood(learner._fit(KEY, sample), sample))
+    likelihood = jax.jit(lambda learner: learner._likelihood(learner._train(None, KEY, sample), sample))
     assert_allclose(likelihood(learners.lasso(0)), [sm.OLS(Y, sm.add_constant(X)).fit().llf, 12], rtol=1e-5)
     assert likelihood(learners.lasso(50))[1] == np.count_nonzero(reference(50, X, Y, None).coef_) + 2
 

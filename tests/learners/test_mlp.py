@@ -8,10 +8,8 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import jaxrisk
 from jaxrisk import learners, losses, plans
-from jaxrisk.learners._base import Sample
+from jaxrisk.learners._protocol import Sample
 from tests.helpers import KEY, classification, compilations, finite_difference, load, regression
-
-pytestmark = pytest.mark.usefixtures("unoptimized")
 
 STILL = 1e-30  # A learning rate that leaves the initial model as it is.
 
@@ -70,7 +68,9 @@ def test_each_replicate_starts_from_its_own_glorot_draw_and_new_values_compile_n
 def test_known_training_sizes_change_nothing():
     x, y = (jnp.asarray(a) for a in regression())
     weight, learner = plans.Bootstrap(1).splits(KEY, 40).train[0], learners.mlp(4, epochs=3, batch_size=9)
-    fit = jax.jit(lambda sizes: learner._fit(KEY, Sample(x, y, weight, None, sizes)).prediction, static_argnums=0)
+    fit = jax.jit(
+        lambda sizes: learner._train(None, KEY, Sample(x, y, weight, None, sizes)).prediction, static_argnums=0
+    )
     np.testing.assert_allclose(fit((40,)), fit(None), atol=1e-6)
 
 

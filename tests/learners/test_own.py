@@ -9,8 +9,6 @@ import jaxrisk
 from jaxrisk import Learner, losses, plans
 from tests.helpers import KEY, compilations, finite_difference, regression, sklearn_fits
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 X, Y = regression(n=22)
 
 

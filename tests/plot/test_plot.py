@@ -13,8 +13,6 @@ from jaxrisk._pytree import replace
 from jaxrisk.plot._histograms import _edges
 from tests.helpers import KEY, regression
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 X, Y = regression(n=12)
 PLAN = plans.Explicit.from_indices([[0, 0, 0, 1, 1, 2], range(4, 12)], [[2, 3], range(4)])
 TRICKY = r"$\undefined_$"  # Drawing raises if this is read as mathtext.

@@ -1,0 +1,49 @@
+"""Summaries that run in NumPy when their inputs are concrete, so that a new length compiles nothing."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+
+from jaxrisk._numerics.compiling import awaited, under_trace
+from jaxrisk._pytree import is_key, is_traced
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def namespace(*values: Any) -> Any:
+    """`jax.numpy` if any of the values is JAX's, else `numpy`."""
+    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+
+
+def special(*values: Any) -> Any:
+    """The special functions that go with `namespace`."""
+    return jax.scipy.special if namespace(*values) is jnp else scipy.special
+
+
+def stop_gradient(value: T) -> T:
+    return jax.lax.stop_gradient(value) if is_traced(value) else value
+
+
+def to_host(tree: T) -> T:
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, str) or is_key(leaf) else np.asarray(leaf), tree)
+
+
+def on_host(fn: Callable[P, T], static_argnums: int | None = None) -> Callable[P, T]:
+    """Run `fn`, which is written against `namespace`, in NumPy; under a trace, in JAX. It gives JAX arrays."""
+    jitted = jax.jit(fn, static_argnums=static_argnums)
+
+    @wraps(fn)
+    def call(*args: Any) -> Any:
+        args = awaited(args)
+        if under_trace(args):
+            return jitted(*args)
+        with np.errstate(all="ignore"):
+            return jax.device_put(cast(Any, fn)(*to_host(args)))
+
+    return cast(Callable[P, T], call)

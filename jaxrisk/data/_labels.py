@@ -1,0 +1,113 @@
+"""Class labels, groups and strata as integer codes.
+
+They are coded on the host, because JAX holds no strings and would wrap 64-bit ids.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrisk._pytree import Tree, is_traced
+from jaxrisk.data._arrays import host_array, is_array_like, is_text, place, rows_of, single_column
+
+Labels = tuple[Any, ...]
+Ids = Any  # Groups or strata: one id of any type for each row, in a list, an array or a series. Or None.
+
+
+class Target(NamedTuple):
+    """What a learner takes as `y`, and what it predicts."""
+
+    classes: int | None = None  # Set by built-in classifiers.
+    labels: Labels | None = None  # Their labels, if the user named them.
+    own: bool = False  # A user's code sees `y`, so numbers must reach it unchanged.
+    margins: bool = False  # The scores are not logits.
+
+    @staticmethod
+    def of(classes: Any) -> "Target":
+        """From a built-in learner's `classes` argument: None, a count or the labels."""
+        if classes is None:
+            return Target()
+        if np.ndim(classes) > 0:
+            labels = _distinct(host_array(classes, "classes"), "classes")[0]
+            if len(labels) == len(classes) >= 2:
+                return Target(len(labels), labels)
+        elif isinstance(classes, int | np.integer) and classes >= 2:
+            return Target(int(classes))
+        raise ValueError(f"classes must be a count of 2 or more, or a tuple of distinct labels: got {classes!r}.")
+
+    @staticmethod
+    def common(targets: list["Target"]) -> "Target":
+        """The target of several learners that see the same `y`."""
+        counts = {t.classes for t in targets if not t.own or t.classes}
+        labels = {t.labels for t in targets} - {None}
+        if len(counts) > 1 or len(labels) > 1:
+            found = sorted(map(str, labels if len(labels) > 1 else counts))
+            raise ValueError(f"The candidates disagree on classes: {' and '.join(found)}. Give all the same.")
+        own, margins = any(t.own for t in targets), any(t.margins for t in targets)
+        return Target(next(iter(counts), None), next(iter(labels), None), own, margins)
+
+
+def _distinct(array: np.ndarray, name: str) -> tuple[Labels, np.ndarray]:
+    try:
+        values, codes = np.unique(array, return_inverse=True)
+    except TypeError as error:
+        raise ValueError(f"{name} mixes text with other values. Use one type throughout.") from error
+    return tuple(values.tolist()), codes.astype(np.int32)
+
+
+def _one_for_each_row(value: Any, name: str) -> Any:
+    array = single_column(jnp.asarray(value) if is_traced(value) else host_array(value, name))
+    if array.ndim != 1 or len(array) == 0:
+        raise ValueError(f"{name} must be one label for each row, but has shape {array.shape}.")
+    return array
+
+
+def identifiers(value: Any, name: str) -> Any:
+    """Groups or strata as integers that are equal where the ids are."""
+    if value is None:
+        return None
+    array = _one_for_each_row(value, name)
+    return array if is_traced(array) else _distinct(array, name)[1]
+
+
+def _code(array: np.ndarray, target: Target) -> tuple[np.ndarray, Labels]:
+    found, codes = _distinct(array, "y")
+    labels = target.labels
+    if labels is None and target.classes is not None:
+        if len(found) > target.classes:
+            shown = ", ".join(map(repr, found[:5])) + (", ..." if len(found) > 5 else "")
+            raise ValueError(
+                f"y has {len(found)} labels ({shown}) but the learner has classes={target.classes}. "
+                f"Pass classes={len(found)}, or use a regression learner if y is a quantity."
+            )
+        if set(found) <= set(range(target.classes)):
+            labels = (False, True) if array.dtype == bool else tuple(range(target.classes))
+    labels = labels or found
+    code_of = {label: code for code, label in enumerate(labels)}
+    codes = np.array([code_of.get(label, -1) for label in found], np.int32)[codes]
+    if (codes < 0).any():
+        raise ValueError(
+            f"{place('y', codes < 0)} is {array[codes < 0].tolist()[0]!r}, which is not among the labels "
+            f"{labels}. Name all labels in classes= when you fit."
+        )
+    if target.own and not is_text(array) and (codes != array).any():
+        raise ValueError(
+            f"With built-in and your own classifiers together, y must hold 0..{len(labels) - 1}, "
+            f"but it holds {found}. Recode it first."
+        )
+    return codes, labels
+
+
+def targets(y: Any, target: Target) -> tuple[Tree, Labels | None]:
+    """`y` as the learner takes it, and the labels that its codes stand for, if it was coded."""
+    if target.classes is not None:
+        array = _one_for_each_row(y, "y")
+        if not is_traced(array):
+            return _code(array, target)
+        # A fraction is no label, and must not round to one.
+        return jnp.where(array == array.astype(jnp.int32), array.astype(jnp.int32), -1), target.labels
+    if target.own and is_array_like(y) and not is_traced(y) and is_text(host_array(y, "y")):
+        return _code(_one_for_each_row(y, "y"), target)
+    return jax.tree.map(single_column, rows_of(y, "y")), None

@@ -1,0 +1,54 @@
+"""Checks of scalar arguments."""
+
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrisk._pytree import is_traced
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    """A count, which fixes shapes and so cannot be traced."""
+    if is_traced(value):
+        raise ValueError(f"{name} fixes the shape of the program, so it cannot be traced. Pass a Python int.")
+    number = value.item() if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0 else value
+    if not isinstance(number, numbers.Real) or not least <= float(number) < 2**31 or number % 1:
+        raise ValueError(f"{name} must be a whole number from {least} to 2**31 - 1, but it is {value!r}.")
+    return int(float(number))
+
+
+def hyperparameter(value: Any, name: str, *, positive: bool = False, vector: bool = False) -> Any:
+    """A continuous setting as a leaf of one type, so that `1`, `1.0` and an array compile alike."""
+    array = jnp.asarray(value, float) if is_traced(value) else np.asarray(value, float)
+    if array.ndim > vector:
+        raise ValueError(f"{name} must be a number, but has shape {array.shape}. To try several, use grid.")
+    if not is_traced(array) and not np.all(array > 0 if positive else array >= 0):
+        raise ValueError(f"{name} must be {'positive' if positive else '0 or more'}, but it is {value!r}.")
+    return array
+
+
+def fraction(value: Any, name: str) -> Any:
+    """A number strictly between 0 and 1."""
+    if not is_traced(value) and not 0 < value < 1:
+        raise ValueError(f"{name} must lie between 0 and 1, as in 0.95, but it is {value!r}.")
+    return value
+
+
+def one_of(value: Any, name: str, allowed: Collection[Any]) -> Any:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, but it is {value!r}.")
+    return value
+
+
+def random_key(key: Any) -> jax.Array:
+    """One typed key, from either kind of JAX key."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None and shape == () and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return key
+    if dtype == np.uint32 and shape in ((2,), (4,)):
+        return jax.random.wrap_key_data(key)
+    raise ValueError(f"The first argument must be one JAX key, such as jax.random.key(0), but it is {key!r}.")

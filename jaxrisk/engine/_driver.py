@@ -1,0 +1,137 @@
+"""Outside a trace: a program for each stage, run over ranges of replicates whose ends are run-time values.
+
+Threads work on the ranges, and the host adds them up in order. The cuts are fixed in advance, so neither the clock
+nor an interruption changes a result.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrisk._numerics.compiling import Program, awaited, program_of, shapes_of
+from jaxrisk._numerics.host import to_host
+from jaxrisk._pytree import Tree
+from jaxrisk.engine._stages import Fitted, Fitting, Layout, fit_one, refit_one, score_one
+from jaxrisk.engine._tally import Output, Tally, Totals, add_batch, empty_totals, written, zeros
+
+
+def _over_batches(layout: Layout, ends: jax.Array, body: Callable[[jax.Array, Tree], Tree], start: Tree) -> Tree:
+    if layout.batches == 1:
+        return body(jnp.int32(0), start)
+    return lax.fori_loop(jnp.int32(0), lax.div(ends[1] - ends[0] - 1, np.int32(layout.size)) + 1, body, start)
+
+
+def _read(fitted: Fitted, batch: jax.Array) -> Fitted:
+    return jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, batch, keepdims=False), fitted)
+
+
+def _store(fitted: Fitted, batch: jax.Array, new: Fitted) -> Fitted:
+    return written(fitted, jax.tree.map(lambda leaf: leaf[None], new), batch)
+
+
+@jax.jit(static_argnums=0)
+def _fit_range(layout: Layout, fitting: Fitting, ends: jax.Array) -> Fitted:
+    def body(batch: jax.Array, fitted: Fitted) -> Fitted:
+        first = ends[0] + batch * layout.size
+        new = layout.map(fit_one, fitting, layout.numbers(first, ends[1]))
+        if new.inexact is not None:
+            new = new._replace(inexact=new.inexact & (jnp.arange(layout.size) < ends[1] - first))
+        return _store(fitted, batch, new)
+
+    empty = zeros(fit_one.eval_shape(fitting, np.int32(0)), layout.batches, layout.size)
+    return _placed(layout, _over_batches(layout, ends, body, empty))
+
+
+@jax.jit(static_argnums=0, donate_argnums=3)
+def _refit_range(layout: Layout, fitting: Fitting, ends: jax.Array, fitted: Fitted) -> Fitted:
+    def body(batch: jax.Array, fitted: Fitted) -> Fitted:
+        return _store(fitted, batch, layout.map(refit_one, fitting, _read(fitted, batch)))
+
+    return _placed(layout, _over_batches(layout, ends, body, fitted))
+
+
+def _placed(layout: Layout, fitted: Fitted) -> Fitted:
+    """Each device keeps its own fits, and every host can see which are inexact."""
+    drawn, fit = layout.sharded(fitted[:2], None, "replicates")
+    return Fitted(drawn, fit, layout.sharded(fitted.inexact))
+
+
+@jax.jit(static_argnums=0)
+def _score_range(layout: Layout, score: Callable[..., Output], ends: jax.Array, fitted: Fitted | None) -> Tally:
+    size = layout.size
+
+    def outputs(batch: jax.Array) -> Output:
+        subjects = layout.numbers(ends[0] + batch * size, ends[1]) if fitted is None else _read(fitted, batch)
+        return layout.map(score_one, score, subjects)
+
+    def body(batch: jax.Array, totals: Totals) -> Totals:
+        return add_batch(totals, outputs(batch), size, layout.buckets, batch * size, ends[1] - ends[0])
+
+    one = np.int32(0) if fitted is None else jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0, 0], fitted))
+    empty = empty_totals(score_one.eval_shape(score, one), layout.batches * size, size, layout.buckets)
+    return layout.sharded(_over_batches(layout, ends, body, empty).tally)
+
+
+@jax.jit(static_argnums=0)
+def _on_every_device(layout: Layout, tree: Tree) -> Tree:
+    return layout.sharded(tree)
+
+
+class Driver:
+    """The programs of a run, and the threads that call them."""
+
+    def __init__(self, layout: Layout, threads: int, score: Callable[..., Output], fitting: Fitting | None) -> None:
+        if layout.devices:
+            score, fitting = _on_every_device(layout, awaited((score, fitting)))
+        self.layout, self.threads = layout, threads
+        self.fit_range = None if fitting is None else self._program(_fit_range, fitting)
+        self.fitted = None if self.fit_range is None else self.fit_range.shapes
+        self.score_range = self._program(_score_range, score, self.fitted)
+        stages = awaited((score, fitting))
+        self.score, self.fitting = stages if layout.devices else jax.device_put(stages)
+        # Only the caller's thread can trace, so a thread that meets an inexact fit asks it for the plain path.
+        self.refit_wanted: Future[None] = Future()
+        self.refit_range: Future[Program] = Future()
+        self.pool = ThreadPoolExecutor(threads)
+
+    def _program(self, stage: Any, context: Tree, *fitted: Fitted | None) -> Program:
+        args = shapes_of(context), np.zeros(2, np.int32), *fitted
+        return program_of(stage.trace(self.layout, *args), args)
+
+    def _tally_of(self, ends: np.ndarray) -> Tally:
+        fitted = None if self.fit_range is None else self.fit_range(self.fitting, ends)
+        if fitted is not None and fitted.inexact is not None and np.asarray(fitted.inexact).any():
+            with suppress(InvalidStateError):
+                self.refit_wanted.set_result(None)
+            fitted = self.refit_range.result()(self.fitting, ends, fitted)
+        return to_host(self.score_range(self.score, ends, fitted))
+
+    def _result(self, task: Future[Tally]) -> Tally:
+        if not self.refit_range.done():
+            wait([task, cast(Any, self.refit_wanted)], return_when=FIRST_COMPLETED)
+            if self.refit_wanted.done():
+                self.refit_range.set_result(self._program(_refit_range, self.fitting, self.fitted))
+        return task.result()
+
+    def tallies(self, first: int, done: int, stop: int, most: int) -> Iterator[Tally]:
+        """Those of the ranges from `done` to `stop`, each of at most `most` batches, cut as if from `first`."""
+        batches = -((first - stop) // self.layout.size)
+        ranges = self.threads * -(-batches // (most * self.threads))
+        length, tasks = self.layout.size * -(-batches // ranges), deque[Future[Tally]]()
+        for start in range(done - (done - first) % length, stop, length) if done < stop else ():
+            ends = np.array([max(start, done), min(start + length, stop)], np.int32)
+            tasks.append(self.pool.submit(self._tally_of, ends))
+            if len(tasks) > self.threads:
+                yield self._result(tasks.popleft())
+        yield from map(self._result, tasks)
+
+    def close(self) -> None:
+        self.refit_range.cancel()
+        self.pool.shutdown(cancel_futures=True)

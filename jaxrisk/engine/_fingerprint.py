@@ -1,0 +1,69 @@
+"""Digests by which a checkpoint knows its job. They are part of the stored format."""
+
+import dataclasses
+import hashlib
+import inspect
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var
+
+from jaxrisk._pytree import is_key
+from jaxrisk.engine._tally import without_keys
+
+
+class Fingerprint:
+    """A digest of values. Functions and unknown objects count by name alone."""
+
+    def __init__(self, value: Any) -> None:
+        self._hash = hashlib.sha256()
+        self.has_users_code = False  # If so, equal digests do not yet show equal work.
+        self._add(value)
+        self.digest = self._hash.hexdigest()
+
+    def _add(self, value: Any) -> None:
+        if isinstance(value, jax.Array | np.ndarray | np.generic):
+            array = np.asarray(jax.tree.leaves(without_keys(value))[0], order="C")
+            self._add(f"{array.dtype}{array.shape}")
+            self._hash.update(array.reshape(-1).view(np.uint8).data)
+        elif value is None or isinstance(value, str | int | float | np.dtype):
+            self._hash.update(f"{value!r},".encode())
+        else:
+            for part in ("(", *self._parts(value), ")"):
+                self._add(part)
+
+    def _parts(self, value: Any) -> Iterable[Any]:
+        if isinstance(value, tuple | list | frozenset):
+            return sorted(value, key=str) if isinstance(value, frozenset) else value
+        if isinstance(value, dict):
+            return sorted(value.items(), key=lambda item: str(item[0]))
+        if isinstance(value, partial):
+            return value.func, value.args, value.keywords
+        if isinstance(value, ClosedJaxpr | Jaxpr):
+            return _operations(value)
+        if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jaxrisk."):
+            fields = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr]
+            # Leaving out what is unset lets a later release add a setting.
+            return type(value).__name__, *((name, v) for name, v in fields if v is not None and v is not False)
+        named = value if inspect.isroutine(value) else type(value)
+        self.has_users_code |= str(named.__module__).partition(".")[0] not in ("jaxrisk", "jax", "jaxlib")
+        return [named.__name__, *(leaf for leaf in jax.tree.leaves(value) if leaf is not value)]
+
+
+def _operations(jaxpr: Any) -> Iterator[Any]:
+    """What a traced program computes, with the constants that it closes over."""
+    if isinstance(jaxpr, ClosedJaxpr):
+        yield [np.asarray(const) if not is_key(const) else const for const in jaxpr.consts]
+        jaxpr = jaxpr.jaxpr
+    numbers: dict[Var, int] = {}
+
+    def operands(atoms: list[Any]) -> list[Any]:
+        return [numbers.setdefault(a, len(numbers)) if isinstance(a, Var) else np.asarray(a.val) for a in atoms]
+
+    yield operands([*jaxpr.constvars, *jaxpr.invars])
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name, equation.params, operands(equation.invars), operands(equation.outvars)
+    yield operands(jaxpr.outvars)

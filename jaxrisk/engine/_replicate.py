@@ -1,0 +1,117 @@
+"""The engine's two loops: over replicates, which are independent, and over steps, which follow one another."""
+
+from collections.abc import Callable
+from contextlib import closing
+from functools import lru_cache
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxrisk._numerics import memory
+from jaxrisk._numerics.compiling import awaited, closes_over_tracers, program_of, shapes_of, under_trace
+from jaxrisk._numerics.jaxprs import cost
+from jaxrisk._pytree import Tree, byte_count
+from jaxrisk.engine._checkpoint import NO_CHECKPOINT_IN_TRACE, Section
+from jaxrisk.engine._driver import Driver
+from jaxrisk.engine._run import Run, progress_bar
+from jaxrisk.engine._scan import scanned
+from jaxrisk.engine._sizing import MANY, batch_size, batches_in_range, thread_count
+from jaxrisk.engine._stages import Fitting, Layout, fit_one, score_one
+from jaxrisk.engine._tally import Output, Tally, add_range, blanks, host_tally, with_keys, without_keys
+from jaxrisk.engine._until import Until, stretches
+
+_cost = lru_cache(maxsize=256)(cost)
+
+
+def _section(run: Run, traces: list[jax.stages.Traced]) -> Section | None:
+    return None if run._open is None else run._open.section([traced.jaxpr for traced in traces])
+
+
+def _is_inside_trace(run: Run, inputs: Tree, traces: list[jax.stages.Traced]) -> bool:
+    inside = under_trace(inputs) or any(map(closes_over_tracers, traces))
+    if inside and run._open:
+        raise ValueError(NO_CHECKPOINT_IN_TRACE)
+    return inside
+
+
+def replicate(
+    score: Callable[..., Output],
+    count: int,
+    run: Run,
+    fitting: Fitting | None = None,
+    *,
+    buckets: int = 1,
+    until: Until | None = None,
+) -> Tally:
+    """The tally of `score(drawn, fit)`, or without `fitting` of `score(b)`, for replicates `b` in `0..count-1`.
+
+    `score` is a callable pytree, as the stages of `fitting` are. Outside a trace the tally holds NumPy arrays.
+    """
+    traces = [] if fitting is None else [fit_one.trace(shapes_of(fitting), np.int32(0))]
+    subject = traces[0].out_info if traces else np.int32(0)
+    traces.append(score_one.trace(shapes_of(score), subject))
+    shapes, varying = traces[-1].out_info, [1, len(jax.tree.leaves(subject))]
+    costs = [_cost(t.jaxpr.jaxpr, len(t.jaxpr.in_avals) - last) for t, last in zip(traces, varying, strict=False)]
+    kept = byte_count(shapes.kept)
+    memory.require(2 * count * kept, f"Keeping {kept:,} bytes for each of {count:,} replicates", "Keep less.")
+    inside = _is_inside_trace(run, (score, fitting, until), traces)
+    threads = 1 if inside else thread_count(run, costs)
+    size = batch_size(run, count, costs, threads, inside)
+    layout = Layout(size, 1, buckets, tuple(run.devices or ()))
+    if inside:
+        tally = scanned(layout, count, *awaited((score, fitting, until)))
+        return tally._replace(kept=with_keys(tally.kept))
+
+    tally, section = host_tally(shapes, count, buckets), _section(run, traces)
+    if section:
+        tally = tally._replace(used=section.restore(tally[:2], tally.kept, count))
+    layout = layout._replace(batches=batches_in_range(size, costs[0].work, byte_count(subject) if fitting else kept))
+    if count < MANY:
+        layout = layout._replace(batches=min(layout.batches, -(-count // (size * threads))))
+    most = min(layout.batches, batches_in_range(size, sum(stage.work for stage in costs)))
+    driver = Driver(layout, threads, score, fitting)
+    with closing(driver), progress_bar(run, count, tally.used, "replicates") as bar:
+        for first, stop in stretches(count, until):
+            for part in driver.tallies(first, tally.used, stop, most):
+                tally = add_range(tally, part)
+                if section:
+                    section.save(tally[:2], tally.kept, tally.used)
+                bar.update(int(part.used))
+            if until is not None and tally.used == stop and until.reached(tally):
+                break
+    return tally._replace(kept=with_keys(tally.kept), used=np.int32(tally.used))
+
+
+@jax.jit
+def _one_step(step: Callable[[Tree], tuple[Tree, Tree]], state: Tree) -> tuple[Tree, Tree]:
+    state, kept = step(with_keys(state))
+    return without_keys(state), kept
+
+
+@jax.jit(static_argnums=2)
+def _all_steps(step: Callable[[Tree], tuple[Tree, Tree]], state: Tree, count: int) -> tuple[Tree, Tree]:
+    return lax.scan(jax.checkpoint(lambda state, _: _one_step(step, state)), state, length=count)
+
+
+def run_steps(step: Callable[[Tree], tuple[Tree, Tree]], state: Tree, count: int, run: Run) -> tuple[Tree, Tree]:
+    """Repeat `state, kept = step(state)`. Gives the last state, and all that was kept."""
+    state = without_keys(state)
+    traced = _one_step.trace(step, state)
+    if _is_inside_trace(run, (step, state), [traced]):
+        state, kept = _all_steps(step, state, count)
+        return with_keys(state), kept
+    kept, done, section = blanks(traced.out_info[1], count), 0, _section(run, [traced])
+    if section:
+        stored = jax.tree.map(np.array, state)
+        done = section.restore(stored, kept, count)
+        state = stored if done else state
+    with progress_bar(run, count, done, "steps") as bar:
+        for number in range(done, count):
+            state, new = program_of(_one_step.trace(step, state), (step, state))(step, state)
+            for table, entry in zip(jax.tree.leaves(kept), jax.tree.leaves(new), strict=True):
+                table[number] = entry
+            if section:
+                section.save(state, kept, number + 1)
+            bar.update()
+    return with_keys(jax.device_put(state)), jax.device_put(kept)

@@ -1,0 +1,143 @@
+"""The reduce stage: running totals of what replicates give, on the device and on the host."""
+
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrisk._numerics.host import namespace
+from jaxrisk._numerics.linalg import dot
+from jaxrisk._pytree import Tree, by_row, is_key, pytree, static
+
+
+class Output(NamedTuple):
+    """What one replicate gives. Each part is a tree of arrays."""
+
+    sums: Tree = ()  # Added up over all replicates.
+    buckets: Tree = ()  # Added up within buckets: replicate b falls in bucket b mod G.
+    kept: Tree = ()  # Stacked.
+
+
+class Tally(NamedTuple):
+    """The outputs of the first `used` replicates. Past those, `kept` is NaN, or 0 if it is not floating."""
+
+    sums: Tree
+    buckets: Tree  # Row r belongs to bucket r mod G: read it through `folded`.
+    kept: Tree
+    used: Any
+
+
+class Totals(NamedTuple):
+    tally: Tally
+    lost: Tree  # What rounding has dropped from the sums and the buckets so far.
+
+
+@pytree
+class _KeyData:
+    """A random key as plain integers, which can be blanked and stored like any other kept value."""
+
+    data: jax.Array
+    impl: Any = static()
+
+
+def without_keys(tree: Tree) -> Tree:
+    return jax.tree.map(lambda a: _KeyData(jax.random.key_data(a), jax.random.key_impl(a)) if is_key(a) else a, tree)
+
+
+def with_keys(tree: Tree) -> Tree:
+    def restored(leaf: Any) -> Any:
+        return jax.random.wrap_key_data(leaf.data, impl=leaf.impl) if isinstance(leaf, _KeyData) else leaf
+
+    return jax.tree.map(restored, tree, is_leaf=lambda leaf: isinstance(leaf, _KeyData))
+
+
+def folded(rows: jax.Array, buckets: int) -> jax.Array:
+    """Row `r` added to row `r % buckets`."""
+    xp = namespace(rows)
+    if len(rows) % buckets:
+        rows = xp.pad(rows, [(0, -len(rows) % buckets)] + [(0, 0)] * (rows.ndim - 1))
+    if len(rows) == buckets:
+        return rows
+    layers = rows.reshape(len(rows) // buckets, -1)
+    # On CPU, XLA's product is several times faster than the sum that it equals.
+    total = layers.sum(axis=0) if xp is np else dot(jnp.ones(len(layers), rows.dtype), layers)
+    return total.reshape(buckets, *rows.shape[1:])
+
+
+def _blank(dtype: Any) -> np.ndarray:
+    return np.asarray(np.nan if jnp.issubdtype(dtype, jnp.inexact) else 0, dtype)
+
+
+def blanks(shapes: Tree, count: int, xp: Any = np) -> Tree:
+    return jax.tree.map(lambda s: xp.full((count, *s.shape), _blank(s.dtype)), shapes)
+
+
+def zeros(shapes: Tree, *lead: int) -> Tree:
+    return jax.tree.map(lambda s: jnp.zeros((*lead, *s.shape), s.dtype), shapes)
+
+
+def empty_totals(shapes: Output, room: int, size: int, buckets: int) -> Totals:
+    """For `room` replicates, padding included. Spare rows let a batch add to its buckets without wrapping round."""
+    rows = zeros(shapes.buckets, min(room, buckets + min(size, buckets)))
+    tally = Tally(zeros(shapes.sums), rows, blanks(shapes.kept, room, jnp), jnp.int32(0))
+    # Buckets are large, and a few hundred terms each add up well enough unaided.
+    return Totals(tally, (tally.sums, rows if room > 256 * max(size, buckets) else None))
+
+
+def _added(old: Tree, terms: Tree, lost: Tree) -> tuple[Tree, Tree]:
+    """Kahan's summation, unless `lost` is None: a plain float32 sum of 1e7 terms is off by several per cent."""
+    if lost is None:
+        return jax.tree.map(jnp.add, old, terms), None
+    terms = jax.tree.map(jnp.add, terms, lost)
+    new = jax.tree.map(jnp.add, old, terms)
+    fixed = lax.stop_gradient((terms, old, new))  # Or a gradient would store the totals after every batch.
+    return new, jax.tree.map(lambda t, a, b: jnp.where(jnp.isfinite(b), t - (b - a), 0), *fixed)
+
+
+def written(tree: Tree, parts: Tree, row: Any) -> Tree:
+    return jax.tree.map(lambda leaf, part: lax.dynamic_update_slice_in_dim(leaf, part, row, 0), tree, parts)
+
+
+def add_batch(totals: Totals, batch: Output, size: int, buckets: int, first: jax.Array, stop: jax.Array) -> Totals:
+    """Add a batch that begins at place `first` of the totals, leaving out the places from `stop` on."""
+    chex.assert_tree_shape_prefix(batch, (size,))
+    (tally, lost), real, row, width = totals, jnp.arange(size) < stop - first, first % buckets, min(size, buckets)
+
+    def masked(leaf: jax.Array, fill: Any = 0) -> jax.Array:
+        return jnp.where(by_row(real, leaf), leaf, fill)
+
+    terms = jax.tree.map(lambda leaf: masked(leaf).sum(axis=0, dtype=leaf.dtype), batch.sums)
+    sums, lost_sums = _added(tally.sums, terms, lost[0])
+    old, old_lost = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, row, width), (tally.buckets, lost[1]))
+    new = _added(old, jax.tree.map(lambda leaf: folded(masked(leaf), width), batch.buckets), old_lost)
+    rows, lost_rows = written((tally.buckets, lost[1]), new, row)
+    kept = written(tally.kept, jax.tree.map(lambda leaf: masked(leaf, _blank(leaf.dtype)), batch.kept), first)
+    return Totals(Tally(sums, rows, kept, first + jnp.minimum(size, stop - first)), (lost_sums, lost_rows))
+
+
+def host_tally(shapes: Output, count: int, buckets: int) -> Tally:
+    """An empty tally in NumPy, whose sums have 64 bits."""
+
+    def wide(tree: Tree, *lead: int) -> Tree:
+        return jax.tree.map(lambda s: np.zeros((*lead, *s.shape), np.result_type(s.dtype, np.int64)), tree)
+
+    return Tally(wide(shapes.sums), wide(shapes.buckets, buckets), blanks(shapes.kept, count), 0)
+
+
+def add_range(tally: Tally, part: Tally) -> Tally:
+    """Add, in place, the tally of the replicates that come next."""
+    first, stop = tally.used, tally.used + int(part.used)
+
+    def add_buckets(total: np.ndarray, rows: np.ndarray) -> None:
+        row, rows = first % len(total), rows[: stop - first]
+        while width := min(len(rows), len(total) - row):
+            total[row : row + width] += rows[:width]
+            row, rows = 0, rows[width:]
+
+    jax.tree.map(lambda total, term: np.add(total, term, out=total), tally.sums, part.sums)
+    jax.tree.map(add_buckets, tally.buckets, part.buckets)
+    jax.tree.map(lambda kept, new: np.copyto(kept[first:stop], new[: stop - first]), tally.kept, part.kept)
+    return tally._replace(used=stop)

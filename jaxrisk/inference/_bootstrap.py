@@ -1,0 +1,177 @@
+"""The bootstrap of any statistic."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from jaxrisk import plans
+from jaxrisk._diagnostics import announce, announce_precision
+from jaxrisk._numerics.compiling import awaited, deferred
+from jaxrisk._numerics.host import namespace, on_host, special, stop_gradient
+from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
+from jaxrisk._pytree import Tree, pytree
+from jaxrisk._report import Report
+from jaxrisk.data._options import fraction, one_of, random_key
+from jaxrisk.engine._replicate import replicate
+from jaxrisk.engine._run import Run, running
+from jaxrisk.engine._tally import Output, Tally
+from jaxrisk.engine._until import Until
+from jaxrisk.inference import _bca
+from jaxrisk.inference._statistic import Statistic, checked_statistic
+from jaxrisk.inference._values import leafwise, not_finite, table
+from jaxrisk.plans._plan import Plan, Splitter, keys
+from jaxrisk.resampling._intervals import Interval
+from jaxrisk.resampling._problem import check_tolerance, drops_failures
+
+
+@pytree
+class BootstrapStatistic(Report):
+    """The result of `bootstrap`. The first four fields are shaped like the statistic."""
+
+    estimate: Tree  # On the data itself.
+    bias: Tree  # The mean of `distribution`, less `estimate`.
+    standard_error: Tree  # The deviation of `distribution`, ddof 1.
+    monte_carlo_error: Tree  # The deviation of `standard_error` over keys.
+    distribution: Tree  # Replicates first; NaN past `used`.
+    used: jax.Array
+    failed: jax.Array  # Replicates with a value that is not finite.
+    _statistic: Statistic
+    _plan: Plan
+    _run: Run
+
+    _title = "Bootstrap of a statistic"
+    _shown = ("estimate", "bias", "standard_error", "monte_carlo_error", "used")
+    _table = table
+    _checks = ("estimate_failed", "statistic_failed", "constant_statistic")
+
+    def interval(self, level: float = 0.95, method: str = "bca") -> Interval:
+        """For the statistic's value in the population, entry by entry.
+
+        `method` is "bca", "percentile", "basic" or "normal" (`estimate` ± z · `standard_error`). BCa runs a
+        jackknife, which computes the statistic once more for each row or group.
+        """
+        fraction(level, "level")
+        one_of(method, "method", ("bca", "percentile", "basic", "normal"))
+        if method == "bca" and isinstance(self._plan, plans.BlockBootstrap):
+            raise ValueError(
+                'BCa\'s jackknife assumes independent rows. With BlockBootstrap use method="percentile" or "basic".'
+            )
+        if jnp.ndim(self.used):  # A stack of results, out of vmap.
+            return jax.vmap(lambda result: result.interval(level, method))(self)
+        a = _bca.acceleration(self._statistic, self._plan, self._run) if method == "bca" else self.estimate
+        limits = _limits(method, level, self.distribution, self.estimate, self.standard_error, a)
+        announce(
+            [_Limits(limits.low, self.standard_error)], ["constant_statistic"] + ["bca_undefined"] * (method == "bca")
+        )
+        return limits
+
+
+class _Limits(NamedTuple):
+    low: Tree
+    standard_error: Tree
+
+
+@partial(on_host, static_argnums=0)
+def _limits(method: str, level: Any, distribution: Tree, estimate: Tree, error: Tree, a: Tree) -> Interval:
+    xp, tail = namespace(level), (1 - level) / 2
+    z = -special(level).ndtri(tail)
+
+    def of(values: jax.Array, estimate: jax.Array, error: jax.Array, a: jax.Array) -> Interval:
+        if method == "normal":
+            return Interval(estimate - z * error, estimate + z * error)
+        values = xp.where(xp.isfinite(values), values, np.nan)
+        levels = [tail, 1 - tail]
+        if method == "bca":
+            levels = [_bca.adjusted(side, values, estimate, error, a) for side in (-z, z)]
+        ordered = xp.sort(values, axis=0)
+        low, high = (xp.where(xp.isnan(error), np.nan, _bca.quantile(ordered, s)) for s in levels)
+        return Interval(2 * estimate - high, 2 * estimate - low) if method == "basic" else Interval(low, high)
+
+    return leafwise(of, distribution, estimate, error, a)
+
+
+@deferred
+def _prepare(key: jax.Array, statistic: Statistic, plan: Plan) -> tuple[Statistic, Splitter, jax.Array | None, Tree]:
+    statistic, splitter = statistic.prepared(), Splitter.of(plan, keys(key)[0], statistic.n)
+    return statistic, splitter, statistic.members(splitter.units.position), statistic.whole()
+
+
+def _replicate(statistic: Statistic, splitter: Splitter, members: jax.Array | None, b: jax.Array) -> Output:
+    values = statistic.resampled(splitter, members, b)
+    return Output(sums=not_finite(values).astype(jnp.int32), kept=values)
+
+
+def _moments(drop: Any, estimate: Tree, tally: Tally) -> tuple[Tree, Tree, Tree]:
+    """The bias, the standard error, and the Monte-Carlo error of the latter."""
+    xp = namespace(tally.used)
+
+    def of(values: jax.Array, estimate: jax.Array) -> tuple[jax.Array, ...]:
+        values = xp.moveaxis(values, 0, -1)
+        present = xp.isfinite(values)
+        # Shifted and scaled, so that equal values give exactly 0 and fourth powers stay in range.
+        least = stop_gradient(xp.min(xp.where(present, values, np.inf), axis=-1))
+        gaps = xp.where(present, values - least[..., None], 0)
+        scale = stop_gradient(gaps.max(axis=-1))
+        gaps = ratio(gaps, scale[..., None], 0)
+        mean, spread, count = weighted_mean(gaps, present), deviation(gaps, present), count_true(present)
+        error = ratio(deviation((gaps - mean[..., None]) ** 2, present), 2 * spread * safe_sqrt(count * 1.0), 0)
+        intact = xp.where(drop | (count >= tally.used), 1, np.nan)
+        return tuple(intact * v for v in (least - estimate + scale * mean, scale * spread, scale * error))
+
+    return jax.tree.transpose(jax.tree.structure(estimate), None, jax.tree.map(of, tally.kept, estimate))
+
+
+def _errors(drop: Any, estimate: Tree, tally: Tally) -> Tree:
+    return _moments(drop, estimate, tally)[2]
+
+
+@on_host
+def _summary(drop: Any, estimate: Tree, tally: Tally) -> tuple[Tree, ...]:
+    return estimate, *_moments(drop, estimate, tally), tally.kept, tally.used, tally.sums.astype(np.int32)
+
+
+def bootstrap(
+    key: jax.Array,
+    statistic: Callable[..., Tree],
+    data: Tree,
+    *,
+    plan: Plan = plans.Bootstrap(9999),
+    weighted: bool = True,
+    on_failure: str = "nan",
+    tolerance: ArrayLike | None = None,
+    run: Run = Run(),
+) -> BootstrapStatistic:
+    """How a statistic varies from sample to sample: its bias, standard error and intervals.
+
+    Args:
+        statistic: `statistic(data, weight)`, where `weight` `(n,)` counts how often each row was drawn. It
+            gives a number, an array or a tree of them. `jaxrisk.statistics` has the common ones.
+        data: an array or frame with `n` rows, or a tree of them, such as `(x, y)`, whose rows are paired.
+        plan: a `Bootstrap` (with strata or groups), a `BlockBootstrap`, or an `Explicit` plan of samples.
+        weighted: if False, `statistic(data)` is handed the drawn rows themselves, blocks in their order.
+        on_failure: a value that is not finite makes its entry's summaries "nan", or is left out ("drop").
+        tolerance: stop once `monte_carlo_error` is below this.
+
+    >>> from jaxrisk import statistics
+    >>> result = bootstrap(jax.random.key(0), statistics.mean, [2.0, 4.0, 4.0, 6.0])
+    >>> float(result.estimate), round(float(result.standard_error), 1)
+    (4.0, 0.7)
+    """
+    checked = checked_statistic(statistic, data, plan, weighted)
+    key, drop = random_key(key), drops_failures(on_failure)
+    check_tolerance(tolerance, plan)
+    job = {"statistic": (checked.fn, checked.width), "data": checked.data, "plan": plan._uncounted()}
+    with running(run, "bootstrap", key=key, **job) as opened:
+        checked, splitter, members, estimate = _prepare(key, checked, plan._uncounted())
+        until = Until.of(Partial(_errors, drop, estimate), tolerance)
+        tally = replicate(Partial(_replicate, checked, splitter, members), plan._count(checked.n), opened, until=until)
+    result = BootstrapStatistic(*_summary(drop, estimate, tally), awaited(checked), plan, run)  # type: ignore[call-arg]
+    announce([result], ["estimate_failed", "statistic_failed"])
+    announce_precision([result], tolerance)
+    return result

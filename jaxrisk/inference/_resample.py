@@ -1,0 +1,39 @@
+"""The engine, for anyone's own use."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from jaxrisk._pytree import Tree, as_partial, is_traced
+from jaxrisk.data._options import random_key, whole_number
+from jaxrisk.engine._replicate import replicate
+from jaxrisk.engine._run import Run, running
+from jaxrisk.engine._tally import Output
+from jaxrisk.plans._plan import Plan, Split, Splitter, checked_plan, keys
+
+
+@jax.jit(static_argnums=2)
+def _prepare(key: jax.Array, plan: Plan, n: int) -> tuple[Splitter, jax.Array]:
+    """The plan's splits under an entry point's key, and the key for the replicates' own use."""
+    plan_key, own_key, *_ = keys(key)
+    return Splitter.of(plan, plan_key, n), own_key
+
+
+def _replicate(fn: Callable[..., Tree], splitter: Splitter, key: jax.Array, b: jax.Array) -> Output:
+    return Output(kept=jax.tree.map(jnp.asarray, fn(jax.random.fold_in(key, b), splitter(b))))
+
+
+def resample(key: jax.Array, fn: Callable[[jax.Array, Split], Tree], n: int, *, plan: Plan, run: Run = Run()) -> Tree:
+    """Stack `fn(key, split)` over the plan's replicates; `split.train` and `split.test` have shape `(n,)`.
+
+    >>> from jaxrisk import plans
+    >>> resample(jax.random.key(0), lambda key, split: split.test.sum(), 7, plan=plans.KFold(3)).tolist()
+    [3.0, 2.0, 2.0]
+    """
+    key, n, fn = random_key(key), whole_number(n, "n"), as_partial(fn)
+    uncounted = checked_plan(plan, n)._uncounted()
+    with running(run, "resample", key=key, fn=fn, n=n, plan=uncounted) as run:
+        kept = replicate(Partial(_replicate, fn, *_prepare(key, uncounted, n)), plan._count(n), run).kept
+    return kept if is_traced(kept) else jax.device_put(kept)

@@ -1,0 +1,178 @@
+"""The protocol between learners and estimators, and one fit through it."""
+
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxrisk._diagnostics import announce
+from jaxrisk._numerics.branching import fall_back
+from jaxrisk._numerics.compiling import compiled
+from jaxrisk._pytree import Tree, pytree, replace, row_count, static
+from jaxrisk.data._arrays import columns, rows_of, weights
+from jaxrisk.data._labels import Ids, Labels, Target, targets
+from jaxrisk.data._options import random_key
+from jaxrisk.learners._model import nan_where, unwrapped, with_labels
+
+
+class Affine(NamedTuple):
+    """How linear steps made a sample's features: they equal `(source - shift) / scale`."""
+
+    source: jax.Array  # The same in every replicate.
+    shift: jax.Array
+    scale: jax.Array
+
+    def then(self, shift: jax.Array, scale: jax.Array) -> "Affine":
+        return Affine(self.source, self.shift + shift * self.scale, self.scale * scale)
+
+
+@pytree
+class Sample:
+    """All `n` rows, and what one fit makes of them."""
+
+    x: Tree
+    y: Tree
+    weight: jax.Array
+    groups: Ids = None  # The outer plan's, for plans inside a learner.
+    # If the weights are whole counts: every total they can have. Else None.
+    sizes: tuple[int, ...] | None = static(default=None)
+    affine: Affine | None = None
+    whole: bool = static(default=False)  # These are the very weights that `_prepare` saw.
+
+    @property
+    def features(self) -> jax.Array:
+        return columns(self.x)
+
+    @property
+    def source(self) -> jax.Array:
+        """The columns that shared work is about."""
+        return self.features if self.affine is None else self.affine.source
+
+
+class Fit(NamedTuple):
+    model: Tree
+    prediction: Tree  # For all `n` rows of the sample.
+    info: dict[str, jax.Array]
+    exact: Any = True  # If not, the rest is void and the plain path must be taken.
+
+
+class BaseLearner:
+    """The type of every learner. For one of your own, use `jaxrisk.Learner`."""
+
+    # As a step: "fixed" fits nothing, and "linear" is a `LinearStep`.
+    _effect: ClassVar[Literal["fixed", "linear", "general"]] = "general"
+    _follows_affine: ClassVar[bool] = False  # Its shared work survives linear steps, through `Sample.affine`.
+
+    def fit(self, key: jax.Array, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
+        """The model of these rows. Weight 0: the row is absent. Weight 2: it is there twice."""
+        return fit(key, self, x, y, weight)
+
+    def predict(self, model: Tree, x: Tree) -> Tree:
+        """One entry for each row. Classifiers give scores of shape `(rows, classes)`."""
+        return predictions(self, model, rows_of(x, "x"))
+
+    @property
+    def _target(self) -> Target:
+        """What it takes as `y`, and what it predicts."""
+        return Target()
+
+    def _bind(self, target: Target) -> "BaseLearner":
+        """On the host, once: this learner as a step of a pipeline that predicts `target`."""
+        return self
+
+    def _prepare(self, key: jax.Array, sample: Sample) -> Tree:
+        """Work on all rows that replicates share, or None. It may change their answers by rounding only."""
+        return None
+
+    def _train(self, state: Tree, key: jax.Array, sample: Sample) -> Fit:
+        """One fit. Without `state` it is the plain path, which is always exact; so is the fit of a `whole` sample.
+
+        Any other fit with `state` runs under `vmap`.
+        """
+        raise NotImplementedError
+
+    def _predict(self, model: Tree, x: Tree) -> Tree:
+        raise NotImplementedError
+
+
+class LinearStep(Protocol):
+    def _affine(self, model: Tree) -> tuple[jax.Array, jax.Array]:
+        """The shift and the scale of each column."""
+
+
+@runtime_checkable
+class HasLikelihood(Protocol):
+    def _likelihood(self, fit: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
+        """The log-likelihood of a fit, and its effective number of parameters."""
+
+
+def likelihood(learner: BaseLearner, fit: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
+    if not isinstance(learner, HasLikelihood):
+        raise ValueError(
+            f"{type(learner).__name__} states no likelihood. Information criteria take ridge, lasso and logistic; "
+            "compare other learners with select."
+        )
+    return learner._likelihood(fit, sample)
+
+
+def prepared(learner: BaseLearner, key: jax.Array, sample: Sample) -> Tree:
+    """The shared work of a learner inside another, whose features may differ between replicates."""
+    return learner._prepare(key, sample) if sample.affine is None or learner._follows_affine else None
+
+
+def plain_fit(learner: BaseLearner, key: jax.Array, sample: Sample) -> Fit:
+    return learner._train(None, key, replace(sample, affine=None, whole=False))
+
+
+def exact_fit(learner: BaseLearner, state: Tree, key: jax.Array, sample: Sample) -> Fit:
+    """The fit of a learner inside another: the fast path, or in its place the plain one."""
+    fit = plain_fit(learner, key, sample) if state is None else learner._train(state, key, sample)
+    if fit.exact is True:
+        return fit
+    return Fit(*fall_back(~fit.exact, fit[:3], lambda *args: plain_fit(*args)[:3], learner, key, sample))
+
+
+def checked_learner(learner: object, name: str = "learner") -> BaseLearner:
+    if not isinstance(learner, BaseLearner):
+        raise ValueError(
+            f"{name} must be a learner, such as learners.ridge() or jaxrisk.Learner(fit, predict), "
+            f"but it is {learner!r}."
+        )
+    return learner
+
+
+def checked_sample(target: Target, x: Tree, y: Tree, weight: ArrayLike | None = None) -> tuple[Sample, Labels | None]:
+    """A user's data as a sample, and the labels behind its class codes."""
+    y, labels = targets(y, target)
+    n = row_count(y)
+    sample = Sample(rows_of(x, "x", n), y, weights(weight, "weight", n), None, (n,) if weight is None else None)
+    return sample, labels
+
+
+@jax.jit
+def predictions(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
+    return learner._predict(unwrapped(model), x)
+
+
+@compiled
+def fit_sample(key: jax.Array, learner: BaseLearner, sample: Sample) -> tuple[Tree, dict[str, jax.Array]]:
+    model, _, info, _ = plain_fit(learner, key, sample)
+    if learner._target.classes is not None:  # Traced labels could not be checked on the host.
+        bad = jnp.any((sample.weight > 0) & ((sample.y < 0) | (sample.y >= learner._target.classes)))
+        model = nan_where(bad, model)
+    return model, info
+
+
+def fit(key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
+    """Fit once, with the same input handling as the estimators. A classifier's model carries `.labels`.
+
+    >>> from jaxrisk import learners
+    >>> model = fit(jax.random.key(0), learners.ridge(0.0), [[0], [1], [2]], [1, 3, 5])
+    >>> round(float(model.coef[0]), 4), round(float(model.intercept), 4)
+    (2.0, 1.0)
+    """
+    sample, labels = checked_sample(checked_learner(learner)._target, x, y, weight)
+    model, info = fit_sample(random_key(key), learner, sample)
+    announce([info], ["fit_unconverged", "fit_diverged"])
+    return with_labels(model, labels)

@@ -1,0 +1,24 @@
+"""Targets as built-in learners take them, and averages of targets as predictions."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxrisk._pytree import Tree
+from jaxrisk.data._arrays import float_type
+from jaxrisk.learners._protocol import Sample
+
+
+def target_array(y: Tree) -> jax.Array:
+    if not isinstance(y, jax.Array):
+        raise ValueError("A built-in learner takes y as one array. Put several targets in its columns.")
+    return y.astype(float_type())
+
+
+def responses(sample: Sample, classes: int | None) -> jax.Array:
+    """What an averaging learner averages: the targets, or for a classifier their one-hot rows."""
+    return target_array(sample.y) if classes is None else jax.nn.one_hot(sample.y, classes)
+
+
+def as_prediction(mean: jax.Array, classes: int | None) -> jax.Array:
+    """Class shares become logits, floored as in scikit-learn's log loss, so that they stay finite."""
+    return mean if classes is None else jnp.log(jnp.maximum(mean, jnp.finfo(mean.dtype).eps))

@@ -1,0 +1,1 @@
+"""Learners that compare rows with one another."""

@@ -1,0 +1,102 @@
+"""Distances and kernels between rows, and the model that kernel learners have in common."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrisk._numerics import memory
+from jaxrisk._numerics.linalg import dot
+from jaxrisk._pytree import Tree, pytree, static
+from jaxrisk.data._arrays import columns
+from jaxrisk.data._options import hyperparameter, one_of, whole_number
+from jaxrisk.learners._model import Linear, predict_linear
+
+_BLOCK = 2**22  # The most differences between features that a block of queries makes.
+_COPIES = 4  # About how many matrices of the kernel's size a fit holds at once.
+
+
+def in_blocks(fn: Callable[[jax.Array], Tree], x: Tree, rows: jax.Array) -> Tree:
+    """`fn(queries)` for the rows of `x`, so few at a time that comparing them with `rows` stays small."""
+    queries = columns(x)
+    n, d = queries.shape
+    if d != rows.shape[1]:
+        raise ValueError(f"x has {d} features, but the model was fitted on {rows.shape[1]}.")
+    blocks = -(-n // max(_BLOCK // rows.size, 1))
+    if blocks == 1:
+        return fn(queries)
+    padded = jnp.pad(queries, ((0, -n % blocks), (0, 0))).reshape(blocks, -1, d)
+    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:n], lax.map(jax.checkpoint(fn), padded))
+
+
+def squared_distances(queries: jax.Array, rows: jax.Array) -> jax.Array:
+    """Feature by feature: expanding the square into a product would lose the digits that order near neighbours."""
+
+    def add(total: jax.Array, feature: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        return total + (feature[0][:, None] - feature[1]) ** 2, None
+
+    return lax.scan(add, jnp.zeros((len(queries), len(rows)), rows.dtype), (queries.T, rows.T), unroll=6)[0]
+
+
+def training_rows(values: jax.Array, weight: jax.Array) -> jax.Array:
+    """What a model stores of the data: test rows are blanked."""
+    return jnp.where(weight > 0, values.T, 0).T
+
+
+class Expansion(NamedTuple):
+    """Predicts `kernel(x, rows) @ dual_coef + intercept`. `dual_coef` has shape `(rows, *outputs)`."""
+
+    rows: jax.Array
+    dual_coef: jax.Array
+    intercept: jax.Array
+
+
+@pytree
+class Kernel:
+    name: str = static()
+    gamma: Any
+    degree: int = static()
+    coef0: Any
+
+    @staticmethod
+    def of(name: Any, gamma: Any, degree: Any, coef0: Any) -> "Kernel":
+        if isinstance(gamma, str):
+            raise ValueError(
+                f"gamma must be a number, or None for 1/features, but it is {gamma!r}. "
+                "After standardize(), None equals scikit-learn's 'scale'."
+            )
+        return Kernel(
+            one_of(name, "kernel", ("linear", "rbf", "poly")),
+            None if gamma is None else hyperparameter(gamma, "gamma"),
+            whole_number(degree, "degree"),
+            hyperparameter(coef0, "coef0"),  # Below 0 the kernel is not positive semi-definite.
+        )
+
+    def __call__(self, queries: jax.Array, rows: jax.Array) -> jax.Array:
+        gamma = 1 / rows.shape[1] if self.gamma is None else self.gamma
+        if self.name == "rbf":
+            return jnp.exp(-gamma * squared_distances(queries, rows))
+        products = dot(queries, rows.T)
+        return products if self.name == "linear" else (gamma * products + self.coef0) ** self.degree
+
+    def matrix(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The kernel between all rows, and which rows overflow. Those are 0, to spare fits that leave them out."""
+        memory.require(
+            _COPIES * len(x) ** 2 * x.dtype.itemsize,
+            f"A kernel matrix for {len(x):,} rows",
+            "Use fewer rows, or ridge, logistic or mlp.",
+        )
+        matrix = in_blocks(lambda queries: self(queries, x), x, x) if self.name == "rbf" else self(x, x)
+        overflows = ~jnp.isfinite(jnp.diagonal(matrix))
+        return jnp.where(overflows | overflows[:, None], 0, matrix), overflows
+
+    def predict(self, model: Expansion | Linear, x: Tree) -> jax.Array:
+        if isinstance(model, Linear):
+            return predict_linear(model, x)
+
+        def block(queries: jax.Array) -> jax.Array:
+            return jnp.tensordot(self(queries, model.rows), model.dual_coef, 1, precision=lax.Precision.HIGHEST)
+
+        return in_blocks(block, x, model.rows) + model.intercept

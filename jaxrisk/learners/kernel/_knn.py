@@ -1,0 +1,160 @@
+"""Nearest neighbours, exactly."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from jaxrisk._numerics import memory
+from jaxrisk._numerics.branching import when
+from jaxrisk._numerics.linalg import einsum
+from jaxrisk._pytree import Tree, by_row, pytree, static
+from jaxrisk.data._arrays import columns
+from jaxrisk.data._labels import Target
+from jaxrisk.data._options import whole_number
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._responses import as_prediction, responses
+from jaxrisk.learners.kernel._kernels import in_blocks, squared_distances, training_rows
+
+_STRIDE = 4  # Neighbours taken in one pass over the running sums.
+
+_Sums = tuple[jax.Array, jax.Array]  # For each row: the weight still to find, and the sum of responses so far.
+
+
+class Neighbours(NamedTuple):
+    """The training rows, their targets (one-hot for a classifier) and their weights."""
+
+    rows: jax.Array
+    responses: jax.Array
+    weight: jax.Array
+
+
+def _nearest_mean(k: int, model: Neighbours, queries: jax.Array) -> jax.Array:
+    distance = lax.stop_gradient(squared_distances(queries, model.rows))
+    closeness = jnp.where(model.weight > 0, -jnp.minimum(distance, jnp.finfo(distance.dtype).max), -jnp.inf)
+
+    def among(count: int) -> tuple[jax.Array, jax.Array]:
+        order = lax.top_k(closeness, count)[1]
+        weight = model.weight[order]
+        taken = jnp.clip(k - (jnp.cumsum(weight, axis=1) - weight), 0, weight)
+        mean = einsum("qn,qn...->q...", taken / taken.sum(axis=1, keepdims=True), model.responses[order])
+        return mean, jnp.any(weight.sum(axis=1) < k)
+
+    n = len(model.weight)
+    mean, short = among(min(k, n))
+    if k < n:  # Only weights below 1 call for more than k rows.
+        mean = when(short, lambda: among(n)[0], mean)
+    return jnp.where(by_row(jnp.isnan(closeness).any(axis=1), mean), jnp.nan, mean)
+
+
+def _means(k: int, model: Neighbours, x: Tree) -> jax.Array:
+    return in_blocks(lambda queries: _nearest_mean(k, model, queries), x, model.rows)
+
+
+class _Walk(NamedTuple):
+    """A walk along each row's nearest neighbours. The last axis of `weight` runs over replicates."""
+
+    order: jax.Array  # (strides, _STRIDE, n)
+    values: jax.Array  # (n, outputs)
+    weight: jax.Array  # (n, replicates)
+    k: jax.Array
+
+    def start(self) -> _Sums:
+        left = jnp.full_like(self.weight, self.k)
+        return left, jnp.zeros((self.values.shape[1], *left.shape), left.dtype)
+
+    def stride(self, index: jax.Array, sums: _Sums) -> _Sums:
+        left, total = sums
+        for rows in self.order[index]:
+            taken = jnp.minimum(self.weight.at[rows].get(mode="promise_in_bounds"), left)
+            left, total = left - taken, total + self.values[rows].T[:, :, None] * taken
+        return left, total
+
+
+@jax.custom_jvp
+def _walked(walk: _Walk) -> _Sums:
+    """The walk ends as soon as every row has its neighbours, in every replicate."""
+    return lax.while_loop(
+        lambda state: (state[0] < len(walk.order)) & (state[1][0].max() > 0),
+        lambda state: (state[0] + 1, walk.stride(*state)),
+        (jnp.int32(0), walk.start()),
+    )[1]
+
+
+@_walked.defjvp
+def _walked_jvp(primals: tuple[_Walk], tangents: tuple[_Walk]) -> tuple[_Sums, _Sums]:
+    def to_the_end(walk: _Walk) -> _Sums:
+        return lax.fori_loop(0, len(walk.order), jax.checkpoint(walk.stride), walk.start())
+
+    return jax.jvp(to_the_end, primals, tangents)
+
+
+def _replicates_last(fn: Callable[[_Walk], _Sums]) -> Callable[[_Walk], _Sums]:
+    """`vmap` puts replicates first. With them last, fetching a neighbour's weights is one contiguous copy."""
+
+    def one(walk: _Walk) -> _Sums:
+        return jax.tree.map(lambda a: a[..., 0], fn(walk._replace(weight=walk.weight[:, None])))
+
+    def many(size: int, batched: Any, walk: _Walk) -> tuple[_Sums, tuple[bool, bool]]:
+        if batched[0] != (False, False, True, False):
+            return jax.vmap(one, [jax.tree.map(lambda b: 0 if b else None, batched[0])])(walk), (True, True)
+        sums = fn(walk._replace(weight=walk.weight.T))
+        return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), sums), (True, True)
+
+    batchable = custom_vmap(one)
+    batchable.def_vmap(many)
+    return batchable
+
+
+@pytree
+class Knn(BaseLearner):
+    k: int = static()
+    classes: Target = static()
+
+    @property
+    def _target(self) -> Target:
+        return self.classes
+
+    def _predict(self, model: Neighbours, x: Tree) -> jax.Array:
+        return as_prediction(_means(self.k, model, x), self.classes.classes)
+
+    def _prepare(self, key: jax.Array, sample: Sample) -> tuple[jax.Array, jax.Array] | None:
+        """Each row's nearest rows: enough for a replicate that trains on a tenth of the data."""
+        x = lax.stop_gradient(sample.features)
+        count = min(12 * self.k + 100, len(x))
+        memory.require(8 * count * len(x), f"A table of {count:,} neighbours for {len(x):,} rows", "Lower k.")
+        count -= count % _STRIDE
+        if count == 0:
+            return None
+        order = in_blocks(lambda queries: lax.top_k(-squared_distances(queries, x), count)[1], x, x)
+        return order.T.reshape(count // _STRIDE, _STRIDE, len(x)), jnp.isfinite(x).all()
+
+    def _train(self, state: tuple[jax.Array, jax.Array] | None, key: jax.Array, sample: Sample) -> Fit:
+        if self.k > len(sample.weight):
+            raise ValueError(f"knn(k={self.k}) asks for more neighbours than the {len(sample.weight)} rows of x.")
+        values, weight = responses(sample, self.classes.classes), sample.weight
+        model = Neighbours(training_rows(sample.features, weight), training_rows(values, weight), weight)
+        if state is None or sample.whole:
+            return Fit(model, self._predict(model, sample.x), {})
+        order, finite = state
+        left, total = _replicates_last(_walked)(
+            _Walk(order, columns(values), weight, jnp.asarray(self.k, weight.dtype))
+        )
+        prediction = as_prediction(total.T.reshape(values.shape) / self.k, self.classes.classes)
+        return Fit(model, prediction, {}, finite & ~(left.max() > 0))
+
+
+def knn(k: int = 5, classes: Any = None) -> BaseLearner:
+    """The mean of `y` over the `k` nearest training rows; with `classes`, the logarithms of their class shares.
+
+    Rows are taken by Euclidean distance until their weights sum to `k`, the last one in part. Of rows at the
+    same distance the earlier comes first.
+
+    >>> model = knn(2).fit(jax.random.key(0), [[0], [1], [9]], [2.0, 4.0, 50.0])
+    >>> knn(2).predict(model, [[0.2]]).tolist()
+    [3.0]
+    """
+    return Knn(whole_number(k, "k"), Target.of(classes))

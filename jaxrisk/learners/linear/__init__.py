@@ -1,0 +1,1 @@
+"""Learners whose model is a coefficient for each feature, and the constant that has none."""

@@ -1,0 +1,39 @@
+"""The baseline that ignores `x`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrisk._numerics.linalg import dot
+from jaxrisk._pytree import Tree, pytree, row_count, static
+from jaxrisk.data._labels import Target
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._responses import as_prediction, responses
+
+
+@pytree
+class Constant(BaseLearner):
+    classes: Target = static()
+
+    @property
+    def _target(self) -> Target:
+        return self.classes
+
+    def _train(self, state: None, key: jax.Array, sample: Sample) -> Fit:
+        values = responses(sample, self.classes.classes)
+        mean = dot(jnp.moveaxis(values, 0, -1), sample.weight) / sample.weight.sum()
+        model = as_prediction(mean, self.classes.classes)
+        return Fit(model, self._predict(model, sample.x), {})
+
+    def _predict(self, model: jax.Array, x: Tree) -> jax.Array:
+        return jnp.broadcast_to(model, (row_count(x), *model.shape))
+
+
+def constant(classes: Any = None) -> BaseLearner:
+    """The mean of `y`, or with `classes` the class shares, so that the majority wins.
+
+    >>> float(constant().fit(jax.random.key(0), [0, 0], [1.0, 2.0]))
+    1.5
+    """
+    return Constant(Target.of(classes))

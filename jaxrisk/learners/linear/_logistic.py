@@ -1,0 +1,124 @@
+"""Logistic regression, for two classes or many."""
+
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrisk._numerics.conditioning import STABLE
+from jaxrisk._numerics.linalg import dot, solve
+from jaxrisk._pytree import Tree, pytree, replace, static
+from jaxrisk.data._labels import Target
+from jaxrisk.data._options import hyperparameter
+from jaxrisk.learners._model import Linear, predict_linear
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners.linear._features import Features, is_wide
+from jaxrisk.learners.linear._logistic_solver import (
+    Coordinates,
+    Objective,
+    contrasts,
+    descend,
+    differentiable,
+    minimise,
+    tolerance,
+)
+from jaxrisk.losses import log_loss
+
+_STEPS = 100  # A replicate that needs more from the warm start is better off in coordinates of its own.
+
+
+def _hessian_diagonal(objective: Objective, z: jax.Array, squares: jax.Array) -> jax.Array:
+    """The Hessian's diagonal, along the features and along the basis."""
+    penalty = jnp.concatenate([objective.penalty, dot(objective.coefs**2, objective.penalty)])
+    return dot(objective.curvature(z, objective.residual(z)), squares) + penalty
+
+
+@pytree
+class _State:
+    features: Features
+    coordinates: Coordinates
+    objective: Objective
+    size: jax.Array
+    squares: jax.Array
+    diagonal: jax.Array  # Of the all-rows Hessian.
+
+    def solve(self, objective: Objective) -> tuple[jax.Array, jax.Array]:
+        """A replicate's minimum, from a start at the all-rows one, and whether it was found."""
+        start, fixed = self.coordinates, lax.stop_gradient(objective)
+        end = descend(fixed, start.u, start.inverse, self.size, _STEPS, backtrack=False)[0]
+        # A small gradient proves a small error only if the replicate's curvature has not collapsed.
+        curved = jnp.all(_hessian_diagonal(fixed, end.z, self.squares) >= STABLE * self.diagonal)
+        exact = curved & (end.decrement <= tolerance(end.u.dtype) * self.size) & start.converged
+        return jnp.where(exact, end.u, start.u), exact
+
+
+@pytree
+class Logistic(BaseLearner):
+    C: Any
+    classes: Target = static()
+
+    _follows_affine = True
+
+    @property
+    def _target(self) -> Target:
+        return self.classes
+
+    def _minimised(self, sample: Sample) -> tuple[Features, Coordinates, Objective]:
+        features = Features.of(sample, 1 / self.C)
+        data = features.x, sample.y, sample.weight, features.penalty(sample)
+        coordinates = minimise(*data, self.classes.classes or 2)
+        return features, coordinates, coordinates.objective(*data)
+
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
+        if sample.affine is not None and is_wide(sample):
+            return None
+        features, coordinates, objective = self._minimised(sample)
+        x, fixed = lax.stop_gradient((features.x, objective))
+        squares = jnp.concatenate([x, fixed.design], axis=1) ** 2
+        size, diagonal = fixed.size(coordinates.u, fixed.logits), _hessian_diagonal(fixed, fixed.logits, squares)
+        return _State(features, coordinates, objective, size, squares, diagonal)
+
+    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+        features, coordinates, objective = (
+            self._minimised(sample) if state is None else (state.features, state.coordinates, state.objective)
+        )
+        u, exact = coordinates.u, cast(Any, True)
+        if state is not None and not sample.whole:
+            objective = replace(objective, weight=sample.weight, penalty=features.penalty(sample))
+            u, exact = state.solve(objective)
+        u = differentiable(objective, u, coordinates.inverse)
+        (coef, intercept), z = coordinates.model(u), objective.at(u)
+        intercept -= dot(coef, coordinates.basis.anchor)
+        contrast = contrasts(len(z) + 1).astype(z.dtype)
+        scores = z.T * contrast.T if len(z) == 1 else dot(z.T, contrast.T)
+        model = features.model(sample, dot(contrast, coef), dot(contrast, intercept), (len(contrast),))
+        return Fit(model, scores, {"converged": coordinates.converged}, exact)
+
+    def _predict(self, model: Linear, x: Tree) -> jax.Array:
+        return predict_linear(model, x)
+
+    def _likelihood(self, fit: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
+        _, coordinates, penalised = self._minimised(sample)
+
+        def hessian(objective: Objective) -> jax.Array:
+            slope = jax.jacfwd(lambda u: objective.gradient(u, objective.residual(objective.at(u))))
+            return slope(differentiable(penalised, coordinates.u, coordinates.inverse)).reshape(coordinates.u.size, -1)
+
+        unused = jnp.diag(jnp.tile(coordinates.basis.unused, len(coordinates.u)))
+        freedom = jnp.trace(solve(hessian(penalised) + unused, hessian(replace(penalised, penalty=0.0))))
+        return -dot(sample.weight, log_loss(fit.prediction, sample.y)), freedom
+
+
+def logistic(C: Any = 1.0, classes: Any = 2) -> BaseLearner:
+    """Minimise `C * sum(weight * log_loss) + sum(coef**2) / 2`, with free intercepts; `C=inf` has no penalty.
+
+    The model has `.coef` of shape `(features, classes)` and `.intercept`. With two classes, the difference of
+    the two columns is scikit-learn's one.
+
+    >>> x, y = [[0], [1], [2], [3]], ["no", "no", "yes", "yes"]
+    >>> model = logistic().fit(jax.random.key(0), x, y)
+    >>> model.labels[int(logistic().predict(model, [[2.5]]).argmax())]
+    'yes'
+    """
+    return Logistic(hyperparameter(C, "C", positive=True), Target.of(classes or 0))

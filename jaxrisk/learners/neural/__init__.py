@@ -1,0 +1,1 @@
+"""Learners that train by gradient steps, epoch after epoch."""

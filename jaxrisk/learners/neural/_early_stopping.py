@@ -1,0 +1,148 @@
+"""Early stopping as a masked scan, and the validation rows that it watches."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrisk import plans
+from jaxrisk._pytree import Tree, as_partial, assign, choose, pytree
+from jaxrisk.data._arrays import float_type
+from jaxrisk.data._options import hyperparameter, whole_number
+from jaxrisk.learners._model import nan_where, unwrapped
+from jaxrisk.learners.neural._epochs import as_carry, repeat
+
+Info = dict[str, jax.Array]
+
+
+@pytree
+class EarlyStopping:
+    """Stop after `patience` epochs in a row that fail to lower the best validation loss by over `min_delta`.
+
+    Each replicate stops by itself and returns its best epoch's model. `validation` splits the replicate's
+    training rows; of a plan with several splits the last is used, so `TimeSeries` validates on the latest rows.
+
+    >>> EarlyStopping(plans.HoldOut(0.1), patience=5).patience
+    5
+    """
+
+    validation: plans.Plan = plans.HoldOut(0.2)
+    patience: Any = 10
+    min_delta: Any = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.validation, plans.Plan) or isinstance(self.validation, plans.LeaveOneOut):
+            raise ValueError(
+                "validation must be a plan that sets several rows aside, such as plans.HoldOut(0.2), "
+                f"but it is {self.validation!r}."
+            )
+        patience, min_delta = _checked_rule(self.patience, self.min_delta)
+        assign(self, patience=patience, min_delta=min_delta)
+
+
+def _checked_rule(patience: Any, min_delta: Any) -> tuple[int, Any]:
+    return whole_number(patience, "patience"), hyperparameter(min_delta, "min_delta")
+
+
+class _Progress(NamedTuple):
+    state: Tree
+    best: Tree
+    lowest: jax.Array
+    epochs: jax.Array
+    best_epoch: jax.Array
+    diverged: jax.Array
+
+
+def stop_early(
+    step: Callable[[Tree, jax.Array], Tree],
+    validate: Callable[[Tree], Any],
+    state: Tree,
+    epochs: int,
+    patience: Any,
+    min_delta: Any,
+    kept: Callable[[Tree], Tree] = lambda state: state,
+) -> tuple[Tree, Info]:
+    """`early_stop` behind the input boundary. Only the part `kept(state)` is validated and returned."""
+
+    def advance(old: _Progress, epoch: jax.Array) -> _Progress:
+        state = step(old.state, epoch)
+        loss = lax.stop_gradient(jnp.asarray(validate(kept(state)), float_type()))
+        if loss.shape != ():
+            raise ValueError(f"validate must return one number, but returned shape {loss.shape}.")
+        finite = jnp.isfinite(loss)
+        better = finite & (loss < old.lowest - min_delta)
+        best = choose(better, (kept(state), loss, epoch + 1), (old.best, old.lowest, old.best_epoch))
+        return _Progress(state, best[0], best[1], epoch + 1, best[2], ~finite)
+
+    def running(now: _Progress) -> jax.Array:
+        return ~now.diverged & (now.epochs - now.best_epoch < patience)
+
+    zero = jnp.int32(0)
+    start = _Progress(state, kept(state), jnp.array(jnp.inf, float_type()), zero, zero, jnp.array(False))
+    end = repeat(advance, start, epochs, running)
+    info = {"epochs": end.epochs, "best_epoch": end.best_epoch, "diverged": end.diverged}
+    return nan_where(end.best_epoch == 0, end.best), info
+
+
+def _takes_epoch(step: Callable[..., Tree]) -> bool:
+    try:
+        inspect.signature(step).bind(None)
+    except TypeError:
+        return True
+    except ValueError:  # Some compiled functions have no signature.
+        pass
+    return False
+
+
+@jax.jit(static_argnums=(0, 1))
+def _early_stop(
+    epochs: int, takes_epoch: bool, step: Any, validate: Any, state: Tree, patience: Any, min_delta: Any
+) -> tuple[Tree, Info]:
+    def advance(state: Tree, epoch: jax.Array) -> Tree:
+        new = as_carry(step(unwrapped(state), epoch) if takes_epoch else step(unwrapped(state)))
+        before, after = (jax.tree.map(jnp.shape, tree) for tree in (state, new))
+        if jax.tree.flatten(before) != jax.tree.flatten(after):
+            raise ValueError(
+                f"step must return a state like the one it is given, {before}, and nothing else: got {after}."
+            )
+        return new
+
+    return stop_early(advance, lambda state: validate(unwrapped(state)), state, epochs, patience, min_delta)
+
+
+def early_stop(
+    step: Callable[..., Tree],
+    validate: Callable[[Tree], Any],
+    state: Tree,
+    *,
+    epochs: int,
+    patience: int = 10,
+    min_delta: Any = 0.0,
+) -> tuple[Tree, Info]:
+    """Repeat `state = step(state)` until `validate(state)` stops falling; return the best state and its info.
+
+    It works under `vmap`, where each member stops by itself, and under `grad`. A `step` that requires two
+    arguments also gets the epoch, counted from 0.
+
+    The info has `epochs` (how many ran), `best_epoch` (counted from 1) and `diverged`: a validation loss that
+    is not finite ends the loop. If that happens in the first epoch, the state comes back as NaN.
+
+    >>> best, info = early_stop(lambda s: s + 1, lambda s: (s - 3) ** 2, 0.0, epochs=100, patience=2)
+    >>> float(best), int(info["best_epoch"]), int(info["epochs"])
+    (3.0, 3, 5)
+    """
+    for name, fn in (("step", step), ("validate", validate)):
+        if not callable(fn):
+            raise ValueError(f"{name} must be a function of the state, but it is {fn!r}.")
+    best, info = _early_stop(
+        whole_number(epochs, "epochs"),
+        _takes_epoch(step),
+        as_partial(step),
+        as_partial(validate),
+        as_carry(state),
+        *_checked_rule(patience, min_delta),
+    )
+    return unwrapped(best), info

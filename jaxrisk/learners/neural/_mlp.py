@@ -1,0 +1,173 @@
+"""A fully connected network, with scikit-learn's objective.
+
+All replicates walk through all rows in one order, each with its own weights, so a batch of them multiplies by
+the first layer in one product. Arrays keep rows last: under `vmap` no product then needs a transpose.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from jaxrisk._numerics.linalg import dot
+from jaxrisk._numerics.masked import ratio, weighted_sum
+from jaxrisk._pytree import Tree, choose, pytree, static
+from jaxrisk.data._arrays import columns, float_type
+from jaxrisk.data._labels import Target
+from jaxrisk.data._options import hyperparameter, one_of, whole_number
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._responses import target_array
+from jaxrisk.learners.neural._early_stopping import EarlyStopping
+from jaxrisk.learners.neural._training import Schedule, checked_stopping
+from jaxrisk.plans._random import bits, seed_of, shuffled, stream_of, uniform
+
+_ACTIVATIONS = {"relu": jax.nn.relu, "tanh": jnp.tanh, "logistic": jax.nn.sigmoid, "identity": jax.nn.identity}
+_EPS_ROOT = 1e-16  # Without it, the derivative of Adam's step is NaN wherever a gradient is 0.
+
+Layers = list[tuple[jax.Array, jax.Array]]  # Matrices of shape (outputs, inputs), and intercepts.
+
+
+class Network(NamedTuple):
+    """For each layer, coefficients of shape `(inputs, outputs)` and intercepts. The last is shaped like `y`."""
+
+    coefs: list[jax.Array]
+    intercepts: list[jax.Array]
+
+
+@pytree
+class MLP(BaseLearner):
+    learning_rate: Any
+    alpha: Any
+    early_stopping: EarlyStopping | None
+    hidden: tuple[int, ...] = static()
+    classes: Target = static()
+    activation: Callable[[jax.Array], jax.Array] = static()
+    epochs: int = static()
+    batch_size: int | None = static()
+
+    @property
+    def _target(self) -> Target:
+        return self.classes
+
+    def _initial(self, key: jax.Array, inputs: int, outputs: int) -> Layers:
+        seed, layers = seed_of(key), []
+        for number, (before, after) in enumerate(pairwise((inputs, *self.hidden, outputs))):
+            bound = math.sqrt((2 if self.activation is jax.nn.sigmoid else 6) / (before + after))
+            words = bits(stream_of(seed, jnp.int32(number)), jnp.arange(after * (before + 1)))
+            values = bound * (2 * uniform(words).astype(float_type()) - 1)
+            layers.append((values[after:].reshape(after, before), values[:after]))
+        return layers
+
+    def _outputs(self, layers: Layers, x: jax.Array) -> jax.Array:
+        z = x.T
+        for number, (matrix, intercept) in enumerate(layers):
+            z = dot(matrix, self.activation(z) if number else z) + intercept[:, None]
+        return z
+
+    def _losses(self, layers: Layers, x: Tree, y: jax.Array) -> jax.Array:
+        z = self._outputs(layers, columns(x))
+        if self.classes.classes is None:
+            return jnp.sum((z - columns(y).T) ** 2, axis=0) / 2
+        if len(z) == 1:
+            return jax.nn.softplus((1 - 2 * y) * z[0])
+        return -jnp.sum(jnp.where(jnp.arange(len(z))[:, None] == y, jax.nn.log_softmax(z, axis=0), 0), axis=0)
+
+    def _predict(self, model: Network, x: Tree) -> jax.Array:
+        layers = [(c.reshape(len(c), -1).T, b.ravel()) for c, b in zip(*model, strict=True)]
+        x = columns(x)
+        if x.shape[1] != len(model.coefs[0]):
+            raise ValueError(f"x has {x.shape[1]} features, but the model has {len(model.coefs[0])}.")
+        z = self._outputs(layers, x).T.reshape(len(x), *model.intercepts[-1].shape)
+        return jnp.concatenate([0 * z, z], axis=1) if self.classes.classes == 2 else z
+
+    def _prepare(self, key: jax.Array, sample: Sample) -> jax.Array:
+        """The seed of the rows' order."""
+        return seed_of(jax.random.fold_in(key, 2))
+
+    def _train(self, state: jax.Array | None, key: jax.Array, sample: Sample) -> Fit:
+        seed = self._prepare(key, sample) if state is None or sample.whole else state
+        init_key, split_key = jax.random.split(key)
+        schedule = Schedule.of(split_key, sample, self.epochs, self.early_stopping)
+        x, weight, classes = sample.features, schedule.weight, self.classes.classes
+        y = sample.y if classes else target_array(sample.y)
+        shape = y.shape[1:] if classes is None else (1 if classes == 2 else classes,)
+        n, most = len(x), self.batch_size or len(x)
+        # The rows are cut into equal windows. A replicate with fewer rows adds up the gradients of several,
+        # so that it takes as many steps as it would on those rows alone.
+        windows = -(-n // most)
+        fewest = 0 if sample.sizes is None or self.early_stopping else min(sample.sizes)
+        always = windows == 1 or -(-fewest // most) >= windows
+        rows = jnp.clip(jnp.maximum(jnp.round(weight.sum()), jnp.sum(weight > 0)), 1, n).astype(jnp.int32)
+        steps = windows if always else -(-rows // most)
+        scale, optimizer = ratio(jnp.asarray(steps), weight.sum(), 0), optax.scale_by_adam(eps_root=_EPS_ROOT)
+
+        def window(carry: Tree, batch: tuple[jax.Array, ...]) -> tuple[Tree, None]:
+            (layers, optimizer_state), pending = carry
+            index, real, closes = batch
+            row_weight = jnp.where(real, weight[index], 0) * scale
+            grad = jax.grad(lambda at: weighted_sum(self._losses(at, x[index], y[index]), row_weight))(layers)
+            grad = grad if always else jax.tree.map(jnp.add, grad, pending)
+            penalised = [(g + self.alpha * scale * m, h) for (g, h), (m, _) in zip(grad, layers, strict=True)]
+            moves, optimizer_state = optimizer.update(penalised, optimizer_state)
+            new = jax.tree.map(lambda at, move: at - self.learning_rate * move, layers, moves), optimizer_state
+            if always:
+                return (new, None), None
+            return choose(closes, (new, jax.tree.map(jnp.zeros_like, grad)), (carry[0], grad)), None
+
+        def epoch(start: Tree, number: jax.Array) -> Tree:
+            place = jnp.arange(windows * -(-n // windows), dtype=jnp.int32).reshape(-1, windows).T
+            order = place if windows == 1 else shuffled(stream_of(seed, number), place % n, n)
+            done = jnp.floor(jnp.arange(windows + 1) / windows * steps + 0.5 / windows).at[-1].set(steps)
+            pending = None if always else jax.tree.map(jnp.zeros_like, start[0])
+            return lax.scan(window, (start, pending), (order, place < n, jnp.diff(done) > 0))[0][0]
+
+        layers = self._initial(init_key, x.shape[1], math.prod(shape))
+        layers, info = schedule.run(epoch, self._losses, (layers, optimizer.init(layers)))
+        *inner, (matrix, intercept) = layers
+        model = Network(
+            [m.T for m, _ in inner] + [matrix.T.reshape(-1, *shape)],
+            [b for _, b in inner] + [intercept.reshape(shape)],
+        )
+        return Fit(model, self._predict(model, sample.x), info)
+
+
+def mlp(
+    hidden: Any = (64,),
+    *,
+    classes: Any = None,
+    activation: Any = jax.nn.relu,
+    learning_rate: Any = 1e-3,
+    alpha: Any = 1e-4,
+    epochs: int = 200,
+    batch_size: int | None = 200,
+    early_stopping: EarlyStopping | None = None,
+) -> BaseLearner:
+    """A network with layers of `hidden` units, trained with Adam; `classes=None` is regression.
+
+    The initialisation and the objective are scikit-learn's: each step lowers a batch's summed log loss, or half
+    its squared error, plus `alpha / 2` times the squared coefficients. `activation` is a function or one of
+    "relu", "tanh", "logistic" and "identity". The model has `.coefs` and `.intercepts`, one for each layer.
+
+    >>> x, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
+    >>> xor = mlp(16, classes=2, learning_rate=0.05)
+    >>> xor.predict(xor.fit(jax.random.key(0), x, y), x).argmax(axis=1).tolist()
+    [0, 1, 1, 0]
+    """
+    if not callable(activation):
+        activation = _ACTIVATIONS[one_of(activation, "activation", tuple(_ACTIVATIONS))]
+    return MLP(
+        hyperparameter(learning_rate, "learning_rate", positive=True),
+        hyperparameter(alpha, "alpha"),
+        checked_stopping(early_stopping),
+        tuple(whole_number(units, "hidden") for units in (hidden if np.ndim(hidden) else [hidden])),
+        Target.of(classes),
+        activation,
+        whole_number(epochs, "epochs"),
+        None if batch_size is None else whole_number(batch_size, "batch_size"),
+    )

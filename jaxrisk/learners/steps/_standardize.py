@@ -1,0 +1,71 @@
+"""Centring and scaling the features."""
+
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jaxrisk._numerics.conditioning import STABLE, anchor, centred, subtract
+from jaxrisk._numerics.linalg import dot
+from jaxrisk._pytree import Tree, pytree
+from jaxrisk.data._arrays import float_type
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+
+
+class Scaler(NamedTuple):
+    mean: Tree
+    scale: Tree
+
+
+def _shaped_like(x: Tree, values: jax.Array) -> Tree:
+    """One value for each column, arranged as a row of `x` is."""
+    leaves, structure = jax.tree.flatten(x)
+    parts = jnp.split(values, np.cumsum([leaf[0].size for leaf in leaves])[:-1])
+    return jax.tree.unflatten(
+        structure, [part.reshape(leaf.shape[1:]) for part, leaf in zip(parts, leaves, strict=True)]
+    )
+
+
+@pytree
+class Standardize(BaseLearner):
+    _effect = "linear"
+
+    def _prepare(self, key: jax.Array, sample: Sample) -> tuple[jax.Array, ...]:
+        origin = anchor(sample.features, sample.weight)
+        x = subtract(sample.features, origin)
+        return origin, x, x**2
+
+    def _train(self, state: tuple[jax.Array, ...] | None, key: jax.Array, sample: Sample) -> Fit:
+        weight, exact = sample.weight, cast(Any, True)
+        if state is None or sample.whole:
+            deviations, mean = centred(sample.features, weight)
+            variance = dot(weight, deviations**2) / weight.sum()
+        else:  # Two matrix products for a whole batch, whose difference must keep enough digits.
+            shift, square = (dot(weight, power) / weight.sum() for power in state[1:])
+            mean, variance = state[0] + shift, square - shift**2
+            exact = jnp.all(variance >= STABLE * square)
+        scale = jnp.sqrt(jnp.where(variance > 0, variance, 1))
+        model = Scaler(_shaped_like(sample.x, mean), _shaped_like(sample.x, scale))
+        return Fit(model, self._predict(model, sample.x), {}, exact)
+
+    def _predict(self, model: Scaler, x: Tree) -> Tree:
+        def apply(leaf: jax.Array, mean: jax.Array, scale: jax.Array) -> jax.Array:
+            if leaf.shape[1:] != mean.shape:
+                raise ValueError(f"The rows of x have shape {leaf.shape[1:]}, but the model's had {mean.shape}.")
+            return (leaf.astype(float_type()) - mean) / scale
+
+        return jax.tree.map(apply, x, model.mean, model.scale)
+
+    def _affine(self, model: Scaler) -> tuple[jax.Array, jax.Array]:
+        return ravel_pytree(model.mean)[0], ravel_pytree(model.scale)[0]
+
+
+def standardize() -> BaseLearner:
+    """Give each feature mean 0 and variance 1 on the training rows. A constant feature keeps its scale.
+
+    >>> standardize().fit(jax.random.key(0), [[1.0], [5.0]], [0, 1]).scale.tolist()
+    [2.0]
+    """
+    return Standardize()

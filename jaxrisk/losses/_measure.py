@@ -1,0 +1,99 @@
+"""The two kinds of measure, and what the estimators may assume about each."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxrisk._pytree import Tree, as_partial, assign, pytree, row_count, static
+from jaxrisk.data._arrays import float_type
+
+
+class Traits(NamedTuple):
+    """What a measure states about itself. The defaults assume nothing, as befits a user's function."""
+
+    name: str | None = None
+    takes: Literal["values", "class scores", "logits"] | None = None
+    range: tuple[float, float] = (-math.inf, math.inf)
+    has_gradient: bool = True
+    binary: bool = False  # Each row's loss is 0 or 1.
+    quadratic: bool = False  # It is the mean squared residual, for which some sums have a closed form.
+    needs_several_rows: bool = False
+    chance: float | None = None  # Its value for predictions that say nothing about the targets, if that is fixed.
+
+    @property
+    def of_classes(self) -> bool:
+        return self.takes in ("class scores", "logits")
+
+
+@pytree
+class Loss:
+    """A loss for each row. Users pass bare functions; built-in losses say more about themselves."""
+
+    fn: Callable[..., jax.Array]
+    _traits: Traits = static(default=Traits(), repr=False)
+
+    higher_is_better = False
+
+    def __post_init__(self) -> None:
+        assign(self, fn=as_partial(self.fn))
+
+    def __call__(self, prediction: Tree, y: Tree) -> jax.Array:
+        values = jnp.asarray(self.fn(prediction, y), float_type())
+        rows = row_count(y) if np.ndim(jax.tree.leaves(y)[0]) else len(y)
+        if values.shape != (rows,):
+            raise ValueError(
+                f"loss must return one number for each row, shape ({rows},), but returned {values.shape}. "
+                "Do not average over rows, and mind that (n,) - (n, 1) is (n, n). For a score of a whole "
+                "sample, use losses.Score."
+            )
+        return values
+
+
+@pytree
+class Score:
+    """A score of a whole sample: `fn(prediction, y, weight)` gives one number, NaN where undefined.
+
+    `fn` sees all rows and must ignore those of weight 0. `higher_is_better=None` is for scores with no
+    better direction, such as a calibration slope, which allow neither selection nor .632+.
+
+    >>> worst = Score(lambda p, y, w: jnp.max(jnp.where(w > 0, abs(p - y), 0)), higher_is_better=False)
+    >>> float(worst(jnp.array([1.0, 5.0]), jnp.array([0.0, 0.0]), jnp.array([1.0, 0.0])))
+    1.0
+    """
+
+    fn: Callable[..., jax.Array]
+    higher_is_better: bool | None = static()
+    _traits: Traits = static(default=Traits(), kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        assign(self, fn=as_partial(self.fn))
+
+    def __call__(self, prediction: Tree, y: Tree, weight: ArrayLike | None = None) -> jax.Array:
+        weight = jnp.ones(row_count(y)) if weight is None else jnp.asarray(weight, float_type())
+        value = jnp.asarray(self.fn(prediction, y, weight), float_type())
+        if value.shape != ():
+            raise ValueError(f"A Score must return one number for the sample, but returned shape {value.shape}.")
+        return value
+
+
+Measure = Loss | Score
+
+
+def as_measure(loss: Any) -> Measure:
+    if isinstance(loss, Loss | Score):
+        return loss
+    if not callable(loss):
+        raise ValueError(f"loss must be one function, such as losses.squared, or a Score, but it is {loss!r}.")
+    return Loss(loss)
+
+
+def sign(measure: Measure) -> int:
+    """The factor that makes lower better."""
+    if measure.higher_is_better is None:
+        raise ValueError("A Score with higher_is_better=None has no better direction, so it cannot choose.")
+    return -1 if measure.higher_is_better else 1

@@ -1,0 +1,74 @@
+"""The draw and fit stages of a learner's replicates."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from jaxrisk._pytree import Tree, pytree, replace
+from jaxrisk.engine._stages import Fitting
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, plain_fit
+from jaxrisk.learners.adapters._functions import check_stackable
+from jaxrisk.plans._plan import Split, Splitter, keys
+from jaxrisk.resampling._problem import Problem
+
+
+class Draw(NamedTuple):
+    replicate: jax.Array  # It picks the fit's key.
+    split: Split
+    extra: Tree = None  # For a method's own scoring.
+
+
+@pytree
+class Job:
+    """A learner with its shared work, and a problem with its splits: all that a fit needs."""
+
+    learner: BaseLearner
+    state: Tree
+    problem: Problem
+    splitter: Splitter
+    fit_key: jax.Array
+    spare_key: jax.Array  # For whatever else the method draws.
+
+    @staticmethod
+    def of(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree = None) -> "Job":
+        """A given `state` is shared work that was done beforehand, on these rows and more."""
+        plan_key, fit_key, state_key, spare_key = keys(key)
+        sample = problem.sample
+        active = sample.weight > 0 if problem.inner else None
+        splitter = Splitter.of(problem.plan, plan_key, len(sample.weight), active, sample.groups)
+        sample = replace(sample, groups=splitter.plan.groups)
+        if state is None:
+            sample = replace(sample, affine=None, whole=True)
+            state = learner._prepare(state_key, replace(sample, whole=False))
+        return Job(learner, state, replace(problem, sample=sample), splitter, fit_key, spare_key)
+
+    def draw(self, replicate: jax.Array) -> Draw:
+        return Draw(replicate, self.splitter(replicate))
+
+    def _inputs(self, drawn: Draw) -> tuple[jax.Array, Sample]:
+        sample = self.problem.sample
+        chex.assert_equal_shape([drawn.split.train, sample.weight])
+        sample = replace(sample, weight=drawn.split.train * sample.weight, sizes=self.problem.sizes, whole=False)
+        return jax.random.fold_in(self.fit_key, drawn.replicate), sample
+
+    def _handed_on(self, fit: Fit) -> Fit:
+        return Fit(check_stackable(fit.model) if self.problem.keeps_models else None, fit.prediction, fit.info, None)
+
+    def fit(self, drawn: Draw) -> tuple[Fit, Any]:
+        fit = self.learner._train(self.state, *self._inputs(drawn))
+        return self._handed_on(fit), fit.exact
+
+    def refit(self, drawn: Draw) -> Fit:
+        return self._handed_on(plain_fit(self.learner, *self._inputs(drawn)))
+
+    def fitting(self, draw: Callable[[jax.Array], Draw] | None = None) -> Fitting:
+        """For the engine: of the plan's own splits, or of those that `draw` gives."""
+        return Fitting(draw or Partial(Job.draw, self), Partial(Job.fit, self), Partial(Job.refit, self))
+
+    def fit_all_rows(self) -> Fit:
+        key, sample = jax.random.fold_in(self.fit_key, jnp.uint32(2**32 - 1)), self.problem.sample
+        return self.learner._train(self.state, key, sample) if sample.whole else plain_fit(self.learner, key, sample)

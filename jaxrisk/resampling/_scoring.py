@@ -1,0 +1,156 @@
+"""The score stage of a learner's replicates, and the means over replicates that every method takes."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrisk._numerics.host import namespace
+from jaxrisk._numerics.linalg import dot
+from jaxrisk._numerics.masked import count_true, deviation, ratio, weighted_mean
+from jaxrisk._pytree import Tree, by_row, pytree, static
+from jaxrisk.engine._tally import Output, Tally
+from jaxrisk.learners._protocol import Fit
+from jaxrisk.losses._measure import Loss, Measure, Score
+from jaxrisk.plans._plan import Split
+from jaxrisk.resampling._job import Draw
+from jaxrisk.resampling._problem import Problem
+
+
+@pytree
+class Replicates:
+    """One mean loss (or score) for each replicate, NaN where there is none, and what its fit reported."""
+
+    train: jax.Array
+    test: jax.Array
+    full: jax.Array | None  # On all rows; for the bootstrap only.
+    info: dict[str, jax.Array]
+
+
+@pytree
+class Scores:
+    """One measure's values in a replicate. Stacked, the replicates lie along the last axis."""
+
+    train: jax.Array
+    test: jax.Array
+    full: jax.Array | None
+    failed: jax.Array
+    # What the two means count for when replicates are pooled: their rows' weight for a loss, and 1 for a score.
+    train_mass: jax.Array
+    test_mass: jax.Array
+    drop: bool = static()
+
+    def has_value(self, values: jax.Array) -> jax.Array:
+        return ~namespace(values).isnan(values) & ~self.failed
+
+    def unless_failed(self, value: jax.Array) -> jax.Array:
+        """A failed replicate makes an estimate NaN, unless failures are dropped."""
+        # A product, so that the gradient is NaN too.
+        return value if self.drop else value * namespace(value).where(count_true(self.failed) > 0, np.nan, 1)
+
+    def mean(self, values: jax.Array, mass: Any = 1) -> jax.Array:
+        """Of the replicates that have a value."""
+        return self.unless_failed(weighted_mean(values, namespace(values).where(self.has_value(values), mass, 0)))
+
+    @property
+    def train_risk(self) -> jax.Array:
+        return self.mean(self.train, self.train_mass * (self.test_mass > 0))
+
+    @property
+    def std(self) -> jax.Array:
+        return self.unless_failed(deviation(self.test, self.has_value(self.test)))
+
+    @property
+    def undefined(self) -> jax.Array:
+        return (self.test_mass > 0) & ~self.has_value(self.test) & ~self.failed
+
+    def fields(self, tally: Tally, undefined: jax.Array | None = None) -> dict[str, Any]:
+        """Those that the results of all such methods have."""
+        return {
+            "replicates": Replicates(self.train, self.test, self.full, tally.kept.info),
+            "used": tally.used,
+            "failed": count_true(self.failed.ravel()),
+            "undefined": count_true((self.undefined if undefined is None else undefined).ravel()),
+        }
+
+
+class RowSums(NamedTuple):
+    """For each row: how often it was tested times its loss, and how often it was tested."""
+
+    loss: jax.Array
+    times: jax.Array
+
+
+class Kept(NamedTuple):
+    scores: tuple[Scores, ...]  # For each measure.
+    info: dict[str, jax.Array]
+    model: Tree = None
+    extra: Tree = None
+
+
+class Sums(NamedTuple):
+    rows: tuple[RowSums | None, ...]  # For each measure; None for a score.
+    tested: jax.Array
+    held_out: Tree  # The terms of the held-out predictions' mean, if they are kept.
+
+    def fields(self, weight: jax.Array) -> dict[str, Any]:
+        """Those of the results that report on single rows."""
+        held_out = self.held_out
+        predictions = held_out and jax.tree.map(lambda total: ratio(total, by_row(held_out[1], total)), held_out[0])
+        return {"never_tested": count_true((self.tested == 0) & (weight > 0)), "predictions": predictions}
+
+
+def _finite_rows(prediction: Tree) -> jax.Array:
+    leaves = jax.tree.leaves(prediction)
+    return jnp.stack([jnp.isfinite(leaf).reshape(len(leaf), -1).all(axis=1) for leaf in leaves]).all(axis=0)
+
+
+@pytree
+class Scorer:
+    """The score stage."""
+
+    measures: tuple[Measure, ...]
+    y: Tree
+    weight: jax.Array
+    drop: bool = static()
+    keeps_predictions: bool = static()
+    full: bool = static()  # Also score each fit on all rows.
+
+    @staticmethod
+    def of(problem: Problem, full: bool = False) -> "Scorer":
+        y, weight = problem.sample.y, problem.test_weight
+        return Scorer(problem.measures, y, weight, problem.drop, problem.keeps_predictions, full)
+
+    def _of_loss(self, loss: Loss, prediction: Tree, split: Split) -> tuple[Scores, RowSums]:
+        values, weight = loss(prediction, self.y), self.weight
+        matters = weight > 0 if self.full else (split.train + split.test) * weight > 0
+        values = jnp.where(matters | jnp.isfinite(values), values, 0)
+        sums = [dot(split.train * values, weight), dot(split.test * values, weight)] + [dot(values, weight)] * self.full
+        failed, masses = ~jnp.isfinite(sum(sums)), [dot(split.train, weight), dot(split.test, weight)]
+        train, test, *full = map(ratio, sums, [*masses, weight.sum()])
+        times = split.test * ~failed if self.drop else split.test
+        scores = Scores(train, test, full[0] if full else None, failed, masses[0], masses[1], self.drop)
+        return scores, RowSums(jnp.where(times > 0, values, 0) * times, times)
+
+    def _of_score(self, score: Score, prediction: Tree, split: Split) -> tuple[Scores, None]:
+        parts = [split.train * self.weight, split.test * self.weight] + [self.weight] * self.full
+        train, test, *full = values = [jnp.where(w.any(), score(prediction, self.y, w), jnp.nan) for w in parts]
+        failed = jnp.any(~_finite_rows(prediction) & (sum(parts) > 0)) | jnp.isinf(jnp.stack(values)).any()
+        mass = parts[1].any().astype(test.dtype)
+        return Scores(train, test, full[0] if full else None, failed, mass, mass, self.drop), None
+
+    def __call__(self, drawn: Draw, fit: Fit) -> Output:
+        split, prediction, held_out = drawn.split, fit.prediction, None
+        each = [
+            self._of_loss(m, prediction, split) if isinstance(m, Loss) else self._of_score(m, prediction, split)
+            for m in self.measures
+        ]
+        if self.keeps_predictions:
+            times = split.test * _finite_rows(prediction) if self.drop else split.test
+            held_out = (
+                jax.tree.map(lambda p: jnp.where(by_row(times, p) > 0, p, 0) * by_row(times, p), prediction),
+                times,
+            )
+        scores, rows = zip(*each, strict=True)
+        return Output(sums=Sums(rows, split.test, held_out), kept=Kept(scores, fit.info, fit.model))

@@ -1,0 +1,230 @@
+import hashlib
+import io
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxrisk
+from jaxrisk import Run, learners, losses, plans, statistics
+from tests.helpers import KEY, regression
+
+X, Y = regression()
+OTHER_KEY, MEAN, SGD = jax.random.key(1), learners.constant(), optax.sgd(0.1)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "runs" / "job.ckpt"
+
+
+def header(path):
+    return json.loads(str(np.load(path, allow_pickle=False)["header"]))
+
+
+def done(path):
+    return [loop["done"] for loop in header(path)["loops"]]
+
+
+def risk(path, count=150, key=KEY, learner=MEAN, y=Y, plan=plans.Bootstrap, loss=losses.squared, **options):
+    return jaxrisk.bootstrap_risk(key, learner, X, y, loss=loss, plan=plan(count), run=Run(checkpoint=path), **options)
+
+
+def assert_same(ours, expected, rtol=2e-5):
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
+        assert_allclose(a, b, rtol=rtol, atol=1e-6)
+
+
+@pytest.fixture
+def worked(monkeypatch):
+    """The replicates, or steps, that each loop has computed."""
+    counts = []
+    monkeypatch.setattr("jaxrisk.engine._run.tqdm.update", lambda bar, count=1: counts.append(count))
+    return counts
+
+
+JOB = """
+import sys, time, jax, numpy as np, jaxrisk
+from jaxrisk.engine import _checkpoint
+from tqdm.auto import tqdm
+from tests.helpers import KEY, regression
+_checkpoint._SECONDS = 0.05
+tqdm.update = lambda bar, count: time.sleep(0.1)
+plan, run = jaxrisk.plans.Bootstrap(1_000_000), jaxrisk.Run(checkpoint=sys.argv[1])
+jaxrisk.bootstrap_risk(KEY, jaxrisk.learners.ridge(), *regression(), loss=jaxrisk.losses.squared, plan=plan, run=run)
+"""
+
+
+def test_after_a_kill_the_same_call_gives_the_uninterrupted_result(path, worked):
+    process = subprocess.Popen([sys.executable, "-c", JOB, path], cwd=Path(__file__).parents[2])
+    try:
+        while process.poll() is None and not (path.exists() and done(path)[0] > 100_000):
+            time.sleep(0.02)
+    finally:
+        process.kill()
+    assert process.wait() == -9
+    (saved,) = done(path)
+    resumed = risk(path, 1_000_000, learner=learners.ridge())
+    assert 0 < sum(worked) == 1_000_000 - saved < 900_000
+    jax.tree.map(assert_array_equal, resumed, risk(None, 1_000_000, learner=learners.ridge()))
+
+
+def test_a_crash_while_writing_leaves_the_last_checkpoint(path, monkeypatch):
+    risk(path)
+    before = path.read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("os.fsync", lambda descriptor: 1 / 0)
+        risk(path, 300)
+    assert path.read_bytes() == before
+    assert_same(risk(path, 300), risk(None, 300))
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_finished_run_extends_from_any_count(path, worked):
+    for before, count in [(0, 7), (7, 63), (63, 137), (137, 137), (137, 1001)]:
+        worked.clear()
+        extended = risk(path, count, keep=("predictions", "models"))
+        assert sum(worked) == count - before and done(path) == [count]
+        assert_same(extended, risk(None, count, keep=("predictions", "models")), rtol=1e-4)
+
+
+def scaled(factor):
+    return jaxrisk.Learner(lambda key, x, y, w: factor * (w @ y) / w.sum(), lambda model, x: jnp.full(len(x), model))
+
+
+def shrunk(factor):
+    return jaxrisk.averaged({"mean": MEAN, "nothing": scaled(0.0)}, weights=jnp.stack([factor, 1 - factor]))
+
+
+SQUARED = {"x": X, "y": Y, "loss": losses.squared}
+CALLS = {
+    "cross_validate": lambda n, run: jaxrisk.cross_validate(KEY, MEAN, plan=plans.KFold(3, n), run=run, **SQUARED),
+    "learning_curve": lambda n, run: jaxrisk.learning_curve(KEY, MEAN, plan=plans.MonteCarlo(n), run=run, **SQUARED),
+    "risk_interval": lambda n, run: jaxrisk.risk_interval(KEY, MEAN, repeats=n, run=run, **SQUARED),
+    "compare": lambda n, run: jaxrisk.compare(KEY, MEAN, scaled(0.5), repeats=n, run=run, **SQUARED),
+    "select": lambda n, run: (
+        jaxrisk.select(
+            KEY, jaxrisk.grid(learners.ridge, alpha=[1, 99]), plan=plans.MonteCarlo(n), run=run, **SQUARED
+        ).risks
+    ),
+    "tune": lambda n, run: jaxrisk.tune(KEY, shrunk, 0.5, optimizer=SGD, steps=n, run=run, **SQUARED).history,
+    "bootstrap": lambda n, run: jaxrisk.bootstrap(
+        KEY, statistics.median, Y, plan=plans.Bootstrap(n), run=run
+    ).interval(),
+    "integrate": lambda n, run: jaxrisk.integrate(KEY, jnp.square, jax.random.normal, draws=n, run=run),
+    "resample": lambda n, run: jax.random.key_data(
+        jaxrisk.resample(KEY, lambda key, split: key, 9, plan=plans.Bootstrap(n), run=run)
+    ),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=list(CALLS))
+def test_every_method_saves_and_extends(call, path, worked):
+    call(101, Run(checkpoint=str(path)))
+    saved = sum(done(path))
+    worked.clear()
+    extended = call(130, Run(checkpoint=path))
+    jackknife = len(Y) * (call is CALLS["bootstrap"])
+    assert 0 < sum(worked) - jackknife == sum(done(path)) - saved == saved * 29 // 101
+    assert_same(extended, call(130, Run()), rtol=1e-4)
+
+
+def test_a_run_that_was_precise_enough_stays_finished(path, worked):
+    first = risk(path, 50_000, tolerance=0.005)
+    worked.clear()
+    assert 200 < first.used < 50_000 and risk(path, 50_000, tolerance=0.005).used == first.used and not worked
+    assert_same(risk(path, 50_000, tolerance=0.003), risk(None, 50_000, tolerance=0.003), rtol=1e-4)
+
+
+def test_other_settings_of_the_run_may_resume_it(path):
+    risk(path)
+    run = Run(batch_size=9, devices=jax.devices(), checkpoint=path)
+    assert_same(jaxrisk.bootstrap_risk(KEY, MEAN, plan=plans.Bootstrap(200), run=run, **SQUARED), risk(None, 200), 1e-4)
+
+
+def absolute_power(power):
+    return lambda prediction, y: abs(prediction - y) ** power
+
+
+def offset_by(offsets):
+    return jaxrisk.Learner(lambda key, x, y, w: w @ (y + offsets) / w.sum(), lambda model, x: jnp.full(len(x), model))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        ({}, {"key": OTHER_KEY}, "differs in its key"),
+        ({}, {"y": np.r_[Y[:-1], 0.0]}, "differs in its data"),
+        ({}, {"test_weight": np.arange(40)}, "differs in its weights"),
+        ({}, {"key": OTHER_KEY, "learner": learners.knn()}, "differs in its key and learner"),
+        ({"learner": learners.ridge(1.0)}, {"learner": learners.ridge(1.001)}, "differs in its learner"),
+        ({}, {"loss": losses.absolute}, "differs in its loss"),
+        ({}, {"plan": lambda count: plans.Bootstrap(count, strata=Y > 0)}, "differs in its plan"),
+        ({}, {"keep": "models"}, "differs in its keep"),
+        ({}, {"on_failure": "drop"}, "differs in its on_failure"),
+        ({}, {"count": 149}, "holds a count of 150"),
+        ({"learner": scaled(1.0)}, {"learner": scaled(1.001)}, "code of a learner, loss"),
+        ({"learner": offset_by(np.zeros(40))}, {"learner": offset_by(np.eye(40)[39])}, "code of a learner, loss"),
+        ({"loss": absolute_power(1.5)}, {"loss": absolute_power(1.6)}, "code of a learner, loss"),
+    ],
+)
+def test_another_job_is_refused_by_name(path, first, second, cause):
+    risk(path, **first)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=rf"job\.ckpt .*{cause}"):
+        risk(path, **second)
+    assert path.read_bytes() == before
+
+
+def test_another_method_is_refused(path):
+    risk(path)
+    with pytest.raises(ValueError, match="a call of bootstrap_risk, not of cross_validate"):
+        jaxrisk.cross_validate(KEY, MEAN, plan=plans.Bootstrap(150), run=Run(checkpoint=path), **SQUARED)
+
+
+def rewritten(path, change):
+    arrays, archive = dict(np.load(path)), io.BytesIO()
+    np.savez(archive, **arrays | {"header": json.dumps(change(header(path)))})
+    path.write_bytes(archive.getvalue() + hashlib.sha256(archive.getvalue()).digest())
+
+
+def test_a_damaged_or_later_file_is_refused_and_left_alone(path):
+    risk(path)
+    good = path.read_bytes()
+    flipped = [good[:i] + bytes([good[i] ^ 1]) + good[i + 1 :] for i in range(0, len(good), len(good) // 7)]
+    for content in [b"", b"year,income\n", good[: len(good) // 2], good + b"\0", *flipped]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=r"job\.ckpt is damaged"):
+            risk(path)
+        assert path.read_bytes() == content
+    path.write_bytes(good)
+    rewritten(path, lambda stored: stored | {"version": 2})
+    with pytest.raises(ValueError, match="format version 2"):
+        risk(path)
+
+
+def test_after_an_upgrade_users_code_cannot_be_checked_and_that_is_said(path):
+    risk(path, learner=scaled(1.0))
+    rewritten(path, lambda stored: stored | {"loops": [stored["loops"][0] | {"code": "other", "versions": "older"}]})
+    with pytest.warns(jaxrisk.RiskWarning, match="other versions"):
+        assert_same(risk(path, 160, learner=scaled(1.0)), risk(None, 160, learner=scaled(1.0)), rtol=1e-4)
+
+
+def test_what_cannot_be_saved(path, tmp_path):
+    with pytest.raises(ValueError, match="cannot write a checkpoint"):
+        jax.jit(lambda y: risk(path, y=y).risk)(Y)
+    with pytest.raises(ValueError, match="cannot write a checkpoint"):
+        jax.grad(lambda factor: risk(path, learner=scaled(factor)).risk)(1.0)
+    with pytest.raises(ValueError, match="is a directory"):
+        risk(tmp_path)
+    with pytest.raises(ValueError, match="path of a file"):
+        Run(checkpoint=True)
+    assert not path.exists()

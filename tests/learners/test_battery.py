@@ -1,0 +1,171 @@
+"""The checks that every built-in learner and pipeline passes, through the real estimators. Add a new one to CASES."""
+
+import pickle
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.tree_util import Partial
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxrisk
+from jaxrisk import learners, losses, plans
+from jaxrisk.learners import pipeline, standardize
+from tests.helpers import KEY, regression
+
+N, PLAN = 36, plans.Bootstrap(6)
+_x, VALUES = regression(N, 3)
+X = (_x * [1, 3, 0.5] + [0, 5, -1]).astype(np.float32)
+_ranks = np.argsort(np.argsort(VALUES))
+TWO, THREE = _ranks * 2 // N, _ranks * 3 // N
+WEIGHT = np.random.default_rng(1).uniform(0.7, 1.5, N)
+TRAIN = np.asarray(PLAN.splits(KEY, N).train)
+
+
+class Case(NamedTuple):
+    learner: learners.BaseLearner
+    y: np.ndarray = VALUES
+    loss: object = losses.squared
+    splits_rows: bool = False  # It draws splits of its own, which tell a weight of 2 from two copies.
+    pickles: bool = True
+
+
+def zeros(key, x):
+    return jnp.zeros(x.shape[1])
+
+
+def product(coef, x):
+    return x @ coef
+
+
+def softsign(z):
+    return z / (1 + abs(z))
+
+
+RIDGES = jaxrisk.grid(learners.ridge, alpha=[0.3, 300.0])
+CASES = {
+    "constant": Case(learners.constant(3), THREE, losses.brier),
+    "ridge": Case(learners.ridge()),
+    "lasso": Case(learners.lasso(0.1)),
+    "logistic": Case(learners.logistic(classes=3), THREE, losses.log_loss),
+    "lda": Case(learners.lda(3), THREE, losses.brier),
+    "knn": Case(learners.knn(3)),
+    "kernel_ridge": Case(learners.kernel_ridge(gamma=0.1)),
+    "svm": Case(learners.svm(gamma=0.1), TWO, losses.hinge),
+    "mlp": Case(learners.mlp(4, activation=softsign, learning_rate=0.03, epochs=9)),
+    "gradient_descent": Case(
+        learners.gradient_descent(zeros, product, loss=losses.squared, optimizer=optax.sgd(0.01), epochs=9),
+        pickles=False,  # An optax optimizer is a pair of closures.
+    ),
+    "standardize ridge": Case(pipeline(standardize(), learners.ridge(5.0))),
+    "standardize lasso": Case(pipeline(standardize(), learners.lasso(0.1))),
+    "standardize logistic": Case(pipeline(standardize(), learners.logistic()), TWO, losses.log_loss),
+    "standardize lda": Case(pipeline(standardize(), learners.lda()), TWO, losses.brier),
+    "standardize select_features knn": Case(pipeline(standardize(), learners.select_features(2), learners.knn(3))),
+    "standardize tuned": Case(
+        pipeline(standardize(), jaxrisk.tuned(RIDGES, loss=losses.squared, plan=plans.KFold(3))), splits_rows=True
+    ),
+    "averaged": Case(jaxrisk.averaged({"ridge": learners.ridge(), "mean": learners.constant()}, weights=[2, 1])),
+}
+
+# Every check of one learner runs before the next learner's, and reuses its programs.
+case = pytest.fixture(params=CASES.values(), ids=list(CASES), scope="module", name="case")(
+    lambda request: request.param
+)
+
+
+def estimate(case, x=X, y=None, weight=WEIGHT):
+    y = case.y if y is None else y
+    return jaxrisk.bootstrap_risk(KEY, case.learner, x, y, loss=case.loss, plan=PLAN, weight=weight, keep="models")
+
+
+def predictions(case, models):
+    """Of each stacked model, for the rows of X."""
+    stack = [jax.tree.map(lambda leaf, b=b: np.asarray(leaf)[b], models) for b in range(len(TRAIN))]
+    return np.stack([case.learner.predict(model, X) for model in stack])
+
+
+def plain_model(learner, x, y, weight, key, split):
+    return jaxrisk.fit(key, learner, x, y, weight * split.train)
+
+
+def plain_models(case, x=X, y=None, weight=WEIGHT):
+    """One `fit` for each replicate, with the key that the estimators give it."""
+    data = x, case.y if y is None else y, weight.astype(np.float32)
+    return jaxrisk.resample(KEY, Partial(plain_model, case.learner, *data), N, plan=PLAN)
+
+
+def assert_same_predictions(ours, expected):
+    assert np.isfinite(expected).all() and np.ptp(expected) > 0.1
+    assert_allclose(ours, expected, rtol=1e-3, atol=3e-3)
+
+
+def test_every_built_in_learner_is_covered():
+    not_learners = {"BaseLearner", "EarlyStopping", "early_stop", "pipeline"}
+    assert set(learners.__all__) - not_learners <= {word for name in CASES for word in name.split()}
+
+
+@pytest.mark.parametrize("rare", [False, True], ids=["tidy", "rare column"])
+def test_the_fast_path_equals_the_plain_one(case, rare):
+    x = X.copy()
+    if rare:  # Constant in the replicates that lack row 0, which no shared basis expects.
+        x[:, 2] = np.where(np.arange(N) == 0, 3, -1)
+    result, plain = estimate(case, x), plain_models(case, x)
+    assert_same_predictions(predictions(case, result.models), predictions(case, plain))
+    each = [case.learner.predict(jax.tree.map(lambda a, b=b: np.asarray(a)[b], plain), x) for b in range(len(TRAIN))]
+    table = np.stack([case.loss(prediction, case.y) for prediction in each])
+    assert_allclose(result.replicates.test, np.average(table, 1, (TRAIN == 0) * WEIGHT), rtol=3e-3)
+    apparent = np.average(case.loss(case.learner.predict(result.model, x), case.y), weights=WEIGHT)
+    assert_allclose(result.apparent, apparent, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::jaxrisk.RiskWarning")  # Replicates that train on such rows may well struggle.
+@pytest.mark.parametrize("value", [2.0, 99999.0])
+def test_test_rows_do_not_leak_into_a_fit(case, value):
+    x, y, held = X.copy(), case.y.copy(), np.flatnonzero(TRAIN[0] == 0)[:3]
+    x[held], y[held] = value, value if y.dtype.kind == "f" else (y[held] + 1) % (y.max() + 1)
+    before, after = (predictions(case, result.models) for result in (estimate(case), estimate(case, x, y)))
+    assert_same_predictions(after[0], before[0])
+    assert not np.allclose(after[1:], before[1:], atol=1e-2)
+
+
+def test_a_weight_counts_copies_of_a_row(case):
+    """Row 1 is absent under weight 0, which frees its place for a copy of row 0."""
+    samples = [np.r_[0, 1, np.arange(2 + b, N)] for b in range(len(TRAIN))]
+
+    def models(rows, first_two):
+        options = {"plan": plans.Explicit.from_indices(samples), "weight": np.r_[first_two, np.ones(N - 2)]}
+        result = jaxrisk.cross_validate(
+            KEY, case.learner, X[rows], case.y[rows], loss=case.loss, keep="models", **options
+        )
+        return predictions(case, result.models)
+
+    copied = np.r_[0, 0, 2:N]
+    twice = models(np.arange(N), [2, 0])
+    assert_same_predictions(twice, models(copied, [2, 0] if case.splits_rows else [1, 1]))
+    assert not np.allclose(twice, models(np.arange(N), [1, 0]), atol=1e-3)
+
+
+def test_jit_vmap_and_grad(case):
+    direction, step = np.random.default_rng(2).normal(size=N), 0.01
+
+    def risk(distance):
+        return estimate(case, weight=WEIGHT + distance * direction).corrected
+
+    risks, slopes = jax.jit(jax.vmap(jax.value_and_grad(risk)))(jnp.array([-step, 0, step]))
+    assert_allclose(risks[1], risk(0.0), rtol=1e-3)
+    secant = (float(risk(step)) - float(risk(-step))) / (2 * step)
+    assert abs(secant) > 1e-3
+    assert_allclose(np.average(slopes, weights=[1, 4, 1]), secant, rtol=0.05)
+
+
+def test_results_models_and_learners_pickle(case):
+    result = estimate(case)
+    copy = pickle.loads(pickle.dumps(result))
+    assert repr(copy) == repr(result)
+    assert_array_equal(predictions(case, copy.models), predictions(case, result.models))
+    if case.pickles:
+        assert estimate(case._replace(learner=pickle.loads(pickle.dumps(case.learner)))).risk == result.risk
