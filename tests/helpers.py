@@ -12,13 +12,13 @@ from sklearn.preprocessing import scale
 KEY = jax.random.key(0)
 _compiled = []
 jax.monitoring.register_event_duration_secs_listener(
-    lambda event, seconds, **about: _compiled.append(about) if "backend_compile" in event else None
+    lambda event, seconds, **about: _compiled.append(about["fun_name"]) if "backend_compile" in event else None
 )
 
 
 @contextmanager
 def compilations():
-    """A list that afterwards has an entry for each program compiled inside the block."""
+    """A list that afterwards has the name of each program compiled inside the block."""
     seen, before = [], len(_compiled)
     yield seen
     seen.extend(_compiled[before:])

@@ -41,7 +41,7 @@ def fall_back(broken: jax.Array, value: T, compute: Callable[..., T], *args: Tre
 
     def many(size: int, batched: Any, *inputs: Tree) -> tuple[T, Any]:
         def spread(is_batched: bool, leaf: jax.Array) -> jax.Array:
-            return leaf if is_batched else jnp.broadcast_to(leaf, (size, *leaf.shape))
+            return leaf if is_batched else jnp.broadcast_to(leaf, (size, *jnp.shape(leaf)))
 
         @jax.checkpoint
         def member(index: jax.Array) -> T:

@@ -1,6 +1,8 @@
 """Compiling in the background, so that the programs of one call compile side by side while the next is traced."""
 
-from collections.abc import Callable
+import os
+import sys
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar, cast
@@ -8,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxrisk._numerics.jaxprs import cost
 from jaxrisk._pytree import Tree, is_traced
@@ -15,10 +18,14 @@ from jaxrisk._pytree import Tree, is_traced
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# On CPU this cuts compile time by more than a third, and the code runs as fast. Later jaxlibs have no such flag.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-# Below this `work`, LLVM's optimiser takes half of the compile time to save a few milliseconds of one run.
-_LITTLE_WORK = 2**27
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+# Each of these cuts the time to compile for CPU by a sixth or more, and the code runs as fast.
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": CORES}
+if jax.__version_info__ < (0, 11):  # Later jaxlibs have no such flag.
+    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+# This cuts a further quarter, but a gather can take ten times as long. So it is for little `work` that is done once.
+_QUICK, _LITTLE_WORK = {"xla_backend_optimization_level": 1}, 2**27
 
 _compiler = ThreadPoolExecutor(thread_name_prefix="jaxrisk-compiler")
 _programs: WeakKeyDictionary[Any, dict[Any, "Program"]] = WeakKeyDictionary()  # They go when JAX drops the trace.
@@ -28,11 +35,9 @@ class Program:
     """A compiled function, or one that soon will be. Any thread may call it, with the arguments that are not static."""
 
     def __init__(self, traced: jax.stages.Traced, placed: bool, runs_once: bool) -> None:
-        options: dict[str, Any] = dict(_OPTIONS)
-        if runs_once and jax.default_backend() == "cpu" and cost(traced.jaxpr.jaxpr).work < _LITTLE_WORK:
-            options["xla_backend_optimization_level"] = 0
+        options = _CPU_OPTIONS | (_QUICK if runs_once and cost(traced.jaxpr.jaxpr).work < _LITTLE_WORK else {})
         # Lowered here, because JAX's settings belong to this thread.
-        self.executable = _compiler.submit(traced.lower().compile, options)
+        self.executable = _compiler.submit(traced.lower().compile, options if jax.default_backend() == "cpu" else None)
         # Only the compiler knows where it will put the results of arguments that are tied to devices.
         self.shapes = (self.executable.result() if placed else traced).out_info
 
@@ -58,8 +63,8 @@ def awaited(tree: T) -> T:
 
 
 def under_trace(tree: Tree) -> bool:
-    # Inside jit even a new array is a tracer, which tells when `tree` holds only closed-over constants.
-    return is_traced((tree, jax.device_put(np.int32(0))))
+    # Inside jit the result of any operation is a tracer, even of this cheapest one on a constant.
+    return is_traced((tree, checkpoint_name(np.int32(0), "probe")))
 
 
 def closes_over_tracers(traced: Any) -> bool:
@@ -72,13 +77,20 @@ def _placement(leaf: Any) -> jax.sharding.Sharding | None:
     return leaf.sharding if tied else None
 
 
-def program_of(traced: jax.stages.Traced, args: Tree, runs_once: bool = False) -> Program:
-    """The program of a function that was traced with `args`. It starts to compile if it is new."""
+def is_sharded(tree: Tree) -> bool:
+    return any(isinstance(_placement(leaf), jax.NamedSharding) for leaf in jax.tree.leaves(tree))
+
+
+def program_of(traced: jax.stages.Traced, args: Tree, outer: Any = None, *fixed: Hashable) -> Program:
+    """The program of a function that was traced with `args`. It starts to compile if it is new.
+
+    Or that of the jitted loop `outer(*fixed, *args)`, which is built round the traced function and known by it.
+    """
     placements = tuple(map(_placement, jax.tree.leaves(args)))
-    known = _programs.setdefault(traced.jaxpr.jaxpr, {})
-    if placements not in known:
-        known[placements] = Program(traced, any(placements), runs_once)
-    return known[placements]
+    known, name = _programs.setdefault(traced.jaxpr.jaxpr, {}), (outer, fixed, placements)
+    if name not in known:
+        known[name] = Program(outer.trace(*fixed, *args) if outer else traced, any(placements), not outer)
+    return known[name]
 
 
 def deferred(fn: Callable[P, T], static_argnums: int | tuple[int, ...] = ()) -> Callable[P, T]:
@@ -93,7 +105,7 @@ def deferred(fn: Callable[P, T], static_argnums: int | tuple[int, ...] = ()) -> 
         abstract = shapes_of(args)
         if under_trace(args) or closes_over_tracers(traced := jitted.trace(*abstract)):
             return jitted(*awaited(args))
-        program = program_of(traced, abstract, runs_once=True)
+        program = program_of(traced, abstract)
         args = tuple(arg for place, arg in enumerate(args) if place not in fixed)
         if program.executable.done():
             return program(*awaited(args))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import jax
 from jax.extend.core import Jaxpr, Var, jaxprs_in_params
@@ -42,32 +43,42 @@ class Cost(NamedTuple):
     """Of the part of a program that a `vmap` would multiply."""
 
     largest: int  # Bytes of the largest result of one operation.
+    shared: int  # Bytes of the largest operand that is the same for all members.
     work: float  # Bytes that all operations write, as if none were fused: about ten for each nanosecond of a core.
     calls_out: bool  # A `vmap` of it would call Python or hand LAPACK a batch. Two such must not run at once.
 
 
 def _cost(jaxpr: Jaxpr, inputs: list[bool]) -> Cost:
-    largest, work, calls_out = 0, 0.0, False
+    largest, shared, work, calls_out = 0, 0, 0.0, False
     for equation, flags in _downstream(jaxpr, {v for v, flag in zip(jaxpr.invars, inputs, strict=True) if flag}):
         name = equation.primitive.name
         if name not in ("jit", "pjit"):
             written = sum(map(_bytes, equation.outvars))
             largest, work = max(largest, written), work + written + sum(map(_bytes, equation.invars)) / 16
+        if not (inners := list(jaxprs_in_params(equation.params))):
+            shared = max(shared, *(_bytes(v) * (not flag) for v, flag in zip(equation.invars, flags, strict=True)))
         work += math.inf if "callback" in name else 0
         calls_out |= name in _EXTERNAL or "callback" in name
-        for inner in jaxprs_in_params(equation.params):
+        for inner in inners:
             # Scans and branches take their operands in order. Elsewhere, go by shape.
             ordered = name in ("jit", "pjit", "scan", "cond")
             avals = [v.aval for v, flag in zip(equation.invars, flags, strict=True) if flag]
             marks = flags[len(flags) - len(inner.invars) :] if ordered else [v.aval in avals for v in inner.invars]
             part = _cost(inner, marks)
             work += part.work * (_TURNS if name == "while" else equation.params.get("length") or 1)
+            shared = max(shared, part.shared)
             if not name.startswith("custom_vmap"):  # It has its own way to batch.
                 largest, calls_out = max(largest, part.largest), calls_out or part.calls_out
-    return Cost(largest, work, calls_out)
+    return Cost(largest, shared, work, calls_out)
+
+
+_costs: WeakKeyDictionary[Jaxpr, dict[int, Cost]] = WeakKeyDictionary()
 
 
 def cost(jaxpr: Jaxpr, fixed: int = 0) -> Cost:
     """Of what depends on the inputs after the first `fixed`."""
-    jaxpr = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]  # Models are often not kept.
-    return _cost(jaxpr, [place >= fixed for place in range(len(jaxpr.invars))])
+    known = _costs.setdefault(jaxpr, {})
+    if fixed not in known:
+        used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]  # Models are often not kept.
+        known[fixed] = _cost(used, [place >= fixed for place in range(len(used.invars))])
+    return known[fixed]

@@ -8,16 +8,18 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import cache
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrisk._numerics.compiling import Program, awaited, program_of, shapes_of
+from jaxrisk._numerics.compiling import Program, awaited, is_sharded, program_of, shapes_of
 from jaxrisk._numerics.host import to_host
-from jaxrisk._pytree import Tree
+from jaxrisk._pytree import Tree, is_key
 from jaxrisk.engine._stages import Fitted, Fitting, Layout, fit_one, refit_one, score_one
 from jaxrisk.engine._tally import Output, Tally, Totals, add_batch, empty_totals, written, zeros
 
@@ -36,8 +38,10 @@ def _store(fitted: Fitted, batch: jax.Array, new: Fitted) -> Fitted:
     return written(fitted, jax.tree.map(lambda leaf: leaf[None], new), batch)
 
 
-@jax.jit(static_argnums=0)
-def _fit_range(layout: Layout, fitting: Fitting, ends: jax.Array) -> Fitted:
+@jax.jit(static_argnums=0, donate_argnums=3)
+def _fit_range(layout: Layout, fitting: Fitting, ends: jax.Array, spent: Fitted | None) -> Fitted:
+    """The fits are written over `spent`: on CPU, fresh memory for each range costs as much as a ridge fit."""
+
     def body(batch: jax.Array, fitted: Fitted) -> Fitted:
         first = ends[0] + batch * layout.size
         new = layout.map(fit_one, fitting, layout.numbers(first, ends[1]))
@@ -45,8 +49,8 @@ def _fit_range(layout: Layout, fitting: Fitting, ends: jax.Array) -> Fitted:
             new = new._replace(inexact=new.inexact & (jnp.arange(layout.size) < ends[1] - first))
         return _store(fitted, batch, new)
 
-    empty = zeros(fit_one.eval_shape(fitting, np.int32(0)), layout.batches, layout.size)
-    return _placed(layout, _over_batches(layout, ends, body, empty))
+    room = spent or zeros(fit_one.eval_shape(fitting, np.int32(0)), layout.batches, layout.size)
+    return _placed(layout, _over_batches(layout, ends, body, room))
 
 
 @jax.jit(static_argnums=0, donate_argnums=3)
@@ -84,54 +88,81 @@ def _on_every_device(layout: Layout, tree: Tree) -> Tree:
     return layout.sharded(tree)
 
 
-class Driver:
-    """The programs of a run, and the threads that call them."""
+_shared_pool = cache(ThreadPoolExecutor)  # Starting threads would take a tenth of a short run.
+_spent: WeakKeyDictionary[Program, list[Fitted | None]] = WeakKeyDictionary()
 
-    def __init__(self, layout: Layout, threads: int, score: Callable[..., Output], fitting: Fitting | None) -> None:
+
+def _spent_fits(fit_range: Program) -> list[Fitted | None]:
+    """Fits that have been scored, for the next range to write over. Those of the latest program outlive its run."""
+    if fit_range not in _spent:
+        _spent.clear()
+    return _spent.setdefault(fit_range, [])
+
+
+class Driver:
+    """The programs of a run, and the threads that call them. `traces` are those of one replicate's stages."""
+
+    def __init__(
+        self, layout: Layout, threads: int, traces: list[Any], score: Callable[..., Output], fitting: Fitting | None
+    ) -> None:
         if layout.devices:
             score, fitting = _on_every_device(layout, awaited((score, fitting)))
-        self.layout, self.threads = layout, threads
-        self.fit_range = None if fitting is None else self._program(_fit_range, fitting)
-        self.fitted = None if self.fit_range is None else self.fit_range.shapes
-        self.score_range = self._program(_score_range, score, self.fitted)
+        self.layout, self.threads, self.traces, self.fitted = layout, threads, traces, None
+        if fitting is not None:
+            has_keys = any(map(is_key, jax.tree.leaves(traces[0].out_info)))  # NumPy cannot hold them.
+            reuses = layout.batches > 1 and not has_keys and not is_sharded(shapes_of(fitting))
+            self.blank = zeros(traces[0].out_info, layout.batches, layout.size, xp=np) if reuses else None
+            self.fit_range = self._program(_fit_range, traces[0], fitting, self.blank)
+            self.fitted, self.spent = self.fit_range.shapes, _spent_fits(self.fit_range)
+        self.score_range = self._program(_score_range, traces[-1], score, self.fitted)
         stages = awaited((score, fitting))
-        self.score, self.fitting = stages if layout.devices else jax.device_put(stages)
+        self.score, self.fitting = jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), stages)
         # Only the caller's thread can trace, so a thread that meets an inexact fit asks it for the plain path.
         self.refit_wanted: Future[None] = Future()
         self.refit_range: Future[Program] = Future()
-        self.pool = ThreadPoolExecutor(threads)
+        # A lone thread may be calling back into Python, which may start a run of its own.
+        self.pool, self.tasks = _shared_pool(threads) if threads > 1 else ThreadPoolExecutor(1), deque[Future[Tally]]()
 
-    def _program(self, stage: Any, context: Tree, *fitted: Fitted | None) -> Program:
-        args = shapes_of(context), np.zeros(2, np.int32), *fitted
-        return program_of(stage.trace(self.layout, *args), args)
+    def _program(self, stage: Any, one: Any, context: Tree, fitted: Fitted | None) -> Program:
+        return program_of(one, (shapes_of(context), np.zeros(2, np.int32), fitted), stage, self.layout)
 
     def _tally_of(self, ends: np.ndarray) -> Tally:
-        fitted = None if self.fit_range is None else self.fit_range(self.fitting, ends)
-        if fitted is not None and fitted.inexact is not None and np.asarray(fitted.inexact).any():
+        if self.fitting is None:
+            return to_host(self.score_range(self.score, ends, None))
+        try:
+            room = self.spent.pop()
+        except IndexError:
+            with jax.enable_x64():  # The caller's setting does not reach this thread.
+                room = jax.device_put(self.blank)
+        fitted = self.fit_range(self.fitting, ends, room)
+        if fitted.inexact is not None and np.ravel(np.asarray(fitted.inexact))[: ends[1] - ends[0]].any():
             with suppress(InvalidStateError):
                 self.refit_wanted.set_result(None)
             fitted = self.refit_range.result()(self.fitting, ends, fitted)
-        return to_host(self.score_range(self.score, ends, fitted))
+        tally = to_host(self.score_range(self.score, ends, fitted))
+        self.spent.append(room and fitted)
+        return tally
 
-    def _result(self, task: Future[Tally]) -> Tally:
+    def _next(self) -> Tally:
         if not self.refit_range.done():
-            wait([task, cast(Any, self.refit_wanted)], return_when=FIRST_COMPLETED)
+            wait([self.tasks[0], cast(Any, self.refit_wanted)], return_when=FIRST_COMPLETED)
             if self.refit_wanted.done():
-                self.refit_range.set_result(self._program(_refit_range, self.fitting, self.fitted))
-        return task.result()
+                self.refit_range.set_result(self._program(_refit_range, self.traces[0], self.fitting, self.fitted))
+        return self.tasks.popleft().result()
 
     def tallies(self, first: int, done: int, stop: int, most: int) -> Iterator[Tally]:
         """Those of the ranges from `done` to `stop`, each of at most `most` batches, cut as if from `first`."""
         batches = -((first - stop) // self.layout.size)
         ranges = self.threads * -(-batches // (most * self.threads))
-        length, tasks = self.layout.size * -(-batches // ranges), deque[Future[Tally]]()
+        length, tasks = self.layout.size * -(-batches // ranges), self.tasks
         for start in range(done - (done - first) % length, stop, length) if done < stop else ():
             ends = np.array([max(start, done), min(start + length, stop)], np.int32)
             tasks.append(self.pool.submit(self._tally_of, ends))
-            if len(tasks) > self.threads:
-                yield self._result(tasks.popleft())
-        yield from map(self._result, tasks)
+            if len(tasks) > 2 * self.threads:
+                yield self._next()
+        while tasks:
+            yield self._next()
 
     def close(self) -> None:
         self.refit_range.cancel()
-        self.pool.shutdown(cancel_futures=True)
+        wait([task for task in self.tasks if not task.cancel()])

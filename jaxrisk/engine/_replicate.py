@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from functools import lru_cache
 
 import jax
 import numpy as np
@@ -20,8 +19,6 @@ from jaxrisk.engine._sizing import MANY, batch_size, batches_in_range, thread_co
 from jaxrisk.engine._stages import Fitting, Layout, fit_one, score_one
 from jaxrisk.engine._tally import Output, Tally, add_range, blanks, host_tally, with_keys, without_keys
 from jaxrisk.engine._until import Until, stretches
-
-_cost = lru_cache(maxsize=256)(cost)
 
 
 def _section(run: Run, traces: list[jax.stages.Traced]) -> Section | None:
@@ -52,7 +49,7 @@ def replicate(
     subject = traces[0].out_info if traces else np.int32(0)
     traces.append(score_one.trace(shapes_of(score), subject))
     shapes, varying = traces[-1].out_info, [1, len(jax.tree.leaves(subject))]
-    costs = [_cost(t.jaxpr.jaxpr, len(t.jaxpr.in_avals) - last) for t, last in zip(traces, varying, strict=False)]
+    costs = [cost(t.jaxpr.jaxpr, len(t.jaxpr.in_avals) - last) for t, last in zip(traces, varying, strict=False)]
     kept = byte_count(shapes.kept)
     memory.require(2 * count * kept, f"Keeping {kept:,} bytes for each of {count:,} replicates", "Keep less.")
     inside = _is_inside_trace(run, (score, fitting, until), traces)
@@ -70,7 +67,7 @@ def replicate(
     if count < MANY:
         layout = layout._replace(batches=min(layout.batches, -(-count // (size * threads))))
     most = min(layout.batches, batches_in_range(size, sum(stage.work for stage in costs)))
-    driver = Driver(layout, threads, score, fitting)
+    driver = Driver(layout, threads, traces, score, fitting)
     with closing(driver), progress_bar(run, count, tally.used, "replicates") as bar:
         for first, stop in stretches(count, until):
             for part in driver.tallies(first, tally.used, stop, most):
@@ -108,7 +105,7 @@ def run_steps(step: Callable[[Tree], tuple[Tree, Tree]], state: Tree, count: int
         state = stored if done else state
     with progress_bar(run, count, done, "steps") as bar:
         for number in range(done, count):
-            state, new = program_of(_one_step.trace(step, state), (step, state))(step, state)
+            state, new = program_of(_one_step.trace(step, state), (step, state), _one_step)(step, state)
             for table, entry in zip(jax.tree.leaves(kept), jax.tree.leaves(new), strict=True):
                 table[number] = entry
             if section:

@@ -1,28 +1,28 @@
 """How many replicates go in a batch, how many batches in a range, and how many ranges run side by side."""
 
 import math
-import os
-import sys
 
 import jax
+import numpy as np
 
 from jaxrisk._numerics import memory
+from jaxrisk._numerics.compiling import CORES
 from jaxrisk._numerics.jaxprs import Cost
 from jaxrisk.engine._run import Run
 
-_CACHE = 2**19  # Bytes of a batch's largest array on CPU.
-_FILL = 2**28  # The same on an accelerator, where launches cost more than cache misses.
-_LEAST = 16  # Fewer replicates do not repay reading the shared arrays.
+_CACHE = 2**17, 2**19  # Bytes of a batch's largest array on CPU: the least that is aimed for, and the most.
+_LEAST = 10, 25  # The same for the replicates in a batch of large arrays.
+_FILL = 2**28  # Bytes on an accelerator, where launches cost more than cache misses.
 _ALIVE = 8  # About how many arrays of the largest size exist at once.
 _CPU_MEMORY = 2**30
 _THREADS = 16
-_RANGE_WORK = 2**29  # About 50 ms: long enough to repay a return to Python, short enough for Ctrl-C.
-_RANGE_BYTES = 2**23  # What a range may hold between its stages.
+_RANGE_WORK = 2**30  # At most 0.1 s: long enough to repay a return to Python, short enough for Ctrl-C.
+_RANGE_BYTES = 2**24  # What a range may hold between its stages.
 _RANGE_BATCHES = 256
-_PADDING_WORK = 2**27
-MANY = 100  # From this count on, the batch size is chosen without regard to it.
+_PADDING_WORK = 2**28
+MANY = 100  # From this count on, the batch size is chosen without regard to it, unless padding would be costly.
 # Counts are mostly round numbers, which these sizes divide without padding.
-_ROUND = (1, 2, 5, 10, 25, 50, *(digit * 10**power for power in range(2, 9) for digit in (1, 2, 5)))
+_ROUND = (1, 2, 5, 10, 25, 50, *(size * 10**power for power in range(7) for size in (125, 250, 500)))
 
 
 def _on_cpu(run: Run) -> bool:
@@ -33,25 +33,33 @@ def thread_count(run: Run, costs: list[Cost]) -> int:
     """On CPU, XLA gains little from a second core within one cache-sized batch, so each core gets its own."""
     if run.devices or not _on_cpu(run) or any(stage.calls_out for stage in costs):
         return 1
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     room = _CPU_MEMORY // (_ALIVE * max(4, *(stage.largest for stage in costs)) * (run.batch_size or 1))
-    return max(1, min(cores, _THREADS, room))
+    return max(1, min(CORES, _THREADS, room))
+
+
+def _aim(run: Run, stage: Cost, many: bool) -> int:
+    """A small batch stays in the cache, and a large one repays its launch and reading what replicates share."""
+    each, shared = max(stage.largest, 4), stage.shared if many else math.inf
+    if not _on_cpu(run):
+        return max(_FILL // each, _LEAST[1])
+    return int(max(np.clip(shared, *_CACHE) / each, np.clip(shared / each, *_LEAST)))
 
 
 def batch_size(run: Run, count: int, costs: list[Cost], threads: int, traced: bool) -> int:
     """Over all devices. The first stage decides, so that another loss leaves the size alone if memory allows."""
     devices, largest = len(run.devices or [None]), max(4, *(stage.largest for stage in costs))
-    each = -(-count // devices)
+    each, many = -(-count // devices), count >= MANY and not traced
     if run.batch_size is not None:
         size = min(-(-run.batch_size // devices), -(-each // threads) if count < MANY else each)
     else:
-        aim, limit = (_CACHE, _CPU_MEMORY // threads) if _on_cpu(run) else (_FILL, memory.capacity() // 2)
-        size = max(1, min(max(aim // max(costs[0].largest, 4), _LEAST), limit // (_ALIVE * largest)))
+        limit = _CPU_MEMORY // threads if _on_cpu(run) else memory.capacity() // 2
+        size = max(1, min(_aim(run, costs[0], many), limit // (_ALIVE * largest)))
         rounded = min(_ROUND, key=lambda round_size: abs(math.log(round_size / size)))
-        if not traced and count >= MANY and (each >= 2 * rounded or rounded * costs[0].work <= _PADDING_WORK):
+        padding = -each % (rounded * threads)
+        if many and (8 * padding <= each or padding * costs[0].work <= _PADDING_WORK):
             size = rounded
-        else:  # Equal batches waste the least on padding.
-            each = -(-each // (threads if count * largest >= 2 * _CACHE else 1))
+        else:  # Equal batches waste the least.
+            each = -(-each // (threads if count * largest >= 2 * _CACHE[1] else 1))
             size = -(-each // -(-each // size))
     advice = "Use a smaller Run(batch_size=)." if size > 1 else "Use fewer rows or a smaller model."
     memory.require(2 * size * largest, f"A batch of {size:,} replicates", advice)

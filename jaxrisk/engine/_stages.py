@@ -1,8 +1,7 @@
 """The stages of a replicate (draw, fit, score), and how a batch of replicates goes through them."""
 
-import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +14,16 @@ from jaxrisk._pytree import Tree
 from jaxrisk.engine._tally import Output, without_keys
 
 
-class Fitting(NamedTuple):
-    """The stages before scoring. Each is a callable pytree, such as a `Partial` of a module-level function."""
+class Fitting(Protocol):
+    """A pytree with the stages before scoring."""
 
-    draw: Callable[[jax.Array], Tree]  # From the replicate's number.
-    fit: Callable[[Tree], tuple[Tree, Any]]  # From what was drawn: the fit, and whether it is exact.
-    refit: Callable[[Tree], Tree]  # The plain path, for a fit that is not.
+    def draw(self, replicate: jax.Array) -> Tree: ...
+
+    def fit(self, drawn: Tree) -> tuple[Tree, Any]:
+        """The fit, and whether it is exact."""
+
+    def refit(self, drawn: Tree) -> Tree:
+        """The plain path, for a fit that is not."""
 
 
 class Fitted(NamedTuple):
@@ -40,7 +43,7 @@ def fit_one(fitting: Fitting, replicate: jax.Array) -> Fitted:
 def refit_one(fitting: Fitting, fitted: Fitted) -> Fitted:
     if fitted.inexact is None:
         return fitted
-    return fitted._replace(fit=fall_back(fitted.inexact, fitted.fit, operator.call, fitting.refit, fitted.drawn))
+    return fitted._replace(fit=fall_back(fitted.inexact, fitted.fit, type(fitting).refit, fitting, fitted.drawn))
 
 
 @jax.jit

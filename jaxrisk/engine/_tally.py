@@ -75,8 +75,8 @@ def blanks(shapes: Tree, count: int, xp: Any = np) -> Tree:
     return jax.tree.map(lambda s: xp.full((count, *s.shape), _blank(s.dtype)), shapes)
 
 
-def zeros(shapes: Tree, *lead: int) -> Tree:
-    return jax.tree.map(lambda s: jnp.zeros((*lead, *s.shape), s.dtype), shapes)
+def zeros(shapes: Tree, *lead: int, xp: Any = jnp) -> Tree:
+    return jax.tree.map(lambda s: xp.zeros((*lead, *s.shape), s.dtype), shapes)
 
 
 def empty_totals(shapes: Output, room: int, size: int, buckets: int) -> Totals:

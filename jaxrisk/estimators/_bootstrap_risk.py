@@ -206,7 +206,7 @@ def bootstrapped(
     classes = learner._target.classes
     baselines = _baselines(job.spare_key, scorer, whole.prediction, None if classes is None else np.arange(classes))
     buckets, until = _bucket_count(100, len(scorer.weight)), Until.of(Partial(_errors, scorer.weight), tolerance)
-    tally = replicate(Partial(_bucketed, scorer), problem.count, run, job.fitting(), buckets=buckets, until=until)
+    tally = replicate(Partial(_bucketed, scorer), problem.count, run, job, buckets=buckets, until=until)
     return _summary(scorer, job.splitter.units.size, whole, baselines, tally)
 
 

@@ -118,11 +118,9 @@ def cross_validated(
     if takes_one_fit(learner, problem):
         tally = left_out_tally(key, learner, problem, run)
     else:
-        job, until = (
-            _prepare(key, learner, problem.for_fitting(), state),
-            Until.of(Partial(_errors, problem.plan), tolerance),
-        )
-        tally = replicate(Scorer.of(problem), problem.count, run, job.fitting(), until=until)
+        job = _prepare(key, learner, problem.for_fitting(), state)
+        until = Until.of(Partial(_errors, problem.plan), tolerance)
+        tally = replicate(Scorer.of(problem), problem.count, run, job, until=until)
     return _summary(problem.plan, problem.test_weight, tally)
 
 

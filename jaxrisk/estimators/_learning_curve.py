@@ -161,6 +161,6 @@ def learning_curve(
         problem = problem.with_sizes(lambda n: [_kept(f, u) for f in fractions for u in plan._train_units(n)])
     with running(run, "learning_curve", key=key, learner=learner, fractions=fractions, **problem.parts()) as run:
         job, seed = _prepare(key, learner, problem.for_fitting())
-        fitting = job.fitting(_Subsets(job.splitter, seed, problem.sample.weight, fractions))
-        tally = replicate(Partial(_score, Scorer.of(problem)), len(fractions) * problem.count, run, fitting)
+        job = replace(job, own_draw=_Subsets(job.splitter, seed, problem.sample.weight, fractions))
+        tally = replicate(Partial(_score, Scorer.of(problem)), len(fractions) * problem.count, run, job)
     return reported(loss, _summary(cast(jax.Array, np.array(fractions)), tally))

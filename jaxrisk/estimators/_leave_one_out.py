@@ -1,9 +1,8 @@
 """Leave-one-out from one fit: the stages of a linear smoother's replicates."""
 
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
@@ -12,11 +11,9 @@ from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
-from jaxrisk._pytree import pytree
 from jaxrisk.data._arrays import columns
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
-from jaxrisk.engine._stages import Fitting
 from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.learners._protocol import BaseLearner, Fit
 from jaxrisk.learners._smoother import HasSmoother, Smoother
@@ -30,11 +27,14 @@ def takes_one_fit(learner: BaseLearner, problem: Problem) -> bool:
     return single_rows and isinstance(learner, HasSmoother) and not problem.keeps_models
 
 
-@pytree
-class _Shortcut:
+class _Predictions(NamedTuple):
+    """The stages that give the predictions of each fit, as a `Job` would."""
+
     job: Job
     smoother: Smoother
-    training_errors: jax.Array
+
+    def draw(self, row: jax.Array) -> Draw:
+        return self.job.draw(row)
 
     def fit(self, drawn: Draw) -> tuple[Fit, jax.Array]:
         y = self.job.problem.sample.y
@@ -44,22 +44,31 @@ class _Shortcut:
     def refit(self, drawn: Draw) -> Fit:
         return self.job.refit(drawn)._replace(info={})
 
-    # Under squared loss a fit needs no predictions: the left-out row's residual and one sum say it all.
 
-    def errors(self, row: jax.Array) -> tuple[tuple[jax.Array, ...], jax.Array]:
+class _SquaredErrors(NamedTuple):
+    """Under squared loss a fit needs no predictions: the left-out row's residual and one sum say it all."""
+
+    job: Job
+    smoother: Smoother
+    training_errors: jax.Array
+
+    def draw(self, row: jax.Array) -> jax.Array:
+        return row
+
+    def fit(self, row: jax.Array) -> tuple[tuple[jax.Array, ...], jax.Array]:
         return (self.smoother.held_out[row], self.training_errors[row]), self.smoother.exact[row]
 
-    def refitted_errors(self, row: jax.Array) -> tuple[jax.Array, ...]:
+    def refit(self, row: jax.Array) -> tuple[jax.Array, ...]:
         problem = self.job.problem
         residual = columns(problem.sample.y) - columns(self.job.refit(self.job.draw(row)).prediction)
         return residual[row], dot(problem.test_weight.at[row].set(0), residual**2).mean()
 
 
 @deferred
-def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem) -> _Shortcut:
+def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem) -> _SquaredErrors:
     job = Job.of(key, learner, problem)
     smoother = cast(HasSmoother, learner)._smoother(job.state, job.problem.sample)
-    return _Shortcut(job, smoother, smoother.training_errors(problem.test_weight))
+    return _SquaredErrors(job, smoother, smoother.training_errors(problem.test_weight))
 
 
 def _keep_errors(row: jax.Array, errors: tuple[jax.Array, ...]) -> Output:
@@ -81,12 +90,7 @@ def _as_scored(problem: Problem, tally: Tally) -> Tally:
 
 
 def left_out_tally(key: jax.Array, learner: BaseLearner, problem: Problem, run: Run) -> Tally:
-    shortcut = _prepare(key, learner, problem.for_fitting())
+    errors = _prepare(key, learner, problem.for_fitting())
     if all(measure._traits.quadratic for measure in problem.measures):
-        stages = Partial(_Shortcut.errors, shortcut), Partial(_Shortcut.refitted_errors, shortcut)
-        tally = replicate(Partial(_keep_errors), problem.count, run, Fitting(Partial(jnp.asarray), *stages))
-        return _as_scored(problem, tally)
-    fitting = shortcut.job.fitting()._replace(
-        fit=Partial(_Shortcut.fit, shortcut), refit=Partial(_Shortcut.refit, shortcut)
-    )
-    return replicate(Scorer.of(problem), problem.count, run, fitting)
+        return _as_scored(problem, replicate(Partial(_keep_errors), problem.count, run, errors))
+    return replicate(Scorer.of(problem), problem.count, run, _Predictions(errors.job, errors.smoother))

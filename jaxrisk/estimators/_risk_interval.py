@@ -97,7 +97,7 @@ def _intervals(
     elif method == "conservative_z":
         draw = Partial(_conservative_z.draw, job.splitter, _blocks(job), np.int32(count))
         count *= _conservative_z.BLOCKS
-    tally = replicate(Partial(_score, Scorer.of(problem), unit), count, run, job.fitting(draw))
+    tally = replicate(Partial(_score, Scorer.of(problem), unit), count, run, replace(job, own_draw=draw))
     return _summary(method, level, job.splitter.units.total, weighted_units, tally)
 
 

@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 
 from jaxrisk._pytree import Tree, pytree, replace
-from jaxrisk.engine._stages import Fitting
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, plain_fit
 from jaxrisk.learners.adapters._functions import check_stackable
 from jaxrisk.plans._plan import Split, Splitter, keys
@@ -24,7 +22,7 @@ class Draw(NamedTuple):
 
 @pytree
 class Job:
-    """A learner with its shared work, and a problem with its splits: all that a fit needs."""
+    """A learner with its shared work, and a problem with its splits: the engine's `Fitting`."""
 
     learner: BaseLearner
     state: Tree
@@ -32,6 +30,7 @@ class Job:
     splitter: Splitter
     fit_key: jax.Array
     spare_key: jax.Array  # For whatever else the method draws.
+    own_draw: Callable[[jax.Array], Draw] | None = None  # A method's own splits, in place of the plan's.
 
     @staticmethod
     def of(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree = None) -> "Job":
@@ -47,7 +46,7 @@ class Job:
         return Job(learner, state, replace(problem, sample=sample), splitter, fit_key, spare_key)
 
     def draw(self, replicate: jax.Array) -> Draw:
-        return Draw(replicate, self.splitter(replicate))
+        return self.own_draw(replicate) if self.own_draw else Draw(replicate, self.splitter(replicate))
 
     def _inputs(self, drawn: Draw) -> tuple[jax.Array, Sample]:
         sample = self.problem.sample
@@ -64,10 +63,6 @@ class Job:
 
     def refit(self, drawn: Draw) -> Fit:
         return self._handed_on(plain_fit(self.learner, *self._inputs(drawn)))
-
-    def fitting(self, draw: Callable[[jax.Array], Draw] | None = None) -> Fitting:
-        """For the engine: of the plan's own splits, or of those that `draw` gives."""
-        return Fitting(draw or Partial(Job.draw, self), Partial(Job.fit, self), Partial(Job.refit, self))
 
     def fit_all_rows(self) -> Fit:
         key, sample = jax.random.fold_in(self.fit_key, jnp.uint32(2**32 - 1)), self.problem.sample

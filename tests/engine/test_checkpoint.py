@@ -228,3 +228,20 @@ def test_what_cannot_be_saved(path, tmp_path):
     with pytest.raises(ValueError, match="path of a file"):
         Run(checkpoint=True)
     assert not path.exists()
+
+
+def test_a_stored_file_of_version_1_resumes(path, worked):
+    """`version_1.ckpt` holds 137 replicates of this call. It is never recorded again."""
+    x = np.arange(60).reshape(30, 2) ** 2 % 17
+    learner = learners.pipeline(learners.standardize(), learners.logistic())
+
+    def call(count, checkpoint):
+        options = {"loss": {"brier": losses.brier, "auc": losses.auc}, "keep": ("predictions", "models")}
+        y, run = np.arange(30) % 2, Run(checkpoint=checkpoint)
+        return jaxrisk.bootstrap_risk(KEY, learner, x, y, plan=plans.Bootstrap(count, strata=y), run=run, **options)
+
+    path.parent.mkdir()
+    path.write_bytes(Path(__file__).with_name("version_1.ckpt").read_bytes())
+    resumed = call(200, path)
+    assert sum(worked) == 63
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-3, atol=1e-3), resumed, call(200, None))

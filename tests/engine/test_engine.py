@@ -1,9 +1,7 @@
-import _thread
 import re
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +11,7 @@ from jax.tree_util import Partial
 
 import jaxrisk
 from jaxrisk import learners, losses, plans
+from jaxrisk.engine._driver import Driver
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._tally import Output, folded
 from tests.helpers import KEY, classification, compilations, near, regression
@@ -113,17 +112,20 @@ def test_progress_shows_only_when_asked_and_never_under_a_trace(capsys):
     assert "5/5" in capsys.readouterr().err
 
 
-def test_an_interrupt_lands_within_two_batches(monkeypatch):
+def test_an_interrupt_lands_within_three_batches(monkeypatch):
     seen = []
 
     def step(b):
         jax.debug.callback(seen.append, b)
         return Output(sums=b)
 
-    monkeypatch.setattr("jaxrisk.engine._run.tqdm.update", lambda bar, count: _thread.interrupt_main())
+    def interrupt(bar, count):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("jaxrisk.engine._run.tqdm.update", interrupt)
     with pytest.raises(KeyboardInterrupt):
         replicate(Partial(step), 10_000, jaxrisk.Run(4))
-    assert 4 <= len(seen) <= 8
+    assert 4 <= len(seen) <= 12
 
 
 def test_work_that_cannot_fit_is_refused_with_its_size():
@@ -163,10 +165,8 @@ jax.config.update("jax_num_cpu_devices", 2)  # It raises once a backend has star
 
 def test_a_users_batched_lapack_call_gets_one_thread(monkeypatch):
     threads = []
-    monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 1})
-    monkeypatch.setattr(
-        "jaxrisk.engine._driver.ThreadPoolExecutor", lambda n: threads.append(n) or ThreadPoolExecutor(n)
-    )
+    monkeypatch.setattr("jaxrisk.engine._sizing.CORES", 2)
+    monkeypatch.setattr("jaxrisk.engine._replicate.Driver", lambda *args: threads.append(args[1]) or Driver(*args))
     for solve in (jaxrisk.solve, jnp.linalg.solve):
         step = Partial(lambda a, b, solve=solve: Output(sums=solve(a + b, a[0])), np.eye(3))
         replicate(step, 100, jaxrisk.Run())

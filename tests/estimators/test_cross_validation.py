@@ -126,8 +126,16 @@ def test_a_fit_that_ignores_its_weights_is_refused():
         jaxrisk.cross_validate(KEY, leaky, *regression(), loss=losses.squared)
 
 
-def test_an_unconverged_fit_is_reported(monkeypatch):
-    monkeypatch.setattr("jaxrisk.learners.linear._logistic_solver._ROUNDS", 1)  # No other test has 33 rows.
+@pytest.fixture
+def impatient_solver(monkeypatch):
+    """Compiled programs hold the old limit, or would keep the new one."""
+    monkeypatch.setattr("jaxrisk.learners.linear._logistic_solver._ROUNDS", 1)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def test_an_unconverged_fit_is_reported(impatient_solver):
     with pytest.warns(jaxrisk.RiskWarning, match="3 of 3 replicates did not converge"):
         result = jaxrisk.cross_validate(
             KEY, learners.logistic(), *classification(33), loss=losses.brier, plan=plans.KFold(3)

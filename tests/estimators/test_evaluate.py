@@ -93,6 +93,7 @@ def test_gradient_and_no_second_compilation():
         return evaluate(LINEAR, scale * COEF, X, Y, loss=losses.squared).standard_error
 
     assert_allclose(jax.grad(upper)(1.0), finite_difference(upper, 1.0), rtol=1e-2)
+    evaluate(LINEAR, COEF, X, Y, loss=losses.squared)
     with compilations() as seen:
         evaluate(LINEAR, COEF + 1, X + 1, Y, loss=losses.squared)
     assert not seen

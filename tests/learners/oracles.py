@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 
 import jaxrisk
 from jaxrisk import losses, plans
-from jaxrisk._numerics.compiling import _OPTIONS as OPTIONS
 from jaxrisk.learners._protocol import Sample, exact_fit
 from tests.helpers import KEY
 
@@ -27,7 +26,7 @@ def replicated(learner, x, y, weights):
     return jax.vmap(lambda weight: exact_fit(learner, shared, KEY, Sample(x, y, weight)))(weights)
 
 
-shared_fits = jax.jit(replicated, compiler_options=OPTIONS)
+shared_fits = jax.jit(replicated)
 
 
 def plain_predictions(learner, x, y, weights):
@@ -74,7 +73,7 @@ def assert_gradient(make, x, y, oracle):
     def total(setting, x, scale):
         return jnp.sum(probe * replicated(make(setting), x, y, scale * weights).prediction)
 
-    for index, slope in enumerate(jax.jit(jax.grad(total, (0, 1, 2)), compiler_options=OPTIONS)(*point)):
+    for index, slope in enumerate(jax.jit(jax.grad(total, (0, 1, 2)))(*point)):
         step = 1e-4 * rng.normal(size=np.shape(slope))
         up, down = ([p + sign * step if i == index else p for i, p in enumerate(point)] for sign in (1, -1))
         change = np.sum(probe * (expected(*up) - expected(*down))) / 2

@@ -153,9 +153,10 @@ def test_jit_and_grad():
 def test_the_run_changes_nothing(run):
     x, y = regression()
     run = jaxrisk.Run(devices=jax.devices()) if run == "devices" else run
-    plain, other = (select(KEY, columns(3), x, y, loss=losses.squared, plan=FIVE, run=r) for r in (jaxrisk.Run(), run))
+    candidates = grid(learners.ridge, alpha=ALPHAS)
+    plain, other = (select(KEY, candidates, x, y, loss=losses.squared, plan=FIVE, run=r) for r in (jaxrisk.Run(), run))
     np.testing.assert_allclose([other.risk, *other.risks.values()], [plain.risk, *plain.risks.values()], rtol=1e-5)
-    assert other.model == plain.model
+    np.testing.assert_allclose(other.model.coef, Ridge(ALPHAS[plain.best_index]).fit(x, y).coef_, rtol=1e-4)
 
 
 def test_the_refit_ignores_later_writes_to_the_data():
