@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxrisk._pytree import Tree, is_traced
 
@@ -48,7 +49,7 @@ def _finite(value: Tree) -> bool:
     return bool(np.isfinite(entries(value)).all())
 
 
-def _named(r: Any, flags: Any) -> list[Any]:
+def _named(r: Any, flags: ArrayLike) -> list[Any]:
     return [name for name, hit in zip(r._names, np.asarray(flags), strict=True) if hit]
 
 
@@ -283,9 +284,9 @@ def announce(subjects: Sequence[Any], kinds: Sequence[str]) -> None:
 class _Precision(NamedTuple):
     error: Tree
     used: jax.Array
-    tolerance: Any
+    tolerance: ArrayLike | None
     unit: str
 
 
-def announce_precision(results: Sequence[Any], tolerance: Any, unit: str = "replicates") -> None:
+def announce_precision(results: Sequence[Any], tolerance: ArrayLike | None, unit: str = "replicates") -> None:
     announce([_Precision(r.monte_carlo_error, r.used, tolerance, unit) for r in results], ["imprecise"])

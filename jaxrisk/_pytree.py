@@ -11,6 +11,9 @@ from jax.tree_util import Partial
 
 T = TypeVar("T")
 Tree = Any
+Number = float | jax.Array  # This and the next two are known on the host, or else traced.
+Count = int | jax.Array
+Flag = bool | jax.Array
 
 
 def static(**options: Any) -> Any:
@@ -67,7 +70,7 @@ def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def is_key(leaf: Any) -> bool:
+def is_key(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
@@ -79,7 +82,7 @@ def row_count(tree: Tree) -> int:
     return jax.tree.leaves(tree)[0].shape[0]
 
 
-def take(tree: Tree, index: Any) -> Tree:
+def take(tree: Tree, index: Count) -> Tree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], tree)
 
 
@@ -87,6 +90,6 @@ def choose(flag: jax.Array, yes: T, no: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), yes, no)
 
 
-def by_row(values: jax.Array, like: Any) -> jax.Array:
+def by_row(values: jax.Array, like: jax.Array) -> jax.Array:
     """One value for each row, shaped to broadcast against `like`."""
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))

@@ -8,8 +8,10 @@ import numpy as np
 
 from jaxrisk._diagnostics import sentences
 
+Columns = dict[str, list[Any]]  # By heading.
 
-def _cell(value: Any) -> str:
+
+def _cell(value: object) -> str:
     if isinstance(value, str):
         return value
     if not isinstance(value, np.ndarray | np.generic | jax.Array | int | float) or isinstance(value, jax.core.Tracer):
@@ -27,14 +29,14 @@ class Report:
     _shown: ClassVar[tuple[str, ...]]
     _checks: ClassVar[tuple[str, ...]] = ()  # Its kinds in the table of diagnostics.
 
-    def _table(self) -> dict[str, list[Any]]:
+    def _table(self) -> Columns:
         """Columns by heading. By default, one row for each field in `_shown`."""
         return {"quantity": list(self._shown), "value": [getattr(self, name) for name in self._shown]}
 
     def _notes(self) -> list[str]:
         return sentences(self, self._checks)
 
-    def to_dict(self) -> dict[str, list[Any]]:
+    def to_dict(self) -> Columns:
         """The printed table as columns of Python values: `pandas.DataFrame(result.to_dict())`."""
         return {
             heading: [v if isinstance(v, str) else np.asarray(v).tolist() for v in column]

@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -132,7 +133,7 @@ class _Sorted:
 class _Quantile:
     """A quantile of the rows. `bootstrap` sorts once, and hands every replicate the sorted data."""
 
-    q: Any
+    q: ArrayLike
 
     @staticmethod
     def _sorted(data: Tree) -> Tree:
@@ -166,7 +167,7 @@ class _Quantile:
         return jax.tree.map(checked, self._of_sorted(ordered, counts), ordered)
 
 
-def quantile(q: Any) -> Any:
+def quantile(q: ArrayLike) -> Callable[..., Tree]:
     """The statistic that equals `numpy.quantile(rows, q, axis=0)`. `q` is a number or several.
 
     Weights must be whole numbers; under a trace, others give NaN.

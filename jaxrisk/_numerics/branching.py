@@ -20,7 +20,7 @@ def any_in_batch(flag: jax.Array) -> jax.Array:
 
 
 @any_in_batch.def_vmap
-def _any_in_batch_batched(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
+def _any_in_batch_batched(size: int, batched: Tree, flag: jax.Array) -> tuple[jax.Array, bool]:
     return any_in_batch(flag), False
 
 
@@ -39,7 +39,7 @@ def fall_back(broken: jax.Array, value: T, compute: Callable[..., T], *args: Tre
     def one(broken: jax.Array, value: T, args: Tree) -> T:
         return when(broken, lambda: jax.jit(compute)(*args), value)  # The jit saves tracing it twice.
 
-    def many(size: int, batched: Any, *inputs: Tree) -> tuple[T, Any]:
+    def many(size: int, batched: Tree, *inputs: Tree) -> tuple[T, Any]:
         def spread(is_batched: bool, leaf: jax.Array) -> jax.Array:
             return leaf if is_batched else jnp.broadcast_to(leaf, (size, *jnp.shape(leaf)))
 

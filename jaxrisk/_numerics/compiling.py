@@ -11,6 +11,8 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Jaxpr
+from jax.stages import Traced, Wrapped
 
 from jaxrisk._numerics.jaxprs import cost
 from jaxrisk._pytree import Tree, is_traced
@@ -28,13 +30,13 @@ if jax.__version_info__ < (0, 11):  # Later jaxlibs have no such flag.
 _QUICK, _LITTLE_WORK = {"xla_backend_optimization_level": 1}, 2**27
 
 _compiler = ThreadPoolExecutor(thread_name_prefix="jaxrisk-compiler")
-_programs: WeakKeyDictionary[Any, dict[Any, "Program"]] = WeakKeyDictionary()  # They go when JAX drops the trace.
+_programs: WeakKeyDictionary[Jaxpr, dict[tuple, "Program"]] = WeakKeyDictionary()  # They go when JAX drops the trace.
 
 
 class Program:
     """A compiled function, or one that soon will be. Any thread may call it, with the arguments that are not static."""
 
-    def __init__(self, traced: jax.stages.Traced, placed: bool, runs_once: bool) -> None:
+    def __init__(self, traced: Traced, placed: bool, runs_once: bool) -> None:
         options = _CPU_OPTIONS | (_QUICK if runs_once and cost(traced.jaxpr.jaxpr).work < _LITTLE_WORK else {})
         # Lowered here, because JAX's settings belong to this thread.
         self.executable = _compiler.submit(traced.lower().compile, options if jax.default_backend() == "cpu" else None)
@@ -81,7 +83,7 @@ def is_sharded(tree: Tree) -> bool:
     return any(isinstance(_placement(leaf), jax.NamedSharding) for leaf in jax.tree.leaves(tree))
 
 
-def program_of(traced: jax.stages.Traced, args: Tree, outer: Any = None, *fixed: Hashable) -> Program:
+def program_of(traced: Traced, args: Tree, outer: Wrapped | None = None, *fixed: Hashable) -> Program:
     """The program of a function that was traced with `args`. It starts to compile if it is new.
 
     Or that of the jitted loop `outer(*fixed, *args)`, which is built round the traced function and known by it.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
+from types import ModuleType
 from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
@@ -16,12 +17,12 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def namespace(*values: Any) -> Any:
+def namespace(*values: object) -> ModuleType:
     """`jax.numpy` if any of the values is JAX's, else `numpy`."""
     return jnp if any(isinstance(value, jax.Array) for value in values) else np
 
 
-def special(*values: Any) -> Any:
+def special(*values: object) -> ModuleType:
     """The special functions that go with `namespace`."""
     return jax.scipy.special if namespace(*values) is jnp else scipy.special
 

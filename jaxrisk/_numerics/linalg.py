@@ -41,7 +41,7 @@ def _batchable(fn: Callable[..., Tree], on_cpu: Callable[..., Tree] = _one_at_a_
         return lax.platform_dependent(*stacks, cpu=partial(on_cpu, fn), default=jax.vmap(fn))
 
     @stacked.def_vmap
-    def _(size: int, batched: Any, *stacks: jax.Array) -> tuple[Tree, Tree]:
+    def _(size: int, batched: Tree, *stacks: jax.Array) -> tuple[Tree, Tree]:
         full = [s if b else jnp.broadcast_to(s, (size, *s.shape)) for b, s in zip(batched, stacks, strict=True)]
         out = stacked(*(s.reshape(-1, *s.shape[2:]) for s in full))
         out = jax.tree.map(lambda leaf: leaf.reshape(size, -1, *leaf.shape[1:]), out)

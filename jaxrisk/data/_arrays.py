@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax.typing import ArrayLike
 
 from jaxrisk._pytree import Tree, is_traced
 
@@ -18,12 +19,12 @@ def float_type() -> np.dtype:
     return jnp.result_type(float)
 
 
-def place(name: str, flags: Any) -> str:
+def place(name: str, flags: ArrayLike) -> str:
     """The first flagged entry of an argument, as in `x[3, 0]`."""
     return f"{name}[{', '.join(str(i) for i in np.argwhere(flags)[0])}]"
 
 
-def _is_missing(value: Any) -> bool:
+def _is_missing(value: object) -> bool:
     # pandas' NA answers every comparison with itself.
     return value is None or ((value == value) is value and not isinstance(value, bool | np.bool_)) or value != value
 

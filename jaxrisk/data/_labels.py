@@ -3,6 +3,7 @@
 They are coded on the host, because JAX holds no strings and would wrap 64-bit ids.
 """
 
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxrisk._pytree import Tree, is_traced
 from jaxrisk.data._arrays import host_array, is_array_like, is_text, place, rows_of, single_column
 
 Labels = tuple[Any, ...]
+Classes = int | Sequence[Hashable]  # Their number, or their labels.
 Ids = Any  # Groups or strata: one id of any type for each row, in a list, an array or a series. Or None.
 
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from jaxrisk._diagnostics import announce
 from jaxrisk._pytree import Tree
@@ -60,7 +61,7 @@ class Checkpoint:
             raise self.refusal(f"belongs to another job, which differs in its {' and '.join(other)}")
         self.header = stored
 
-    def section(self, jaxprs: list[Any]) -> "Section":
+    def section(self, jaxprs: list[ClosedJaxpr]) -> "Section":
         """The place of the call's next loop, whose stages are these."""
         versions = f"jaxrisk {metadata.version('jaxrisk')} and jax {jax.__version__} on {jax.default_backend()}"
         code = Fingerprint(jaxprs).digest if self.has_users_code else None

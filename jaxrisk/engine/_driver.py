@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.stages import Traced, Wrapped
 
 from jaxrisk._numerics.compiling import Program, awaited, is_sharded, program_of, shapes_of
 from jaxrisk._numerics.host import to_host
@@ -103,7 +104,7 @@ class Driver:
     """The programs of a run, and the threads that call them. `traces` are those of one replicate's stages."""
 
     def __init__(
-        self, layout: Layout, threads: int, traces: list[Any], score: Callable[..., Output], fitting: Fitting | None
+        self, layout: Layout, threads: int, traces: list[Traced], score: Callable[..., Output], fitting: Fitting | None
     ) -> None:
         if layout.devices:
             score, fitting = _on_every_device(layout, awaited((score, fitting)))
@@ -123,7 +124,7 @@ class Driver:
         # A lone thread may be calling back into Python, which may start a run of its own.
         self.pool, self.tasks = _shared_pool(threads) if threads > 1 else ThreadPoolExecutor(1), deque[Future[Tally]]()
 
-    def _program(self, stage: Any, one: Any, context: Tree, fitted: Fitted | None) -> Program:
+    def _program(self, stage: Wrapped, one: Traced, context: Tree, fitted: Fitted | None) -> Program:
         return program_of(one, (shapes_of(context), np.zeros(2, np.int32), fitted), stage, self.layout)
 
     def _tally_of(self, ends: np.ndarray) -> Tally:

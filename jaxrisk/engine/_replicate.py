@@ -6,6 +6,7 @@ from contextlib import closing
 import jax
 import numpy as np
 from jax import lax
+from jax.stages import Traced
 
 from jaxrisk._numerics import memory
 from jaxrisk._numerics.compiling import awaited, closes_over_tracers, program_of, shapes_of, under_trace
@@ -21,11 +22,11 @@ from jaxrisk.engine._tally import Output, Tally, add_range, blanks, host_tally, 
 from jaxrisk.engine._until import Until, stretches
 
 
-def _section(run: Run, traces: list[jax.stages.Traced]) -> Section | None:
+def _section(run: Run, traces: list[Traced]) -> Section | None:
     return None if run._open is None else run._open.section([traced.jaxpr for traced in traces])
 
 
-def _is_inside_trace(run: Run, inputs: Tree, traces: list[jax.stages.Traced]) -> bool:
+def _is_inside_trace(run: Run, inputs: Tree, traces: list[Traced]) -> bool:
     inside = under_trace(inputs) or any(map(closes_over_tracers, traces))
     if inside and run._open:
         raise ValueError(NO_CHECKPOINT_IN_TRACE)

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import jax
 from tqdm.auto import tqdm
@@ -27,7 +26,7 @@ class Run:
     """
 
     batch_size: int | None = static(default=None)
-    devices: Sequence[Any] | None = static(default=None)
+    devices: Sequence[jax.Device] | None = static(default=None)
     progress: bool | None = static(default=None)
     checkpoint: str | os.PathLike[str] | None = static(default=None)
     _open: Checkpoint | None = static(default=None, init=False, repr=False)  # Within `running`.

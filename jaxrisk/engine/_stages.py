@@ -1,7 +1,7 @@
 """The stages of a replicate (draw, fit, score), and how a batch of replicates goes through them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxrisk._numerics.branching import fall_back
-from jaxrisk._pytree import Tree
+from jaxrisk._pytree import Flag, Tree
 from jaxrisk.engine._tally import Output, without_keys
 
 
@@ -19,7 +19,7 @@ class Fitting(Protocol):
 
     def draw(self, replicate: jax.Array) -> Tree: ...
 
-    def fit(self, drawn: Tree) -> tuple[Tree, Any]:
+    def fit(self, drawn: Tree) -> tuple[Tree, Flag]:
         """The fit, and whether it is exact."""
 
     def refit(self, drawn: Tree) -> Tree:
@@ -37,7 +37,7 @@ def fit_one(fitting: Fitting, replicate: jax.Array) -> Fitted:
     """The jit lets sizing and batching share one trace of the user's code."""
     drawn = fitting.draw(replicate)
     fit, exact = fitting.fit(drawn)
-    return Fitted(drawn, fit, None if exact is True else ~exact)
+    return Fitted(drawn, fit, None if exact is True else jnp.logical_not(exact))
 
 
 def refit_one(fitting: Fitting, fitted: Fitted) -> Fitted:
@@ -58,7 +58,7 @@ class Layout(NamedTuple):
     size: int  # Replicates in a batch, over all devices.
     batches: int  # The most batches in a range.
     buckets: int
-    devices: tuple[Any, ...]  # Empty for the default one.
+    devices: tuple[jax.Device, ...]  # Empty for the default one.
 
     def numbers(self, first: jax.Array, stop: jax.Array) -> jax.Array:
         """The replicates of a batch. Padding repeats a real one, so that it brings no new NaN into a gradient."""

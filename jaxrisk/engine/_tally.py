@@ -1,5 +1,6 @@
 """The reduce stage: running totals of what replicates give, on the device and on the host."""
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import chex
@@ -7,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxrisk._numerics.host import namespace
 from jaxrisk._numerics.linalg import dot
-from jaxrisk._pytree import Tree, by_row, is_key, pytree, static
+from jaxrisk._pytree import Count, Tree, by_row, is_key, pytree, static
 
 
 class Output(NamedTuple):
@@ -67,15 +69,15 @@ def folded(rows: jax.Array, buckets: int) -> jax.Array:
     return total.reshape(buckets, *rows.shape[1:])
 
 
-def _blank(dtype: Any) -> np.ndarray:
+def _blank(dtype: DTypeLike) -> np.ndarray:
     return np.asarray(np.nan if jnp.issubdtype(dtype, jnp.inexact) else 0, dtype)
 
 
-def blanks(shapes: Tree, count: int, xp: Any = np) -> Tree:
+def blanks(shapes: Tree, count: int, xp: ModuleType = np) -> Tree:
     return jax.tree.map(lambda s: xp.full((count, *s.shape), _blank(s.dtype)), shapes)
 
 
-def zeros(shapes: Tree, *lead: int, xp: Any = jnp) -> Tree:
+def zeros(shapes: Tree, *lead: int, xp: ModuleType = jnp) -> Tree:
     return jax.tree.map(lambda s: xp.zeros((*lead, *s.shape), s.dtype), shapes)
 
 
@@ -97,7 +99,7 @@ def _added(old: Tree, terms: Tree, lost: Tree) -> tuple[Tree, Tree]:
     return new, jax.tree.map(lambda t, a, b: jnp.where(jnp.isfinite(b), t - (b - a), 0), *fixed)
 
 
-def written(tree: Tree, parts: Tree, row: Any) -> Tree:
+def written(tree: Tree, parts: Tree, row: Count) -> Tree:
     return jax.tree.map(lambda leaf, part: lax.dynamic_update_slice_in_dim(leaf, part, row, 0), tree, parts)
 
 
@@ -106,7 +108,7 @@ def add_batch(totals: Totals, batch: Output, size: int, buckets: int, first: jax
     chex.assert_tree_shape_prefix(batch, (size,))
     (tally, lost), real, row, width = totals, jnp.arange(size) < stop - first, first % buckets, min(size, buckets)
 
-    def masked(leaf: jax.Array, fill: Any = 0) -> jax.Array:
+    def masked(leaf: jax.Array, fill: ArrayLike = 0) -> jax.Array:
         return jnp.where(by_row(real, leaf), leaf, fill)
 
     terms = jax.tree.map(lambda leaf: masked(leaf).sum(axis=0, dtype=leaf.dtype), batch.sums)

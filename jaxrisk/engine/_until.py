@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jax.typing import ArrayLike
 
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._pytree import Tree
@@ -18,10 +19,10 @@ class Until(NamedTuple):
     """Stop once every entry of `error(tally)` is below `tolerance`, and not all are 0."""
 
     error: Callable[[Tally], Tree]  # A callable pytree, written against `namespace`.
-    tolerance: Any
+    tolerance: ArrayLike
 
     @staticmethod
-    def of(error: Callable[[Tally], Tree], tolerance: Any) -> "Until | None":
+    def of(error: Callable[[Tally], Tree], tolerance: ArrayLike | None) -> "Until | None":
         return None if tolerance is None else Until(error, hyperparameter(tolerance, "tolerance", positive=True))
 
     @on_host

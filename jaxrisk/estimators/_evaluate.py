@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.masked import deviation, ratio, safe_sqrt
-from jaxrisk._pytree import Tree, is_traced, pytree
+from jaxrisk._pytree import Number, Tree, is_traced, pytree
 from jaxrisk._report import Report
 from jaxrisk.data._arrays import host_array, is_array_like, is_text
 from jaxrisk.data._labels import Ids, Target, identifiers
@@ -32,7 +32,7 @@ from jaxrisk.resampling._problem import Losses, LossFunction, checked_measures, 
 _PARTS = 200  # A score's jackknife deletes one unit at a time up to this many, and beyond it one part.
 
 
-def _clopper_pearson(rate: Any, trials: Any, level: Any) -> np.ndarray:
+def _clopper_pearson(rate: ArrayLike, trials: ArrayLike, level: ArrayLike) -> np.ndarray:
     """The exact binomial limits, along a new last axis."""
     dtype = np.asarray(rate).dtype
     rate, trials, level = (np.asarray(a, float) for a in (rate, trials, level))
@@ -42,7 +42,7 @@ def _clopper_pearson(rate: Any, trials: Any, level: Any) -> np.ndarray:
     return np.stack([low, high], axis=-1).astype(dtype)
 
 
-def _binomial_interval(rate: jax.Array, trials: jax.Array, level: Any) -> Interval:
+def _binomial_interval(rate: jax.Array, trials: jax.Array, level: Number) -> Interval:
     if is_traced((rate, trials, level)):
         # On the host, because float32's incomplete beta function has no digits left at a million rows.
         inputs = lax.stop_gradient(jnp.broadcast_arrays(rate, trials, level))
@@ -111,7 +111,7 @@ def _of_score(
 
 
 def evaluated(
-    measure: Measure, prediction: Tree, y: Tree, weight: Any, groups: Ids = None, run: Run = Run()
+    measure: Measure, prediction: Tree, y: Tree, weight: jax.Array, groups: Ids = None, run: Run = Run()
 ) -> Evaluation:
     """`evaluate` behind the input boundary. Rows of weight 0 are absent; `groups` are integers or None."""
     if isinstance(measure, Loss):

@@ -14,8 +14,8 @@ from jaxrisk._diagnostics import REPLICATE_CHECKS
 from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import on_host
 from jaxrisk._numerics.masked import weighted_mean
-from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
-from jaxrisk._report import Report
+from jaxrisk._pytree import Count, Tree, is_traced, pytree, replace, static
+from jaxrisk._report import Columns, Report
 from jaxrisk.data._options import random_key
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
@@ -48,13 +48,13 @@ class LearningCurve(Report):
     _shown = ("fractions", "sizes", "train_risk", "risk", "std")
     _checks = REPLICATE_CHECKS
 
-    def _table(self) -> dict[str, list[Any]]:
+    def _table(self) -> Columns:
         if is_traced(self) or self.risk.ndim > 1:
             return super()._table()
         return {name: list(np.asarray(getattr(self, name))) for name in self._shown}
 
 
-def _kept(part: float, units: Any) -> Any:
+def _kept(part: float, units: Count) -> Any:
     return units if part == 1 else tested_count(part, units)
 
 
@@ -110,7 +110,7 @@ class _Options(Options, total=False):
     plan: plans.Plan
 
 
-def _checked_fractions(fractions: Any) -> tuple[float, ...]:
+def _checked_fractions(fractions: object) -> tuple[float, ...]:
     if is_traced(fractions):
         raise ValueError("fractions fix the training sizes, so they cannot be traced. Pass a list of numbers.")
     array = np.asarray(fractions, float)

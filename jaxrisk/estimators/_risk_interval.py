@@ -89,7 +89,7 @@ def _summary(
 
 
 def _intervals(
-    key: jax.Array, learner: BaseLearner, problem: Problem, method: str, level: Any, run: Run
+    key: jax.Array, learner: BaseLearner, problem: Problem, method: str, level: jax.Array, run: Run
 ) -> list[RiskInterval]:
     (job, unit, weighted_units), count, draw = _prepare(key, learner, problem.for_fitting()), problem.count, None
     if method == "nested_cv":

@@ -15,7 +15,7 @@ from jaxrisk._diagnostics import announce, announce_precision
 from jaxrisk._numerics.compiling import awaited, deferred
 from jaxrisk._numerics.host import namespace, on_host, special, stop_gradient
 from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
-from jaxrisk._pytree import Tree, pytree
+from jaxrisk._pytree import Flag, Tree, pytree
 from jaxrisk._report import Report
 from jaxrisk.data._options import fraction, one_of, random_key
 from jaxrisk.engine._replicate import replicate
@@ -107,7 +107,7 @@ def _replicate(statistic: Statistic, splitter: Splitter, members: jax.Array | No
     return Output(sums=not_finite(values).astype(jnp.int32), kept=values)
 
 
-def _moments(drop: Any, estimate: Tree, tally: Tally) -> tuple[Tree, Tree, Tree]:
+def _moments(drop: Flag, estimate: Tree, tally: Tally) -> tuple[Tree, Tree, Tree]:
     """The bias, the standard error, and the Monte-Carlo error of the latter."""
     xp = namespace(tally.used)
 
@@ -127,12 +127,12 @@ def _moments(drop: Any, estimate: Tree, tally: Tally) -> tuple[Tree, Tree, Tree]
     return jax.tree.transpose(jax.tree.structure(estimate), None, jax.tree.map(of, tally.kept, estimate))
 
 
-def _errors(drop: Any, estimate: Tree, tally: Tally) -> Tree:
+def _errors(drop: Flag, estimate: Tree, tally: Tally) -> Tree:
     return _moments(drop, estimate, tally)[2]
 
 
 @on_host
-def _summary(drop: Any, estimate: Tree, tally: Tally) -> tuple[Tree, ...]:
+def _summary(drop: Flag, estimate: Tree, tally: Tally) -> tuple[Tree, ...]:
     return estimate, *_moments(drop, estimate, tally), tally.kept, tally.used, tally.sums.astype(np.int32)
 
 

@@ -106,7 +106,7 @@ def _check_takes_weight(fn: Callable[..., Tree], as_tree: Callable[..., Tree], d
         raise ValueError(f"statistic ignores weight, so every replicate would be the same. {advice}")
 
 
-def checked_statistic(fn: Any, data: Tree, plan: Plan, weighted: bool) -> Statistic:
+def checked_statistic(fn: Callable[..., Tree], data: Tree, plan: Plan, weighted: bool) -> Statistic:
     if type(data) is tuple and all(isinstance(entry, list) for entry in data):
         data = tuple(rows_of(entry, f"data[{i}]") for i, entry in enumerate(data))  # Variables, as in SciPy.
     data = rows_of(data, "data")

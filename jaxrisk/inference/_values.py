@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxrisk._pytree import Tree, as_partial
+from jaxrisk._report import Columns
 from jaxrisk.data._arrays import float_type
 from jaxrisk.resampling._intervals import Interval
 
 
-def checked_function(fn: Any, name: str, example: str) -> Callable[..., Tree]:
+def checked_function(fn: object, name: str, example: str) -> Callable[..., Tree]:
     if not callable(fn):
         raise ValueError(f"{name} must be a function, such as {example}, but it is {fn!r}.")
     return as_partial(fn)
@@ -34,7 +35,7 @@ def leafwise(interval: Callable[..., Interval], tree: Tree, *others: Tree) -> In
     return jax.tree.transpose(jax.tree.structure(tree), None, jax.tree.map(interval, tree, *others))
 
 
-def table(result: Any) -> dict[str, list[Any]]:
+def table(result: Any) -> Columns:
     """A row for each leaf of each shown field."""
     rows = {
         name + jax.tree_util.keystr(path): leaf

@@ -41,7 +41,7 @@ class Model:
         return f"Model({self.value!r}, labels={self.labels!r})"
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 

@@ -54,7 +54,7 @@ class Fit(NamedTuple):
     model: Tree
     prediction: Tree  # For all `n` rows of the sample.
     info: dict[str, jax.Array]
-    exact: Any = True  # If not, the rest is void and the plain path must be taken.
+    exact: Any = True  # A `Flag`: if false, the rest is void and the plain path must be taken. None once settled.
 
 
 class BaseLearner:

@@ -2,10 +2,10 @@
 
 import math
 from functools import reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxrisk.data._arrays import float_type, single_column
 from jaxrisk.losses._measure import Loss, Traits
@@ -13,7 +13,7 @@ from jaxrisk.losses._measure import Loss, Traits
 _FEW = 8  # XLA reduces a short last axis slowly, so up to this many classes are compared column by column.
 
 
-def class_scores(prediction: Any, y: Any) -> tuple[jax.Array, jax.Array]:
+def class_scores(prediction: ArrayLike, y: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """The scores, and a matrix that marks each row's class. A label out of range marks none."""
     scores, y = jnp.asarray(prediction), single_column(jnp.asarray(y))
     if scores.ndim != 2 or scores.shape[1] < 2:
@@ -43,7 +43,7 @@ def usable(scores: jax.Array, is_class: jax.Array) -> jax.Array:
     return is_class.any(axis=1) & (top > -jnp.inf)
 
 
-def _zero_one(prediction: Any, y: Any) -> jax.Array:
+def _zero_one(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
     prediction, y = single_column(jnp.asarray(prediction)), single_column(jnp.asarray(y))
     if prediction.ndim == y.ndim == 1 and not jnp.issubdtype(prediction.dtype, jnp.floating):
         return jnp.where(y == jnp.round(y.astype(float)), prediction != y, jnp.nan)
@@ -51,7 +51,7 @@ def _zero_one(prediction: Any, y: Any) -> jax.Array:
     return jnp.where(usable(scores, is_class), predicted_class(scores) != y, jnp.nan)
 
 
-def _log_loss(prediction: Any, y: Any) -> jax.Array:
+def _log_loss(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
     scores, is_class = class_scores(prediction, y)
     if scores.shape[1] == 2:
         values = jax.nn.softplus(jnp.where(is_class[:, 1], -1, 1) * (scores[:, 1] - scores[:, 0]))
@@ -60,7 +60,7 @@ def _log_loss(prediction: Any, y: Any) -> jax.Array:
     return jnp.where(usable(scores, is_class), values, jnp.nan)
 
 
-def _brier(prediction: Any, y: Any) -> jax.Array:
+def _brier(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
     scores, is_class = class_scores(prediction, y)
     if scores.shape[1] == 2:
         values = (jax.nn.sigmoid(scores[:, 1] - scores[:, 0]) - is_class[:, 1]) ** 2
@@ -69,7 +69,7 @@ def _brier(prediction: Any, y: Any) -> jax.Array:
     return jnp.where(usable(scores, is_class), values, jnp.nan)
 
 
-def _hinge(prediction: Any, y: Any) -> jax.Array:
+def _hinge(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
     scores, is_class = class_scores(prediction, y)
     margin = jnp.sum(jnp.where(is_class, scores, 0), axis=1) - jnp.max(jnp.where(is_class, -jnp.inf, scores), 1)
     return jnp.where(usable(scores, is_class), jnp.maximum(1 - margin, 0), jnp.nan)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +84,7 @@ class Score:
 Measure = Loss | Score
 
 
-def as_measure(loss: Any) -> Measure:
+def as_measure(loss: object) -> Measure:
     if isinstance(loss, Loss | Score):
         return loss
     if not callable(loss):

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import columns, single_column
@@ -48,7 +48,7 @@ squared = Loss(_squared, Traits("squared", "values", (0, math.inf), quadratic=Tr
 absolute = Loss(_absolute, Traits("absolute", "values", (0, math.inf)))
 
 
-def huber(delta: Any = 1.0) -> Callable[[Tree, Tree], jax.Array]:
+def huber(delta: ArrayLike = 1.0) -> Callable[[Tree, Tree], jax.Array]:
     """Half the squared residual up to `delta`, and linear beyond it.
 
     >>> huber(1.0)(jnp.zeros(2), jnp.array([1.0, 3.0])).tolist()
@@ -59,7 +59,7 @@ def huber(delta: Any = 1.0) -> Callable[[Tree, Tree], jax.Array]:
     )
 
 
-def pinball(q: Any = 0.5) -> Callable[[Tree, Tree], jax.Array]:
+def pinball(q: ArrayLike = 0.5) -> Callable[[Tree, Tree], jax.Array]:
     """The loss that the `q` quantile minimises.
 
     >>> pinball(0.75)(jnp.zeros(2), jnp.array([1.0, -1.0])).tolist()

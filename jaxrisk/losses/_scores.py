@@ -1,11 +1,11 @@
 """Weighted scores of a whole sample. Each is NaN where it is undefined."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxrisk._numerics.masked import ratio, weighted_mean, weighted_sum
 from jaxrisk._pytree import Tree
@@ -31,7 +31,7 @@ def _binary_auc(score: jax.Array, positive: jax.Array, weight: jax.Array) -> jax
     return ratio(jnp.sum(hits * (below[first] + below[last + 1]) / 2), jnp.sum(hits) * below[-1])
 
 
-def _auc(prediction: Any, y: Any, weight: jax.Array) -> jax.Array:
+def _auc(prediction: ArrayLike, y: ArrayLike, weight: jax.Array) -> jax.Array:
     prediction = single_column(jnp.asarray(prediction))
     if prediction.ndim == 1:  # Only the order matters, so a logit and a probability agree.
         prediction = jnp.stack([jnp.zeros_like(prediction), prediction], axis=1)
@@ -52,7 +52,7 @@ def _r2(prediction: Tree, y: Tree, weight: jax.Array) -> jax.Array:
     return jnp.mean(1 - ratio(weighted_sum(residuals(prediction, y).T ** 2, weight), total))
 
 
-def _tallies(prediction: Any, y: Any, weight: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _tallies(prediction: ArrayLike, y: ArrayLike, weight: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For each class, the weight that is rightly predicted, that belongs to it, and that is predicted."""
     scores, is_class = class_scores(prediction, y)
     said = predicted_class(scores) == jnp.arange(scores.shape[1])[:, None]
@@ -60,13 +60,13 @@ def _tallies(prediction: Any, y: Any, weight: jax.Array) -> tuple[jax.Array, jax
     return right, jnp.sum(weight * is_class.T, axis=1), jnp.sum(weight * said, axis=1)
 
 
-def _f1(prediction: Any, y: Any, weight: jax.Array) -> jax.Array:
+def _f1(prediction: ArrayLike, y: ArrayLike, weight: jax.Array) -> jax.Array:
     right, actual, said = _tallies(prediction, y, weight)
     each = ratio(2 * right, actual + said)
     return each[1] if len(each) == 2 else weighted_mean(each, actual + said > 0)
 
 
-def _balanced_accuracy(prediction: Any, y: Any, weight: jax.Array) -> jax.Array:
+def _balanced_accuracy(prediction: ArrayLike, y: ArrayLike, weight: jax.Array) -> jax.Array:
     right, actual, _ = _tallies(prediction, y, weight)
     return jnp.where(jnp.sum(actual > 0) > 1, weighted_mean(ratio(right, actual), actual > 0), jnp.nan)
 

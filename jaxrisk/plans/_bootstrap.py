@@ -1,12 +1,10 @@
 """Plans that draw with replacement, and test on what was not drawn."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
-from jaxrisk._pytree import assign, pytree, static
+from jaxrisk._pytree import Tree, assign, pytree, static
 from jaxrisk.data._labels import Ids
 from jaxrisk.data._options import whole_number
 from jaxrisk.plans._plan import Plan
@@ -30,7 +28,7 @@ def _histogram(values: jax.Array) -> jax.Array:
 
 
 @_histogram.def_vmap
-def _histograms(size: int, batched: Any, values: jax.Array) -> tuple[jax.Array, bool]:
+def _histograms(size: int, batched: Tree, values: jax.Array) -> tuple[jax.Array, bool]:
     if values.size >= 2**31:
         return jax.lax.map(_histogram, values), True
     return _histogram(values.reshape(-1, values.shape[-1])).reshape(values.shape), True

@@ -87,7 +87,7 @@ class Plan:
         return tuple(sorted(c * int(rows[0]) for c in counts)) if np.ptp(rows) == 0 else None
 
 
-def checked_plan(plan: Any, n: int) -> Plan:
+def checked_plan(plan: object, n: int) -> Plan:
     """`plan`, once it is known to suit `n` rows."""
     if not isinstance(plan, Plan):
         raise ValueError(

@@ -4,12 +4,12 @@ On CPU, `jax.random` costs more for each row than a ridge fit does, and its perm
 key gives four words, once, and a keyed integer hash stretches them over replicates and rows.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from jaxrisk._pytree import Count
 
 _ROUNDS = 32  # Each round halves the chance that a given row has not yet moved.
 
@@ -21,7 +21,7 @@ def _mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def bits(stream: jax.Array, counter: Any) -> jax.Array:
+def bits(stream: jax.Array, counter: Count) -> jax.Array:
     """32 random bits for each counter, from a stream of two words."""
     return _mix(_mix(jnp.asarray(counter).astype(jnp.uint32) + stream[0]) ^ stream[1])
 
@@ -38,7 +38,7 @@ def uniform(words: jax.Array) -> jax.Array:
     return (words >> 8).astype(jnp.int32).astype(jnp.float32) * np.float32(2.0**-24)
 
 
-def below(words: jax.Array, size: Any) -> jax.Array:
+def below(words: jax.Array, size: Count) -> jax.Array:
     """`floor(words * size / 2**32)`: unlike a remainder, it needs no division and favours no stretch of rows."""
     bound = jnp.asarray(size).astype(jnp.uint32)
     high, low, upper, lower = words >> 16, words & 0xFFFF, bound >> 16, bound & 0xFFFF
@@ -46,7 +46,7 @@ def below(words: jax.Array, size: Any) -> jax.Array:
     return (high * upper + (middle >> 16) + ((low * upper + (middle & 0xFFFF)) >> 16)).astype(jnp.int32)
 
 
-def shuffled(stream: jax.Array, rank: jax.Array, size: Any, start: Any = 0) -> jax.Array:
+def shuffled(stream: jax.Array, rank: jax.Array, size: Count, start: Count = 0) -> jax.Array:
     """Where a random permutation of `0..size-1` sends each `rank`; one permutation for each `start`.
 
     This is the swap-or-not shuffle (Hoang, Morris and Rogaway 2012): every round pairs ranks up by a

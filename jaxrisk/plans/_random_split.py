@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrisk._pytree import assign, pytree, static
+from jaxrisk._pytree import Count, assign, pytree, static
 from jaxrisk.data._labels import Ids
 from jaxrisk.data._options import fraction, whole_number
 from jaxrisk.plans._plan import Plan
@@ -15,7 +15,7 @@ from jaxrisk.plans._random import bits, shuffled, stream_of, uniform
 from jaxrisk.plans._units import Units
 
 
-def _checked_test(test: Any) -> float:
+def _checked_test(test: object) -> float:
     return (
         whole_number(test, "test")
         if isinstance(test, numbers.Rational) and float(test) >= 1
@@ -23,7 +23,7 @@ def _checked_test(test: Any) -> float:
     )
 
 
-def tested_count(test: float, units: Any) -> Any:
+def tested_count(test: float, units: Count) -> Any:
     """Rounded up, in integer arithmetic: 0.07 of 100 is 7, though the float product exceeds 7."""
     if test >= 1:
         return int(test)
@@ -37,7 +37,7 @@ def _train_units(plan: Plan, test: float, units: int) -> set[int]:
     return {units - tested_count(test, units)}
 
 
-def subset(stream: jax.Array, units: Units, count: Any) -> jax.Array:
+def subset(stream: jax.Array, units: Units, count: Count) -> jax.Array:
     """The rows of `count` random active units, each stratum giving its share. `count` may be traced."""
     if jnp.ndim(units.size):
         # Rounding the strata's boundaries with one random offset gives every row the same chance.

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxrisk._pytree import assign, pytree, static
+from jaxrisk._pytree import Count, assign, pytree, static
 from jaxrisk.data._options import whole_number
 from jaxrisk.plans._plan import Plan
 from jaxrisk.plans._units import Units
@@ -33,7 +33,7 @@ class TimeSeries(Plan):
     def _count(self, n: int) -> int:
         return self.folds
 
-    def _test_start(self, units: Any, fold: Any) -> Any:
+    def _test_start(self, units: Count, fold: Count) -> Any:
         return units - (self.folds - fold) * (units // (self.folds + 1))
 
     def _train_units(self, units: int) -> set[int]:

@@ -14,6 +14,7 @@ from jaxrisk.inference._bootstrap import BootstrapStatistic
 from jaxrisk.plot._canvas import PLAIN, Axes, canvas, check, legend
 from jaxrisk.selection._select import Selection
 
+_Resampled = BootstrapRisk | CrossValidation | LearningCurve | RiskInterval | Selection
 _BINS = 50
 
 
@@ -74,13 +75,12 @@ def distribution(
     return legend(ax, loc="upper right")
 
 
-def stopping_epochs(result: Any, *, ax: Axes | None = None) -> Axes:
+def stopping_epochs(result: _Resampled | dict[str, jax.Array], *, ax: Axes | None = None) -> Axes:
     """Each replicate's best epoch and last epoch, from a result with `.replicates` or from `early_stop`'s info.
 
     A heap at the right edge means that the cap on epochs, and not the validation loss, ended training.
     """
-    resampled = isinstance(result, BootstrapRisk | CrossValidation | LearningCurve | RiskInterval | Selection)
-    info = result.replicates.info if resampled else result
+    info = result.replicates.info if isinstance(result, _Resampled) else result
     if not isinstance(info, dict) or "best_epoch" not in info:
         raise ValueError("This picture takes the result of resampling a learner that has early_stopping=.")
     last, best = (np.ravel(info[name]) for name in ("epochs", "best_epoch"))

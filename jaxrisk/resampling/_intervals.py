@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxrisk._numerics.host import namespace
 from jaxrisk._numerics.masked import deviation, weighted_mean
-from jaxrisk._pytree import Tree, is_traced
+from jaxrisk._pytree import Count, Tree, is_traced
 from jaxrisk.data._options import fraction
 from jaxrisk.plans._random_split import tested_count
 
@@ -56,7 +56,7 @@ def t_interval(centre: jax.Array, error: jax.Array, freedom: ArrayLike, level: A
     return Interval(centre - margin, centre + margin)
 
 
-def corrected_t(values: jax.Array, present: jax.Array, units: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+def corrected_t(values: jax.Array, present: jax.Array, units: Count) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The mean over random splits, its standard error and degrees of freedom (Nadeau and Bengio 2003)."""
     tested, splits = tested_count(SPLIT_TEST, units), present.sum()
     error = deviation(values, present) * (1 / splits + tested / (units - tested)) ** 0.5

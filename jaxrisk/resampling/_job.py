@@ -1,13 +1,13 @@
 """The draw and fit stages of a learner's replicates."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 
-from jaxrisk._pytree import Tree, pytree, replace
+from jaxrisk._pytree import Flag, Tree, pytree, replace
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, plain_fit
 from jaxrisk.learners.adapters._functions import check_stackable
 from jaxrisk.plans._plan import Split, Splitter, keys
@@ -57,7 +57,7 @@ class Job:
     def _handed_on(self, fit: Fit) -> Fit:
         return Fit(check_stackable(fit.model) if self.problem.keeps_models else None, fit.prediction, fit.info, None)
 
-    def fit(self, drawn: Draw) -> tuple[Fit, Any]:
+    def fit(self, drawn: Draw) -> tuple[Fit, Flag]:
         fit = self.learner._train(self.state, *self._inputs(drawn))
         return self._handed_on(fit), fit.exact
 

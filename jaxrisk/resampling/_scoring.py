@@ -9,7 +9,7 @@ import numpy as np
 from jaxrisk._numerics.host import namespace
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import count_true, deviation, ratio, weighted_mean
-from jaxrisk._pytree import Tree, by_row, pytree, static
+from jaxrisk._pytree import Number, Tree, by_row, pytree, static
 from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._measure import Loss, Measure, Score
@@ -49,7 +49,7 @@ class Scores:
         # A product, so that the gradient is NaN too.
         return value if self.drop else value * namespace(value).where(count_true(self.failed) > 0, np.nan, 1)
 
-    def mean(self, values: jax.Array, mass: Any = 1) -> jax.Array:
+    def mean(self, values: jax.Array, mass: Number = 1) -> jax.Array:
         """Of the replicates that have a value."""
         return self.unless_failed(weighted_mean(values, namespace(values).where(self.has_value(values), mass, 0)))
 

@@ -1,7 +1,7 @@
 """Every candidate's resampled risk on the same splits, and the rules that pick one."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jaxrisk import plans
 from jaxrisk._diagnostics import HEALTHY, flag
 from jaxrisk._numerics.masked import deviation
-from jaxrisk._pytree import Tree, by_row, replace
+from jaxrisk._pytree import Number, Tree, by_row, replace
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import one_of
 from jaxrisk.engine._run import Run
@@ -70,7 +70,7 @@ def estimated(
     return cross_validated(key, learner, problem, run, state=state)[0]
 
 
-def _folds(problem: Problem) -> Any:
+def _folds(problem: Problem) -> Number:
     """How many of the plan's test sets the data holds. Further replicates reuse rows, and add no evidence."""
     plan, weight = problem.plan, problem.sample.weight
     if isinstance(plan, plans.MonteCarlo):

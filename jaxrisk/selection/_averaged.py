@@ -1,12 +1,13 @@
 """A weighted average of candidates, as a learner."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxrisk import losses, plans
 from jaxrisk._diagnostics import HEALTHY
@@ -189,7 +190,7 @@ def averaged(
     *,
     loss: LossFunction | None = None,
     plan: plans.Plan = plans.KFold(5),
-    weights: Any = None,
+    weights: ArrayLike | Sequence[float] | Mapping[Any, float] | None = None,
 ) -> BaseLearner:
     """A learner that fits every candidate and averages their predictions; class scores as probabilities.
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
-from jaxrisk._pytree import Tree, byte_count, is_key, is_traced, pytree, replace, static, take
+from jaxrisk._pytree import Count, Tree, byte_count, is_key, is_traced, pytree, replace, static, take
 from jaxrisk.data._labels import Target
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
@@ -35,11 +35,11 @@ class Family:
     def __len__(self) -> int:
         return len(self.places)
 
-    def pick(self, stack: Tree, index: Any) -> Tree:
+    def pick(self, stack: Tree, index: Count) -> Tree:
         """One member's entry in what is stacked as `learners` is."""
         return take(stack, index) if len(self) > 1 else stack
 
-    def member(self, index: Any) -> BaseLearner:
+    def member(self, index: Count) -> BaseLearner:
         return self.pick(self.learners, index)
 
     def find(self, place: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -10,7 +10,7 @@ from jaxrisk import plans
 from jaxrisk._diagnostics import REPLICATE_CHECKS, announce
 from jaxrisk._numerics.host import namespace, on_host, stop_gradient
 from jaxrisk._numerics.masked import ratio
-from jaxrisk._pytree import Tree, pytree
+from jaxrisk._pytree import Count, Tree, pytree
 from jaxrisk._report import Report
 from jaxrisk.data._labels import Ids, Target
 from jaxrisk.data._options import random_key, whole_number
@@ -50,7 +50,7 @@ class Comparison(Report):
 
 
 @on_host
-def _paired(units: Any, a: CrossValidation, b: CrossValidation) -> Comparison:
+def _paired(units: Count, a: CrossValidation, b: CrossValidation) -> Comparison:
     xp, gaps = namespace(a.risk, b.risk), a.replicates.test - b.replicates.test
     difference, error, freedom = corrected_t(gaps, xp.isfinite(gaps), units)
     valid = xp.where(xp.isfinite(a.risk + b.risk), 1, np.nan)

@@ -1,7 +1,5 @@
 """The risk of whichever candidate wins, without refitting (Tsamardinos, Greasidou and Borboudakis 2018)."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
@@ -9,7 +7,7 @@ from jax.tree_util import Partial
 from jaxrisk import plans
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, weighted_mean
-from jaxrisk._pytree import Tree, pytree, replace, static
+from jaxrisk._pytree import Count, Tree, pytree, replace, static
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
 from jaxrisk.engine._tally import Output
@@ -33,7 +31,7 @@ class _Table:
     errors: jax.Array
     rule: str = static()
 
-    def risks(self, counts: Any) -> jax.Array:
+    def risks(self, counts: Count) -> jax.Array:
         """Every candidate's risk on a resample of the rows, signed so that lower is better."""
         weight = counts * self.weight
         if isinstance(score := self.measure, Score):

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from jaxrisk._diagnostics import announce, flag
 from jaxrisk._numerics.compiling import compiled
-from jaxrisk._pytree import Tree, pytree, static
-from jaxrisk._report import Report
+from jaxrisk._pytree import Number, Tree, pytree, static
+from jaxrisk._report import Columns, Report
 from jaxrisk.data._options import random_key
 from jaxrisk.engine._run import Run, running
 from jaxrisk.learners._protocol import BaseLearner, Sample, checked_sample, likelihood, plain_fit
@@ -47,7 +47,7 @@ class InformationCriteria(Report):
     custom = _column("custom", "penalty(k, n) − 2 log_likelihood; None without a penalty.")
     weights = _column("weights", "Akaike weights: exp(−aic / 2), scaled to sum to 1. `averaged` takes them.")
 
-    def _table(self) -> dict[str, list[Any]]:
+    def _table(self) -> Columns:
         columns = {name: list(getattr(self, name).values()) for name in self._shown if name in self._columns}
         return {"candidate": list(map(str, self._names)), **columns}
 
@@ -81,7 +81,7 @@ def information_criteria(
     x: Tree,
     y: Tree,
     *,
-    penalty: Callable[[Any, Any], Any] | None = None,
+    penalty: Callable[[jax.Array, Number], Number] | None = None,
     weight: ArrayLike | None = None,
     run: Run = Run(),
 ) -> InformationCriteria:

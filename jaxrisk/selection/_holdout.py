@@ -15,7 +15,7 @@ from jaxrisk import plans
 from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce, flag
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
-from jaxrisk._report import Report
+from jaxrisk._report import Columns, Report
 from jaxrisk.data._labels import Ids, Labels
 from jaxrisk.data._options import random_key
 from jaxrisk.engine._run import Run, running
@@ -82,7 +82,7 @@ class Holdout(Report):
         """The winner, fitted on the first two parts."""
         return with_labels(self._choice.model, self._labels)
 
-    def _table(self) -> dict[str, list[Any]]:
+    def _table(self) -> Columns:
         return {"candidate": list(map(str, self._names)), "risk": list(self.risks.values())}
 
     def _notes(self) -> list[str]:

@@ -15,7 +15,7 @@ from jaxrisk import plans
 from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, assign, is_traced, pytree, replace, static
-from jaxrisk._report import Report
+from jaxrisk._report import Columns, Report
 from jaxrisk.data._labels import Labels
 from jaxrisk.data._options import random_key
 from jaxrisk.engine._run import Run, running
@@ -83,7 +83,7 @@ class Selection(Report):
         announce([info], ["winner_unconverged"])
         return with_labels(model, self._labels)
 
-    def _table(self) -> dict[str, list[Any]]:
+    def _table(self) -> Columns:
         return {
             "candidate": list(map(str, self._names)),
             "risk": list(self.risks.values()),

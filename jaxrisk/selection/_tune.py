@@ -14,7 +14,7 @@ from jaxrisk import plans
 from jaxrisk._diagnostics import announce, flag
 from jaxrisk._numerics.jaxprs import depends
 from jaxrisk._pytree import Tree, as_partial, choose, is_traced, pytree, replace, static
-from jaxrisk._report import Report
+from jaxrisk._report import Columns, Report
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import random_key, whole_number
@@ -136,7 +136,7 @@ class Tuning(Report):
     _title = "Tuning by gradient"
     _checks = ("descent_failed", "descent_flat", "descent_unconverged")
 
-    def _table(self) -> dict[str, list[Any]]:
+    def _table(self) -> Columns:
         return {
             "quantity": ["risk at the first step", "risk at the last step (optimistic)", "steps"],
             "value": [self.history[..., 0], self.history[..., -1], self.history.shape[-1]],

@@ -1,10 +1,9 @@
 """Kernel ridge regression."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxrisk._numerics.conditioning import whitening
 from jaxrisk._numerics.gram import plain_gram
@@ -33,7 +32,7 @@ def _accurate(kernel: jax.Array, dual: jax.Array, y: jax.Array, weight: jax.Arra
 
 @pytree
 class KernelRidge(BaseLearner):
-    alpha: Any
+    alpha: jax.Array
     kernel: Kernel
 
     def _predict(self, model: Expansion | Linear, x: Tree) -> jax.Array:
@@ -96,7 +95,12 @@ class KernelRidge(BaseLearner):
 
 
 def kernel_ridge(
-    alpha: Any = 1.0, kernel: str = "rbf", gamma: Any = None, *, degree: int = 3, coef0: Any = 1.0
+    alpha: ArrayLike = 1.0,
+    kernel: str = "rbf",
+    gamma: ArrayLike | None = None,
+    *,
+    degree: int = 3,
+    coef0: ArrayLike = 1.0,
 ) -> BaseLearner:
     """Minimise `sum(weight * residual**2) + alpha * norm(f)**2` over the kernel's functions, with no intercept.
 

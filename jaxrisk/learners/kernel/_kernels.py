@@ -1,11 +1,12 @@
 """Distances and kernels between rows, and the model that kernel learners have in common."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxrisk._numerics import memory
 from jaxrisk._numerics.linalg import dot
@@ -56,12 +57,12 @@ class Expansion(NamedTuple):
 @pytree
 class Kernel:
     name: str = static()
-    gamma: Any
+    gamma: jax.Array | None
     degree: int = static()
-    coef0: Any
+    coef0: jax.Array
 
     @staticmethod
-    def of(name: Any, gamma: Any, degree: Any, coef0: Any) -> "Kernel":
+    def of(name: str, gamma: ArrayLike | None, degree: int, coef0: ArrayLike) -> "Kernel":
         if isinstance(gamma, str):
             raise ValueError(
                 f"gamma must be a number, or None for 1/features, but it is {gamma!r}. "

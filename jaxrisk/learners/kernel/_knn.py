@@ -1,7 +1,7 @@
 """Nearest neighbours, exactly."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.linalg import einsum
 from jaxrisk._pytree import Tree, by_row, pytree, static
 from jaxrisk.data._arrays import columns
-from jaxrisk.data._labels import Target
+from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import whole_number
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import as_prediction, responses
@@ -98,7 +98,7 @@ def _replicates_last(fn: Callable[[_Walk], _Sums]) -> Callable[[_Walk], _Sums]:
     def one(walk: _Walk) -> _Sums:
         return jax.tree.map(lambda a: a[..., 0], fn(walk._replace(weight=walk.weight[:, None])))
 
-    def many(size: int, batched: Any, walk: _Walk) -> tuple[_Sums, tuple[bool, bool]]:
+    def many(size: int, batched: Tree, walk: _Walk) -> tuple[_Sums, tuple[bool, bool]]:
         if batched[0] != (False, False, True, False):
             return jax.vmap(one, [jax.tree.map(lambda b: 0 if b else None, batched[0])])(walk), (True, True)
         sums = fn(walk._replace(weight=walk.weight.T))
@@ -147,7 +147,7 @@ class Knn(BaseLearner):
         return Fit(model, prediction, {}, finite & ~(left.max() > 0))
 
 
-def knn(k: int = 5, classes: Any = None) -> BaseLearner:
+def knn(k: int = 5, classes: Classes | None = None) -> BaseLearner:
     """The mean of `y` over the `k` nearest training rows; with `classes`, the logarithms of their class shares.
 
     Rows are taken by Euclidean distance until their weights sum to `k`, the last one in part. Of rows at the

@@ -1,18 +1,18 @@
 """Support vector classification, one class against one."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxrisk._numerics.conditioning import anchor
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._pytree import Tree, pytree, replace, static
-from jaxrisk.data._labels import Target
+from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import hyperparameter
 from jaxrisk.learners._model import Linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
@@ -55,7 +55,7 @@ class _State:
 
 @pytree
 class Svm(BaseLearner):
-    C: Any
+    C: jax.Array
     kernel: Kernel
     classes: Target = static()
 
@@ -116,7 +116,13 @@ class Svm(BaseLearner):
 
 
 def svm(
-    C: Any = 1.0, kernel: str = "rbf", gamma: Any = None, classes: Any = 2, *, degree: int = 3, coef0: Any = 0.0
+    C: ArrayLike = 1.0,
+    kernel: str = "rbf",
+    gamma: ArrayLike | None = None,
+    classes: Classes = 2,
+    *,
+    degree: int = 3,
+    coef0: ArrayLike = 0.0,
 ) -> BaseLearner:
     """For each pair of classes, minimise `C * sum(weight * hinge) + norm(f)**2 / 2`, with a free intercept.
 

@@ -1,13 +1,11 @@
 """The baseline that ignores `x`."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._pytree import Tree, pytree, row_count, static
-from jaxrisk.data._labels import Target
+from jaxrisk.data._labels import Classes, Target
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import as_prediction, responses
 
@@ -30,7 +28,7 @@ class Constant(BaseLearner):
         return jnp.broadcast_to(model, (row_count(x), *model.shape))
 
 
-def constant(classes: Any = None) -> BaseLearner:
+def constant(classes: Classes | None = None) -> BaseLearner:
     """The mean of `y`, or with `classes` the class shares, so that the majority wins.
 
     >>> float(constant().fit(jax.random.key(0), [0, 0], [1.0, 2.0]))

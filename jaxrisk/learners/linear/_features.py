@@ -1,7 +1,5 @@
 """What linear learners have in common: their features, after linear steps or with more of them than rows."""
 
-from typing import Any
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -45,7 +43,7 @@ class Features:
     strength: jax.Array
 
     @staticmethod
-    def of(sample: Sample, strength: Any) -> "Features":
+    def of(sample: Sample, strength: jax.Array) -> "Features":
         x, unit, rotation = sample.source, None, None
         if jnp.ndim(strength) and jnp.shape(strength) != x.shape[1:]:
             raise ValueError(f"There are {len(strength)} penalties, but x has {x.shape[1]} features.")

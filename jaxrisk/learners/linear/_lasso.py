@@ -4,11 +4,13 @@ Every fit starts from 0. A lasso can have many solutions, and a start at the all
 rows choose among them.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxrisk._numerics.conditioning import anchor, centred, subtract
 from jaxrisk._numerics.gram import Gram, plain_gram
@@ -103,7 +105,7 @@ def _scale(variance: jax.Array) -> jax.Array:
 
 @pytree
 class Lasso(BaseLearner):
-    alpha: Any
+    alpha: jax.Array
 
     _follows_affine = True
 
@@ -159,7 +161,7 @@ class Lasso(BaseLearner):
         return gaussian_likelihood(fit.prediction, sample, freedom.astype(sample.weight.dtype))
 
 
-def lasso(alpha: Any = 1.0) -> BaseLearner:
+def lasso(alpha: ArrayLike | Sequence[float] = 1.0) -> BaseLearner:
     """Minimise `sum(weight * residual**2) / (2 * sum(weight)) + sum(alpha * abs(coef))`, with a free intercept.
 
     `alpha` is a number or one penalty for each feature. Several columns of `y` are fitted one by one. The

@@ -1,6 +1,6 @@
 """Linear discriminant analysis."""
 
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,8 @@ from jaxrisk._numerics.conditioning import STABLE, anchor, subtract, whitening
 from jaxrisk._numerics.gram import Gram, plain_gram
 from jaxrisk._numerics.linalg import dot, solve_if_stable, svd
 from jaxrisk._numerics.masked import ratio
-from jaxrisk._pytree import Tree, pytree, static
-from jaxrisk.data._labels import Target
+from jaxrisk._pytree import Flag, Tree, pytree, static
+from jaxrisk.data._labels import Classes, Target
 from jaxrisk.learners._model import Linear, predict_linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import as_prediction
@@ -111,7 +111,7 @@ class Lda(BaseLearner):
         return whitened, Gram.of(whitened.rows)
 
     def _train(self, state: tuple[_Whitened, Gram] | None, key: jax.Array, sample: Sample) -> Fit:
-        whitened, exact = self._whitened(sample) if state is None else state[0], cast(Any, True)
+        whitened, exact = self._whitened(sample) if state is None else state[0], cast(Flag, True)
         if state is None or sample.whole:
             model, scores = whitened.solved(sample.weight)
         else:
@@ -124,7 +124,7 @@ class Lda(BaseLearner):
         return predict_linear(model, x)
 
 
-def lda(classes: Any = 2) -> BaseLearner:
+def lda(classes: Classes = 2) -> BaseLearner:
     """Gaussian classes with one covariance, and the class shares for priors. Scores are logits.
 
     Directions with no variance within classes are ignored. The model has `.coef` of shape

@@ -1,15 +1,16 @@
 """Logistic regression, for two classes or many."""
 
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxrisk._numerics.conditioning import STABLE
 from jaxrisk._numerics.linalg import dot, solve
-from jaxrisk._pytree import Tree, pytree, replace, static
-from jaxrisk.data._labels import Target
+from jaxrisk._pytree import Flag, Tree, pytree, replace, static
+from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import hyperparameter
 from jaxrisk.learners._model import Linear, predict_linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
@@ -55,7 +56,7 @@ class _State:
 
 @pytree
 class Logistic(BaseLearner):
-    C: Any
+    C: jax.Array
     classes: Target = static()
 
     _follows_affine = True
@@ -83,7 +84,7 @@ class Logistic(BaseLearner):
         features, coordinates, objective = (
             self._minimised(sample) if state is None else (state.features, state.coordinates, state.objective)
         )
-        u, exact = coordinates.u, cast(Any, True)
+        u, exact = coordinates.u, cast(Flag, True)
         if state is not None and not sample.whole:
             objective = replace(objective, weight=sample.weight, penalty=features.penalty(sample))
             u, exact = state.solve(objective)
@@ -110,7 +111,7 @@ class Logistic(BaseLearner):
         return -dot(sample.weight, log_loss(fit.prediction, sample.y)), freedom
 
 
-def logistic(C: Any = 1.0, classes: Any = 2) -> BaseLearner:
+def logistic(C: ArrayLike = 1.0, classes: Classes = 2) -> BaseLearner:
     """Minimise `C * sum(weight * log_loss) + sum(coef**2) / 2`, with free intercepts; `C=inf` has no penalty.
 
     The model has `.coef` of shape `(features, classes)` and `.intercept`. With two classes, the difference of

@@ -6,13 +6,14 @@ A replicate starts at the all-rows solution, in its coordinates, and needs two m
 With K classes the unknowns are K - 1 contrasts, of shape `(K - 1, coordinates)`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxrisk._numerics.branching import any_in_batch
 from jaxrisk._numerics.conditioning import anchor
@@ -31,7 +32,7 @@ def contrasts(classes: int) -> np.ndarray:
     return np.array([[-0.5], [0.5]]) if classes == 2 else scipy.linalg.helmert(classes).T
 
 
-def tolerance(dtype: Any) -> float:
+def tolerance(dtype: DTypeLike) -> float:
     """On the squared Newton decrement, relative to the size of the objective."""
     return float(jnp.finfo(dtype).eps) ** 1.3
 

@@ -1,18 +1,20 @@
 """Ridge regression and least squares."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.sparse.linalg import cg
+from jax.typing import ArrayLike
 
 from jaxrisk._numerics.conditioning import STABLE, anchor
 from jaxrisk._numerics.gram import Gram, plain_gram
 from jaxrisk._numerics.linalg import dot, iterate, solve_if_stable
-from jaxrisk._pytree import Tree, pytree
+from jaxrisk._pytree import Flag, Tree, pytree
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._options import hyperparameter
 from jaxrisk.learners._model import Linear, predict_linear
@@ -97,7 +99,7 @@ class _State:
 
 @pytree
 class Ridge(BaseLearner):
-    alpha: Any
+    alpha: jax.Array
 
     _follows_affine = True
 
@@ -111,7 +113,7 @@ class Ridge(BaseLearner):
         return _State(features, system, data, Gram.of(system.basis.coefs.T), squares, column_squares)
 
     def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
-        shape, exact = target_array(sample.y).shape, cast(Any, True)
+        shape, exact = target_array(sample.y).shape, cast(Flag, True)
         features = Features.of(sample, self.alpha) if state is None else state.features
         system = _System.of(features, sample) if state is None else state.system
         if state is None or sample.whole:
@@ -135,7 +137,7 @@ class Ridge(BaseLearner):
         return gaussian_likelihood(fit.prediction, sample, trace * system.y.shape[1])
 
 
-def ridge(alpha: Any = 1.0) -> BaseLearner:
+def ridge(alpha: ArrayLike | Sequence[float] = 1.0) -> BaseLearner:
     """Minimise `sum(weight * residual**2) + sum(alpha * coef**2)`, with a free intercept.
 
     `alpha` is a number or one penalty for each feature; 0 gives least squares. `y` may have several columns.

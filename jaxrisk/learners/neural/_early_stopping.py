@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._pytree import Tree, as_partial, assign, choose, pytree
+from jaxrisk._pytree import Count, Number, Tree, as_partial, assign, choose, pytree
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._options import hyperparameter, whole_number
 from jaxrisk.learners._model import nan_where, unwrapped
@@ -30,8 +31,8 @@ class EarlyStopping:
     """
 
     validation: plans.Plan = plans.HoldOut(0.2)
-    patience: Any = 10
-    min_delta: Any = 0.0
+    patience: Count = 10
+    min_delta: Number = 0.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.validation, plans.Plan) or isinstance(self.validation, plans.LeaveOneOut):
@@ -43,7 +44,7 @@ class EarlyStopping:
         assign(self, patience=patience, min_delta=min_delta)
 
 
-def _checked_rule(patience: Any, min_delta: Any) -> tuple[int, Any]:
+def _checked_rule(patience: Count, min_delta: Number) -> tuple[int, Any]:
     return whole_number(patience, "patience"), hyperparameter(min_delta, "min_delta")
 
 
@@ -58,11 +59,11 @@ class _Progress(NamedTuple):
 
 def stop_early(
     step: Callable[[Tree, jax.Array], Tree],
-    validate: Callable[[Tree], Any],
+    validate: Callable[[Tree], ArrayLike],
     state: Tree,
     epochs: int,
-    patience: Any,
-    min_delta: Any,
+    patience: Count,
+    min_delta: Number,
     kept: Callable[[Tree], Tree] = lambda state: state,
 ) -> tuple[Tree, Info]:
     """`early_stop` behind the input boundary. Only the part `kept(state)` is validated and returned."""
@@ -99,7 +100,7 @@ def _takes_epoch(step: Callable[..., Tree]) -> bool:
 
 @jax.jit(static_argnums=(0, 1))
 def _early_stop(
-    epochs: int, takes_epoch: bool, step: Any, validate: Any, state: Tree, patience: Any, min_delta: Any
+    epochs: int, takes_epoch: bool, step: Any, validate: Any, state: Tree, patience: Count, min_delta: Number
 ) -> tuple[Tree, Info]:
     def advance(state: Tree, epoch: jax.Array) -> Tree:
         new = as_carry(step(unwrapped(state), epoch) if takes_epoch else step(unwrapped(state)))
@@ -115,12 +116,12 @@ def _early_stop(
 
 def early_stop(
     step: Callable[..., Tree],
-    validate: Callable[[Tree], Any],
+    validate: Callable[[Tree], ArrayLike],
     state: Tree,
     *,
     epochs: int,
     patience: int = 10,
-    min_delta: Any = 0.0,
+    min_delta: Number = 0.0,
 ) -> tuple[Tree, Info]:
     """Repeat `state = step(state)` until `validate(state)` stops falling; return the best state and its info.
 

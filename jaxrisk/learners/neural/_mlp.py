@@ -5,21 +5,22 @@ the first layer in one product. Arrays keep rows last: under `vmap` no product t
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, weighted_sum
 from jaxrisk._pytree import Tree, choose, pytree, static
 from jaxrisk.data._arrays import columns, float_type
-from jaxrisk.data._labels import Target
+from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import hyperparameter, one_of, whole_number
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import target_array
@@ -42,8 +43,8 @@ class Network(NamedTuple):
 
 @pytree
 class MLP(BaseLearner):
-    learning_rate: Any
-    alpha: Any
+    learning_rate: jax.Array
+    alpha: jax.Array
     early_stopping: EarlyStopping | None
     hidden: tuple[int, ...] = static()
     classes: Target = static()
@@ -138,12 +139,12 @@ class MLP(BaseLearner):
 
 
 def mlp(
-    hidden: Any = (64,),
+    hidden: int | Sequence[int] = (64,),
     *,
-    classes: Any = None,
-    activation: Any = jax.nn.relu,
-    learning_rate: Any = 1e-3,
-    alpha: Any = 1e-4,
+    classes: Classes | None = None,
+    activation: Callable[[jax.Array], jax.Array] = jax.nn.relu,
+    learning_rate: ArrayLike = 1e-3,
+    alpha: ArrayLike = 1e-4,
     epochs: int = 200,
     batch_size: int | None = 200,
     early_stopping: EarlyStopping | None = None,
@@ -165,7 +166,7 @@ def mlp(
         hyperparameter(learning_rate, "learning_rate", positive=True),
         hyperparameter(alpha, "alpha"),
         checked_stopping(early_stopping),
-        tuple(whole_number(units, "hidden") for units in (hidden if np.ndim(hidden) else [hidden])),
+        tuple(whole_number(units, "hidden") for units in (cast(Sequence, hidden) if np.ndim(hidden) else [hidden])),
         Target.of(classes),
         activation,
         whole_number(epochs, "epochs"),

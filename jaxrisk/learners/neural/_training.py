@@ -1,7 +1,7 @@
 """What the learners that train by epochs have in common: their rows, and their loop."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ def most_rows(sample: Sample) -> int:
     return n if sample.sizes is None else min(n, max(sample.sizes))
 
 
-def checked_stopping(stopping: Any) -> EarlyStopping | None:
+def checked_stopping(stopping: object) -> EarlyStopping | None:
     if stopping is not None and not isinstance(stopping, EarlyStopping):
         raise ValueError(f"early_stopping must be None or learners.EarlyStopping(), but it is {stopping!r}.")
     return stopping

@@ -1,6 +1,6 @@
 """Centring and scaling the features."""
 
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxrisk._numerics.conditioning import STABLE, anchor, centred, subtract
 from jaxrisk._numerics.linalg import dot
-from jaxrisk._pytree import Tree, pytree
+from jaxrisk._pytree import Flag, Tree, pytree
 from jaxrisk.data._arrays import float_type
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 
@@ -38,7 +38,7 @@ class Standardize(BaseLearner):
         return origin, x, x**2
 
     def _train(self, state: tuple[jax.Array, ...] | None, key: jax.Array, sample: Sample) -> Fit:
-        weight, exact = sample.weight, cast(Any, True)
+        weight, exact = sample.weight, cast(Flag, True)
         if state is None or sample.whole:
             deviations, mean = centred(sample.features, weight)
             variance = dot(weight, deviations**2) / weight.sum()
