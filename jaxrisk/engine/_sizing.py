@@ -17,12 +17,12 @@ _ALIVE = 8  # About how many arrays of the largest size exist at once.
 _CPU_MEMORY = 2**30
 _THREADS = 16
 _RANGE_WORK = 2**30  # At most 0.1 s: long enough to repay a return to Python, short enough for Ctrl-C.
-_RANGE_BYTES = 2**24  # What a range may hold between its stages.
+_RANGE_BYTES = 2**25  # What a range may hold between its stages.
 _RANGE_BATCHES = 256
 _PADDING_WORK = 2**28
 MANY = 100  # From this count on, the batch size is chosen without regard to it, unless padding would be costly.
 # Counts are mostly round numbers, which these sizes divide without padding.
-_ROUND = (1, 2, 5, 10, 25, 50, *(size * 10**power for power in range(7) for size in (125, 250, 500)))
+_ROUND = (1, 2, 5, 10, 25, 50, *(size * 10**power for power in range(7) for size in (100, 250, 500)))
 
 
 def _on_cpu(run: Run) -> bool:
@@ -53,10 +53,11 @@ def batch_size(run: Run, count: int, costs: list[Cost], threads: int, traced: bo
         size = min(-(-run.batch_size // devices), -(-each // threads) if count < MANY else each)
     else:
         limit = _CPU_MEMORY // threads if _on_cpu(run) else memory.capacity() // 2
-        size = max(1, min(_aim(run, costs[0], many), limit // (_ALIVE * largest)))
+        most = max(1, limit // (_ALIVE * largest))
+        size = min(_aim(run, costs[0], many), most)
         rounded = min(_ROUND, key=lambda round_size: abs(math.log(round_size / size)))
         padding = -each % (rounded * threads)
-        if many and (8 * padding <= each or padding * costs[0].work <= _PADDING_WORK):
+        if many and max(size, rounded) < most and (8 * padding <= each or padding * costs[0].work <= _PADDING_WORK):
             size = rounded
         else:  # Equal batches waste the least.
             each = -(-each // (threads if count * largest >= 2 * _CACHE[1] else 1))

@@ -81,9 +81,14 @@ def zeros(shapes: Tree, *lead: int, xp: ModuleType = jnp) -> Tree:
     return jax.tree.map(lambda s: xp.zeros((*lead, *s.shape), s.dtype), shapes)
 
 
+def _width(size: int, buckets: int) -> int:
+    """The rows to which a batch adds. Folding one that does not fill whole rounds of buckets would cost more."""
+    return size if size % buckets else buckets
+
+
 def empty_totals(shapes: Output, room: int, size: int, buckets: int) -> Totals:
     """For `room` replicates, padding included. Spare rows let a batch add to its buckets without wrapping round."""
-    rows = zeros(shapes.buckets, min(room, buckets + min(size, buckets)))
+    rows = zeros(shapes.buckets, min(room, buckets + _width(size, buckets)))
     tally = Tally(zeros(shapes.sums), rows, blanks(shapes.kept, room, jnp), jnp.int32(0))
     # Buckets are large, and a few hundred terms each add up well enough unaided.
     return Totals(tally, (tally.sums, rows if room > 256 * max(size, buckets) else None))
@@ -106,7 +111,7 @@ def written(tree: Tree, parts: Tree, row: Count) -> Tree:
 def add_batch(totals: Totals, batch: Output, size: int, buckets: int, first: jax.Array, stop: jax.Array) -> Totals:
     """Add a batch that begins at place `first` of the totals, leaving out the places from `stop` on."""
     chex.assert_tree_shape_prefix(batch, (size,))
-    (tally, lost), real, row, width = totals, jnp.arange(size) < stop - first, first % buckets, min(size, buckets)
+    (tally, lost), real, row, width = totals, jnp.arange(size) < stop - first, first % buckets, _width(size, buckets)
 
     def masked(leaf: jax.Array, fill: ArrayLike = 0) -> jax.Array:
         return jnp.where(by_row(real, leaf), leaf, fill)

@@ -104,11 +104,18 @@ def _bucket_count(replicates: int, n: int) -> int:
 def _jackknife(buckets: RowSums, weight: jax.Array, used: jax.Array) -> jax.Array:
     """The deviation of the out-of-bag risk over keys, from leaving out one bucket of replicates at a time."""
     xp, (loss, times) = namespace(*buckets), (folded(rows, 1)[0] for rows in buckets)
-    per_row, left = ratio(loss, times, 0), times - buckets.times
+    per_row = ratio(loss, times, 0)
     centred = per_row - weighted_mean(per_row, weight * (times > 0))
-    # As differences from the estimate, which float32 resolves even after a million replicates.
-    shifts = weighted_mean(centred + ratio(per_row * buckets.times - buckets.loss, left, 0), weight * (left > 0))
-    filled = (xp.arange(len(shifts)) < used) & ~xp.isnan(shifts)
+
+    def without(some: slice) -> jax.Array:
+        """As differences from the estimate, which float32 resolves even after a million replicates."""
+        left, excess = times - buckets.times[some], per_row * buckets.times[some] - buckets.loss[some]
+        return weighted_mean(centred + ratio(excess, left, 0), weight * (left > 0))
+
+    count = len(buckets.times)
+    step = max(1, 2**16 // len(weight)) if xp is np else count  # NumPy is quicker on what fits in the cache.
+    shifts = xp.concatenate([without(slice(first, first + step)) for first in range(0, count, step)])
+    filled = (xp.arange(count) < used) & ~xp.isnan(shifts)
     error = deviation(shifts, filled) * (count_true(filled) - 1) / xp.sqrt(count_true(filled))
     return xp.where(error <= 1e-7 * abs(weighted_mean(per_row, weight)), 0, error)
 
@@ -153,16 +160,16 @@ def _bucketed(scorer: Scorer, drawn: Draw, fit: Fit) -> Output:
 @on_host
 def _summary(scorer: Scorer, strata_sizes: jax.Array, whole: Fit, baselines: Tree, tally: Tally) -> list[BootstrapRisk]:
     weight, xp = scorer.weight, namespace(tally.used)
+    sums = tally.sums._replace(rows=jax.tree.map(lambda buckets: folded(buckets, 1)[0], tally.buckets))
     in_bag = -xp.expm1(strata_sizes * xp.log1p(-1 / xp.maximum(strata_sizes, 1)))
 
-    def result(measure: Measure, baseline: Tree, buckets: Tree, scores: Scores, error: jax.Array) -> BootstrapRisk:
+    def result(measure: Measure, baseline: Tree, rows: Tree, scores: Scores, error: jax.Array) -> BootstrapRisk:
         apparent, chance = baseline
-        if buckets is None:
+        if rows is None:
             per_row, out_of_bag = None, scores.mean(scores.test)
         else:
-            loss, times = (folded(rows, 1)[0] for rows in buckets)
-            per_row = ratio(loss, times)
-            out_of_bag = scores.unless_failed(weighted_mean(per_row, weight * (times > 0)))
+            per_row = ratio(rows.loss, rows.times)
+            out_of_bag = scores.unless_failed(weighted_mean(per_row, weight * (rows.times > 0)))
         direction = np.nan if measure.higher_is_better is None else sign(measure)
         plus, relative = e632_plus(direction * apparent, direction * out_of_bag, direction * chance)
         gaps = xp.asarray(scores.full) - scores.train
@@ -187,10 +194,10 @@ def _summary(scorer: Scorer, strata_sizes: jax.Array, whole: Fit, baselines: Tre
             _in_bag=xp.mean(in_bag),
             _model_converged=xp.asarray(flag(whole.info, "converged")),
             **scores.fields(tally, undefined=ran & ~present | scores.undefined),
-            **tally.sums.fields(weight),
+            **sums.fields(weight),
         )
 
-    return list(map(result, scorer.measures, baselines, tally.buckets, tally.kept.scores, _errors(weight, tally)))
+    return list(map(result, scorer.measures, baselines, sums.rows, tally.kept.scores, _errors(weight, tally)))
 
 
 def bootstrapped(

@@ -38,7 +38,7 @@ def draw(splitter: Splitter, blocks: Units, repeats: jax.Array, b: jax.Array) ->
     """A half tests as many units as the whole does."""
     units = take(blocks, b // repeats)
     test = subset(stream_of(splitter.seed, b), units, tested_count(SPLIT_TEST, splitter.units.total))
-    return Draw(b, Split((units.active & ~test).astype(float), test.astype(float)))
+    return Draw(b, Split(units.active & ~test, test))
 
 
 def estimate(scores: Scores) -> tuple[jax.Array, jax.Array]:

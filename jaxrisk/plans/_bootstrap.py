@@ -40,7 +40,8 @@ def _counted(drawn: jax.Array, units: Units) -> tuple[jax.Array, jax.Array]:
     # Spare draws go to the last slot, which is no unit's when there are any.
     counts = _histogram((drawn if units.plain else jnp.where(jnp.arange(n) < units.total, drawn, n - 1))[None])[0]
     counts = counts if units.plain else counts[units.position]
-    return counts, counts == 0
+    # The chance of 256 draws of one unit is below 1e-500. Unless `test` is floating, XLA branches on each row.
+    return counts.astype(jnp.uint8), (counts == 0).astype(float)
 
 
 @pytree

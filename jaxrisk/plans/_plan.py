@@ -23,6 +23,10 @@ class Split(NamedTuple):
     test: jax.Array
 
 
+def as_weights(counts: Split) -> Split:
+    return Split(*(side.astype(float_type()) for side in counts))
+
+
 class Plan:
     """The type of every plan. For splits of your own, use `Explicit`."""
 
@@ -125,10 +129,14 @@ class Splitter:
         return Splitter(plan, seed_of(key), Units.of(n, plan.strata, plan.groups, active))
 
     def __call__(self, replicate: jax.Array) -> Split:
+        return as_weights(self.counts(replicate))
+
+    def counts(self, replicate: jax.Array) -> Split:
+        """The split in the plan's own types, which take less memory."""
         active = self.units.active
         weights = self.plan._draw(self.seed, self.units, jnp.asarray(replicate, jnp.int32))
         chex.assert_equal_shape([*weights, self.units.rank])
-        return Split(*((w if active is None else w * active).astype(float_type()) for w in weights))
+        return Split(*(w if active is None else w * active for w in weights))
 
 
 @jax.jit(static_argnums=2)

@@ -10,14 +10,18 @@ import jax.numpy as jnp
 from jaxrisk._pytree import Flag, Tree, pytree, replace
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, plain_fit
 from jaxrisk.learners.adapters._functions import check_stackable
-from jaxrisk.plans._plan import Split, Splitter, keys
+from jaxrisk.plans._plan import Split, Splitter, as_weights, keys
 from jaxrisk.resampling._problem import Problem
 
 
 class Draw(NamedTuple):
     replicate: jax.Array  # It picks the fit's key.
-    split: Split
+    counts: Split  # In narrow types, since it is carried from one stage to the next.
     extra: Tree = None  # For a method's own scoring.
+
+    @property
+    def split(self) -> Split:
+        return as_weights(self.counts)
 
 
 @pytree
@@ -46,7 +50,7 @@ class Job:
         return Job(learner, state, replace(problem, sample=sample), splitter, fit_key, spare_key)
 
     def draw(self, replicate: jax.Array) -> Draw:
-        return self.own_draw(replicate) if self.own_draw else Draw(replicate, self.splitter(replicate))
+        return self.own_draw(replicate) if self.own_draw else Draw(replicate, self.splitter.counts(replicate))
 
     def _inputs(self, drawn: Draw) -> tuple[jax.Array, Sample]:
         sample = self.problem.sample

@@ -91,14 +91,14 @@ class Kept(NamedTuple):
 
 class Sums(NamedTuple):
     rows: tuple[RowSums | None, ...]  # For each measure; None for a score.
-    tested: jax.Array
+    tested: jax.Array | None  # None if a loss's `times` say the same.
     held_out: Tree  # The terms of the held-out predictions' mean, if they are kept.
 
     def fields(self, weight: jax.Array) -> dict[str, Any]:
         """Those of the results that report on single rows."""
-        held_out = self.held_out
+        held_out, tested = self.held_out, next(filter(None, self.rows)).times if self.tested is None else self.tested
         predictions = held_out and jax.tree.map(lambda total: ratio(total, by_row(held_out[1], total)), held_out[0])
-        return {"never_tested": count_true((self.tested == 0) & (weight > 0)), "predictions": predictions}
+        return {"never_tested": count_true((tested == 0) & (weight > 0)), "predictions": predictions}
 
 
 def _finite_rows(prediction: Tree) -> jax.Array:
@@ -153,4 +153,5 @@ class Scorer:
                 times,
             )
         scores, rows = zip(*each, strict=True)
-        return Output(sums=Sums(rows, split.test, held_out), kept=Kept(scores, fit.info, fit.model))
+        tested = None if any(rows) and not self.drop else split.test
+        return Output(sums=Sums(rows, tested, held_out), kept=Kept(scores, fit.info, fit.model))
