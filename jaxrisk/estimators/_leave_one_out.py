@@ -11,6 +11,7 @@ from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
+from jaxrisk._pytree import replace
 from jaxrisk.data._arrays import columns
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
@@ -65,10 +66,14 @@ class _SquaredErrors(NamedTuple):
 
 
 @deferred
-def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem) -> _SquaredErrors:
+def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem) -> _Predictions:
     job = Job.of(key, learner, problem)
     smoother = cast(HasSmoother, learner)._smoother(job.state, job.problem.sample)
-    return _SquaredErrors(job, smoother, smoother.training_errors(problem.test_weight))
+    # A refit takes the plain path, so most of the shared work need never be computed.
+    return _Predictions(replace(job, state=None), smoother)
+
+
+_training_errors = deferred(Smoother.training_errors)
 
 
 def _keep_errors(row: jax.Array, errors: tuple[jax.Array, ...]) -> Output:
@@ -90,7 +95,8 @@ def _as_scored(problem: Problem, tally: Tally) -> Tally:
 
 
 def left_out_tally(key: jax.Array, learner: BaseLearner, problem: Problem, run: Run) -> Tally:
-    errors = _prepare(key, learner, problem.for_fitting())
-    if all(measure._traits.quadratic for measure in problem.measures):
-        return _as_scored(problem, replicate(Partial(_keep_errors), problem.count, run, errors))
-    return replicate(Scorer.of(problem), problem.count, run, _Predictions(errors.job, errors.smoother))
+    fits = _prepare(key, learner, problem.for_fitting())
+    if not all(measure._traits.quadratic for measure in problem.measures):
+        return replicate(Scorer.of(problem), problem.count, run, fits)
+    errors = _SquaredErrors(*fits, _training_errors(fits.smoother, problem.test_weight))
+    return _as_scored(problem, replicate(Partial(_keep_errors), problem.count, run, errors))
