@@ -11,6 +11,8 @@ from jax.tree_util import Partial
 
 import jaxrisk
 from jaxrisk import learners, losses, plans
+from jaxrisk._numerics.jaxprs import Cost
+from jaxrisk.engine import _sizing
 from jaxrisk.engine._driver import Driver
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._tally import Output, folded
@@ -22,7 +24,7 @@ def index_step(scale, b):
 
 
 @pytest.mark.parametrize("traced", [False, True])
-@pytest.mark.parametrize("run", [jaxrisk.Run(1), jaxrisk.Run(7), jaxrisk.Run(64), jaxrisk.Run(8, jax.devices())])
+@pytest.mark.parametrize("run", [*map(jaxrisk.Run, (1, 7, 10, 64)), jaxrisk.Run(8, jax.devices())])
 def test_every_replicate_counts_once(run, traced):
     def tally(scale):
         return replicate(Partial(index_step, scale), 50, run, buckets=5)
@@ -176,3 +178,11 @@ def test_a_users_batched_lapack_call_gets_one_thread(monkeypatch):
 def test_keys_can_be_kept_and_differ_between_replicates():
     keys = jaxrisk.resample(KEY, lambda key, split: key, 5, plan=plans.LeaveOneOut(), run=jaxrisk.Run(2))
     assert keys.dtype == KEY.dtype and len(np.unique(jax.random.key_data(keys), axis=0)) == 5
+
+
+@pytest.mark.parametrize("count", [100, 1000, 10_000])
+def test_rounding_a_batch_size_does_not_break_the_memory_limit(count):
+    for largest in range(10**6, 10**7, 10**5):
+        stage = Cost(largest, shared=20 * largest, work=100.0 * largest, calls_out=False)
+        size = _sizing.batch_size(jaxrisk.Run(), count, [stage], threads=2, traced=False)
+        assert 2 * size * _sizing._ALIVE * largest <= _sizing._CPU_MEMORY

@@ -103,6 +103,20 @@ def test_632_plus_in_every_regime():
     )
 
 
+def test_the_monte_carlo_error_of_many_rows_is_the_jackknife():
+    y, plan = np.random.default_rng(0).lognormal(size=9000), plans.Bootstrap(20)
+    train, test = map(np.asarray, plan.splits(KEY, len(y)))
+    errors = test * np.abs((train @ y / len(y))[:, None] - y)
+
+    def out_of_bag(which):
+        times = test[which].sum(axis=0)
+        return np.mean(errors[which].sum(axis=0)[times > 0] / times[times > 0])
+
+    result = jaxrisk.bootstrap_risk(KEY, learners.constant(), y, y, loss=losses.absolute, plan=plan)
+    jackknife = np.std([out_of_bag(np.arange(20) != b) for b in range(20)]) * np.sqrt(19)
+    assert result.monte_carlo_error == near(jackknife, rel=1e-3)
+
+
 def test_rows_never_left_out_are_counted_not_scored():
     y = np.arange(100) % 3 + 5
     result = jaxrisk.bootstrap_risk(KEY, ECHO, y, y, loss=losses.zero_one, plan=plans.Bootstrap(2))
