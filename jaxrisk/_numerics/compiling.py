@@ -65,6 +65,9 @@ def awaited(tree: T) -> T:
 
 
 def under_trace(tree: Tree) -> bool:
+    """Whether the caller decides what is compiled: by `jit`, `vmap` or `grad`, or by `jax.disable_jit`."""
+    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        return True
     # Inside jit the result of any operation is a tracer, even of this cheapest one on a constant.
     return is_traced((tree, checkpoint_name(np.int32(0), "probe")))
 

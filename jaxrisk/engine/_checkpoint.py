@@ -24,7 +24,7 @@ from jaxrisk.engine._fingerprint import Fingerprint
 _VERSION = 1
 _SECONDS = 2.0  # Between writes, unless writing would then take over a tenth of the time.
 NO_CHECKPOINT_IN_TRACE = (
-    "Under jit, vmap or grad a run is one compiled program, which cannot write a checkpoint. "
+    "Under jit, vmap, grad or disable_jit a run is one scan, which cannot write a checkpoint. "
     "Make the call outside them, or leave out Run(checkpoint=)."
 )
 
@@ -39,16 +39,19 @@ class Checkpoint:
         self.header: dict[str, Any] = {"version": _VERSION, "method": method, "job": digests, "loops": []}
         self.arrays: dict[str, np.ndarray] = {}
         self.begun, self.unsaved, self.due = 0, False, 0.0
+        self.found = b""  # The file as the call found it.
         if path.exists():
             self._read()
 
     def refusal(self, cause: str) -> ValueError:
+        if self.due and self.found:  # A loop that matched has been saved, before a later one showed the difference.
+            self._replace_file(self.found)
         return ValueError(f"The checkpoint {self.path} {cause}. It was left as it is: delete it, or give another path.")
 
     def _read(self) -> None:
         if self.path.is_dir():
             raise ValueError(f"checkpoint must be the path of a file, but {self.path} is a directory.")
-        content = self.path.read_bytes()
+        content = self.found = self.path.read_bytes()
         if hashlib.sha256(content[:-32]).digest() != content[-32:]:
             raise self.refusal("is damaged, or is no checkpoint of jaxrisk's")
         self.arrays = dict(np.load(io.BytesIO(content[:-32]), allow_pickle=False))
@@ -77,18 +80,22 @@ class Checkpoint:
         return Section(self, number)
 
     def write(self) -> None:
-        """Replace the file in one step, so that a kill at any moment leaves a whole one."""
         if not self.unsaved or jax.process_index() != 0:
             return
-        began, archive, scratch = time.monotonic(), io.BytesIO(), self.path.with_name(f"{self.path.name}.partial")
+        began, archive = time.monotonic(), io.BytesIO()
         np.savez(archive, allow_pickle=False, header=json.dumps(self.header), **self.arrays)
+        self._replace_file(archive.getbuffer(), hashlib.sha256(archive.getbuffer()).digest())
+        self.unsaved, self.due = False, began + max(_SECONDS, 10 * (time.monotonic() - began))
+
+    def _replace_file(self, *content: bytes | memoryview) -> None:
+        """In one step, so that a kill at any moment leaves a whole file."""
+        scratch = self.path.with_name(f"{self.path.name}.partial")
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with scratch.open("wb") as file:
-            file.writelines([archive.getbuffer(), hashlib.sha256(archive.getbuffer()).digest()])
+            file.writelines(content)
             file.flush()
             os.fsync(file.fileno())
         scratch.replace(self.path)
-        self.unsaved, self.due = False, began + max(_SECONDS, 10 * (time.monotonic() - began))
 
 
 class Section(NamedTuple):

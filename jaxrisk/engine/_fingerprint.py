@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import inspect
 from collections.abc import Iterable, Iterator
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,7 @@ class Fingerprint:
             array = np.asarray(jax.tree.leaves(without_keys(value))[0], order="C")
             self._add(f"{array.dtype}{array.shape}")
             self._hash.update(array.reshape(-1).view(np.uint8).data)
-        elif value is None or isinstance(value, str | int | float | np.dtype):
+        elif value is None or isinstance(value, str | int | float | complex | Enum | np.dtype):
             self._hash.update(f"{value!r},".encode())
         else:
             for part in ("(", *self._parts(value), ")"):
@@ -49,7 +50,8 @@ class Fingerprint:
             # Leaving out what is unset lets a later release add a setting.
             return type(value).__name__, *((name, v) for name, v in fields if v is not None and v is not False)
         named = value if inspect.isroutine(value) else type(value)
-        self.has_users_code |= str(named.__module__).partition(".")[0] not in ("jaxrisk", "jax", "jaxlib")
+        # JAX's names say too little: its wrappers hide what they call, and its modules repeat each other's names.
+        self.has_users_code |= not str(named.__module__).startswith("jaxrisk.") or "<locals>" in named.__qualname__
         return [named.__name__, *(leaf for leaf in jax.tree.leaves(value) if leaf is not value)]
 
 

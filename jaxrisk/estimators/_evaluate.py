@@ -180,7 +180,7 @@ def evaluate(
             f"groups has {len(groups)} entries but the data has {len(sample.weight)} rows. Give one for each row."
         )
     measures, model = checked_measures(loss, target), portable(unwrapped(model))
-    prediction, data = predictions(learner, model, sample.x), (sample.x, sample.y, sample.weight, groups)
-    with running(run, "evaluate", learner=learner, model=model, data=data, loss=measures) as run:
+    prediction, data = predictions(learner, model, sample.x), (sample.y, sample.weight, groups)
+    with running(run, "evaluate", predictions=prediction, data=data, loss=measures) as run:
         results = [evaluated(measure, prediction, sample.y, sample.weight, groups, run) for measure in measures]
     return reported(loss, results)

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import float_type
@@ -9,9 +10,9 @@ from jaxrisk.learners._protocol import Sample
 
 
 def target_array(y: Tree) -> jax.Array:
-    if not isinstance(y, jax.Array):
+    if not isinstance(y, jax.Array | np.ndarray):
         raise ValueError("A built-in learner takes y as one array. Put several targets in its columns.")
-    return y.astype(float_type())
+    return jnp.asarray(y, float_type())
 
 
 def responses(sample: Sample, classes: int | None) -> jax.Array:

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -158,6 +159,10 @@ def offset_by(offsets):
     return jaxrisk.Learner(lambda key, x, y, w: w @ (y + offsets) / w.sum(), lambda model, x: jnp.full(len(x), model))
 
 
+def network(activation):
+    return learners.mlp((2,), activation=activation, epochs=1)
+
+
 @pytest.mark.parametrize(
     ("first", "second", "cause"),
     [
@@ -174,6 +179,10 @@ def offset_by(offsets):
         ({"learner": scaled(1.0)}, {"learner": scaled(1.001)}, "code of a learner, loss"),
         ({"learner": offset_by(np.zeros(40))}, {"learner": offset_by(np.eye(40)[39])}, "code of a learner, loss"),
         ({"loss": absolute_power(1.5)}, {"loss": absolute_power(1.6)}, "code of a learner, loss"),
+        ({"loss": losses.huber(1.0)}, {"loss": losses.huber(1.1)}, "differs in its loss"),
+        ({"loss": partial(optax.huber_loss, delta=1)}, {"loss": partial(optax.huber_loss, delta=0.1)}, "code of"),
+        ({"loss": jnp.add}, {"loss": jnp.multiply}, "code of a learner, loss"),
+        ({"learner": network(jax.nn.relu)}, {"learner": network(jax.nn.relu6)}, "code of a learner, loss"),
     ],
 )
 def test_another_job_is_refused_by_name(path, first, second, cause):
@@ -181,6 +190,42 @@ def test_another_job_is_refused_by_name(path, first, second, cause):
     before = path.read_bytes()
     with pytest.raises(ValueError, match=rf"job\.ckpt .*{cause}"):
         risk(path, **second)
+    assert path.read_bytes() == before
+
+
+def quantile(q, run):
+    return jaxrisk.bootstrap(KEY, partial(jnp.quantile, q=q), Y, plan=plans.Bootstrap(50), weighted=False, run=run)
+
+
+def density(family, run):
+    return jaxrisk.integrate(KEY, family.pdf, jax.random.normal, draws=50, run=run)
+
+
+def evaluated(power, run):
+    learner = jaxrisk.Learner(MEAN.fit, lambda model, x: model * x[:, 0] ** power)
+    return jaxrisk.evaluate(learner, 1.0, X, Y, loss=losses.r2, run=run)
+
+
+@pytest.mark.parametrize(
+    ("call", "first", "second"),
+    [(quantile, 0.5, 0.6), (density, jax.scipy.stats.norm, jax.scipy.stats.cauchy), (evaluated, 1, 2)],
+)
+def test_functions_of_one_name_are_told_apart(path, call, first, second):
+    run = Run(checkpoint=path)
+    jax.tree.map(assert_array_equal, *(jax.tree.leaves(call(first, run))[:2] for _ in range(2)))
+    with pytest.raises(ValueError, match="another job"):
+        call(second, run)
+
+
+def test_a_difference_in_a_later_candidate_leaves_the_file_as_it_was(path):
+    def call(count, factor):
+        candidates = {"mean": MEAN, "scaled": scaled(factor)}
+        return jaxrisk.select(KEY, candidates, plan=plans.MonteCarlo(count), run=Run(checkpoint=path), **SQUARED)
+
+    call(101, 0.5)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match="code of a learner"):
+        call(130, 0.6)
     assert path.read_bytes() == before
 
 

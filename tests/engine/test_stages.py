@@ -118,3 +118,10 @@ def test_clearing_jaxs_caches_frees_the_programs():
     assert alive() >= before + 3
     jax.clear_caches()
     assert alive() == before
+
+
+def test_with_jit_disabled_a_run_gives_the_same_risk():
+    plan = plans.KFold(2)
+    with jax.disable_jit():
+        stepwise = jaxrisk.cross_validate(KEY, RIDGE, plan=plan, **SQUARED)
+    assert_allclose(stepwise.risk, jaxrisk.cross_validate(KEY, RIDGE, plan=plan, **SQUARED).risk, rtol=1e-5)
