@@ -112,8 +112,9 @@ class Driver:
         if fitting is not None:
             has_keys = any(map(is_key, jax.tree.leaves(traces[0].out_info)))  # NumPy cannot hold them.
             reuses = layout.batches > 1 and not has_keys and not is_sharded(shapes_of(fitting))
-            self.blank = zeros(traces[0].out_info, layout.batches, layout.size, xp=np) if reuses else None
-            self.fit_range = self._program(_fit_range, traces[0], fitting, self.blank)
+            lead, one = (layout.batches, layout.size), traces[0].out_info if reuses else None
+            self.room = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(lead + leaf.shape, leaf.dtype), one)
+            self.fit_range = self._program(_fit_range, traces[0], fitting, self.room)
             self.fitted, self.spent = self.fit_range.shapes, _spent_fits(self.fit_range)
         self.score_range = self._program(_score_range, traces[-1], score, self.fitted)
         stages = awaited((score, fitting))
@@ -134,7 +135,7 @@ class Driver:
             room = self.spent.pop()
         except IndexError:
             with jax.enable_x64():  # The caller's setting does not reach this thread.
-                room = jax.device_put(self.blank)
+                room = jax.device_put(zeros(self.room, xp=np))
         fitted = self.fit_range(self.fitting, ends, room)
         if fitted.inexact is not None and np.ravel(np.asarray(fitted.inexact))[: ends[1] - ends[0]].any():
             with suppress(InvalidStateError):
