@@ -26,7 +26,8 @@ def _timed(work, count, seed):
 def on_all_cores(works, seconds=2.0):
     """The fastest of `works`, one process a core: its name, seconds a replicate, and its mean answer.
 
-    Each is `work(replicates, rng)`, sized to run for about `seconds`. Starting the processes is not counted.
+    Each is `work(replicates, rng)`, sized to run for about `seconds`. Starting the processes is not counted, nor
+    is a first run, which may import modules.
     """
     found = []
     with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool:
@@ -36,6 +37,7 @@ def on_all_cores(works, seconds=2.0):
             return max(times) / count / CORES, np.mean(values)
 
         for name, work in works.items():
+            run(work, 2)
             count, (each, value) = 2, run(work, 2)
             while each * count * CORES < seconds / 2:
                 count = min(max(int(seconds / each / CORES), count + 1), 30 * count)
