@@ -27,11 +27,12 @@ def peak_megabytes():
 
 
 def product_rate():
-    """Floating-point operations a second in a large float32 matrix product on this device."""
+    """Floating-point operations a second in a large float32 matrix product on this device, at its best."""
     size = 1536 if jax.default_backend() == "cpu" else 8192
     a = jnp.ones((size, size))
     product = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
-    return 2 * size**3 / warm(lambda: product(a))[1]
+    best = min(once(lambda: product(a))[0] for _ in range(20))  # a median moves with the machine's other work
+    return 2 * size**3 / best
 
 
 def report(name, count, timing, peer, flops):
