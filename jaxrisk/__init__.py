@@ -2,7 +2,7 @@
 
 from jaxrisk import learners, losses, plans, statistics
 from jaxrisk._diagnostics import RiskWarning
-from jaxrisk._legacy import register_old_paths
+from jaxrisk._legacy import register_old_pickles
 from jaxrisk._numerics.linalg import solve
 from jaxrisk.engine._run import Run
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk, bootstrap_risk
@@ -75,4 +75,4 @@ __all__ = [
 ]
 
 
-register_old_paths()
+register_old_pickles()

@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -13,7 +14,30 @@ from jax.typing import ArrayLike
 
 from jaxrisk._pytree import Tree, is_traced
 
-HEALTHY = {"converged": True, "diverged": False}  # What is assumed of a fit whose info does not say.
+
+class _Trouble(NamedTuple):
+    """A flag that a fit may put in its info."""
+
+    healthy: bool  # What is assumed of a fit that does not say.
+    what: str
+    advice: str
+
+
+_TROUBLES = {
+    "converged": _Trouble(True, "did not converge", "Standardise the features, or use a stronger penalty."),
+    "diverged": _Trouble(False, "diverged in training", "Lower the learning rate."),
+    "separated": _Trouble(
+        False,
+        "met separated classes, which leave some coefficient without a finite best value",
+        "Use a penalty, or merge rare categories.",
+    ),
+    "imprecise": _Trouble(
+        False,
+        "needed more digits than the floating type has",
+        "Standardise the features, use a stronger penalty, or turn on x64.",
+    ),
+}
+HEALTHY = {name: trouble.healthy for name, trouble in _TROUBLES.items()}
 
 
 class RiskWarning(UserWarning):
@@ -32,13 +56,37 @@ def flag(info: Mapping[str, Any], name: str) -> Any:
     return info.get(name, HEALTHY[name])
 
 
+def flags(info: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a fit reported."""
+    return {name: info[name] for name in HEALTHY if name in info}
+
+
+def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """The info of two parts of one fit. A flag is healthy only if it is in both."""
+    both = [name for name in flags(first) if name in second]
+    worst = {name: first[name] & second[name] if HEALTHY[name] else first[name] | second[name] for name in both}
+    return {**first, **second, **worst}
+
+
 def entries(tree: Tree) -> np.ndarray:
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
-def _flagged(r: Any, name: str) -> int:
-    """Among the replicates that ran."""
-    return int(np.sum(np.ravel(flag(r.replicates.info, name))[: int(r.used)] != HEALTHY[name]))
+def _troubled(info: Mapping[str, Any], name: str) -> np.ndarray:
+    return np.asarray(flag(info, name)) != HEALTHY[name]
+
+
+def _of_troubles(subject: str, test: Callable[..., Any], sentence: str) -> dict[str, "Diagnostic"]:
+    """A kind for each flag. `test(r, name)` looks for it, and the sentence has a place for `what` went wrong."""
+    return {
+        f"{subject}_{name}": Diagnostic(partial(test, name=name), f"{sentence.replace('{what}', what)} {advice}")
+        for name, (_, what, advice) in _TROUBLES.items()
+    }
+
+
+def troubles(subject: str) -> tuple[str, ...]:
+    """The kinds that look at the flags of a "fit", a result's "model", its "replicates" and so on."""
+    return tuple(f"{subject}_{name}" for name in _TROUBLES)
 
 
 def _nothing_tested(r: Any) -> bool:
@@ -49,32 +97,24 @@ def _finite(value: Tree) -> bool:
     return bool(np.isfinite(entries(value)).all())
 
 
-def _named(r: Any, flags: ArrayLike) -> list[Any]:
-    return [name for name, hit in zip(r._names, np.asarray(flags), strict=True) if hit]
+def listed(values: Iterable[Any]) -> str:
+    """The first few, for a message."""
+    shown = list(map(repr, values))
+    return ", ".join(shown[:5]) + (", ..." if len(shown) > 5 else "")
 
 
-def _of_candidates(flags: Callable[[Any], Any], subject: str) -> Diagnostic:
-    """`flags` takes the candidates' `Assessment`, and marks those that the sentence is about."""
-
-    def test(r: Any) -> str:
-        hit = list(map(repr, _named(r, flags(r._found))))
-        listed = ", ".join(hit[:5]) + (", ..." if len(hit) > 5 else "")
-        return f"{len(hit)} of {len(r._names)} candidates: {listed}" if hit else ""
-
-    return Diagnostic(test, subject + " for {found}.")
+def _candidates(r: Any, marks: ArrayLike) -> str:
+    """Those with any mark. Candidates lie along the first axis."""
+    marks = np.asarray(marks)
+    hit = [r._names[place] for place in np.flatnonzero(marks.any(axis=tuple(range(1, marks.ndim))))]
+    return f"{len(hit)} of {len(r._names)} candidates: {listed(hit)}" if hit else ""
 
 
-_STANDARDISE = "Standardise the features, or use a stronger penalty."
 _NO_WIDTH = "so the interval has no width. It shows nothing about the error."
 
 DIAGNOSTICS: dict[str, Diagnostic] = {
     # One fit, given its info.
-    "fit_unconverged": Diagnostic(
-        lambda info: not flag(info, "converged"), f"The fit did not converge. {_STANDARDISE}"
-    ),
-    "fit_diverged": Diagnostic(
-        lambda info: flag(info, "diverged"), "The fit diverged in training. Lower the learning rate."
-    ),
+    **_of_troubles("fit", _troubled, "The fit {what}."),
     "probabilities": Diagnostic(
         bool, "The class scores look like probabilities, but log_loss and brier take logits. Return their log."
     ),
@@ -95,16 +135,14 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "{found} of {r.used} replicates were skipped: the score is undefined on their rows (one class?). "
         "Use strata= or larger test sets.",
     ),
-    "unconverged": Diagnostic(
-        lambda r: _flagged(r, "converged"), "{found} of {r.used} replicates did not converge. " + _STANDARDISE
+    **_of_troubles(
+        "replicates",
+        lambda r, name: int(np.ravel(_troubled(r.replicates.info, name))[: int(r.used)].sum()),
+        "{found} of {r.used} replicates {what}.",
     ),
     "failed_candidates": Diagnostic(
         lambda r: np.count_nonzero(r.replicates.info.get("failed_candidates", 0)),
         "{found} of {r.used} replicates chose among candidates of which some had no finite risk.",
-    ),
-    "diverged": Diagnostic(
-        lambda r: _flagged(r, "diverged"),
-        "{found} of {r.used} replicates diverged in training. Lower the learning rate.",
     ),
     "nothing_tested": Diagnostic(
         lambda r: not int(r.failed) and _nothing_tested(r),
@@ -122,7 +160,7 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "With such small strata or so few groups, a sample holds {r._in_bag:.2f} of the rows, not 0.632, "
         "so the .632 estimates are off. Use out_of_bag, or merge strata.",
     ),
-    "model_unconverged": Diagnostic(lambda r: not r._model_converged, "The fit on all rows did not converge."),
+    **_of_troubles("model", lambda r, name: _troubled(r._flags, name), "The fit on all rows {what}."),
     "model_failed": Diagnostic(
         lambda r: not r.failed and not _finite(r.apparent), "The fit on all rows has a loss that is not finite."
     ),
@@ -187,23 +225,22 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "note",
     ),
     # Selection.
-    "candidates_failed": _of_candidates(
-        lambda found: found.failed,
-        "Replicates gave a loss that is not finite (too few training rows? a learning rate too high?)",
+    "candidates_failed": Diagnostic(
+        lambda r: _candidates(r, r._found.failed),
+        "Replicates gave a loss that is not finite (too few training rows? a learning rate too high?) for {found}.",
     ),
-    "candidates_without_risk": _of_candidates(
-        lambda found: ~np.isfinite(np.asarray(found.risk)), "There is no finite risk, and so no chance to win,"
+    "candidates_without_risk": Diagnostic(
+        lambda r: _candidates(r, ~np.isfinite(np.asarray(r._found.risk))),
+        "There is no finite risk, and so no chance to win, for {found}.",
     ),
-    "candidates_undefined": _of_candidates(
-        lambda found: found.undefined, "Replicates where the score is undefined (one class? use strata=) were skipped"
+    "candidates_undefined": Diagnostic(
+        lambda r: _candidates(r, r._found.undefined),
+        "Replicates where the score is undefined (one class? use strata=) were skipped for {found}.",
     ),
-    "candidates_unconverged": _of_candidates(
-        lambda found: ~np.asarray(found.replicates.info["converged"]).all(axis=-1),
-        "Replicates did not converge (standardise the features, or use a stronger penalty)",
-    ),
-    "candidates_diverged": _of_candidates(
-        lambda found: np.asarray(found.replicates.info["diverged"]).any(axis=-1),
-        "Replicates diverged in training (lower the learning rate)",
+    **_of_troubles(
+        "candidates",
+        lambda r, name: _candidates(r, _troubled(r._found.replicates.info, name)),
+        "For {found}, replicates {what}.",
     ),
     "no_candidate": Diagnostic(
         lambda r: not np.isfinite(np.asarray(r._found.risk)).any() and " ".join(sentences(r, CANDIDATE_CHECKS)),
@@ -214,17 +251,14 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         lambda r: math.isnan(r.risk),
         "Too few rows or groups were tested to correct for the selection. Use plans.KFold.",
     ),
-    "winner_unconverged": Diagnostic(
-        lambda info: not flag(info, "converged") or flag(info, "diverged"),
-        "The winner's fit on all rows did not converge.",
-    ),
-    "refit_unconverged": Diagnostic(lambda r: not r._healthy, "The winner's refit did not converge."),
-    "criteria_unconverged": Diagnostic(
-        lambda r: _named(r, ~np.asarray(r._converged)), "The candidates {found} did not converge. " + _STANDARDISE
+    **_of_troubles("winner", _troubled, "The winner's fit on all rows {what}."),
+    **_of_troubles("refit", lambda r, name: _troubled(r._flags, name), "The winner's refit {what}."),
+    **_of_troubles(
+        "criteria", lambda r, name: _candidates(r, _troubled(r._flags, name)), "For {found}, the fit {what}."
     ),
     "no_likelihood": Diagnostic(
-        lambda r: _named(r, ~np.isfinite(np.asarray(r._columns["aic"]))),
-        "The candidates {found} have no finite likelihood (a perfect fit?), and get no weight.",
+        lambda r: _candidates(r, ~np.isfinite(np.asarray(r._columns["aic"]))),
+        "There is no finite likelihood (a perfect fit?), and so no weight, for {found}.",
     ),
     "descent_failed": Diagnostic(
         lambda r: int(r.failed) and len(r.history) - int(r.failed) + 1,
@@ -235,11 +269,11 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         lambda r: r._flat,
         "The gradient was exactly 0 at every step: the risk does not depend smoothly on the parameters.",
     ),
-    "descent_unconverged": Diagnostic(
-        lambda r: not r._converged, "Some fits did not converge, so their gradients are off. Standardise the features."
+    **_of_troubles(
+        "descent", lambda r, name: _troubled(r._flags, name), "Some fits {what}. Their gradients may be off."
     ),
     # Runs.
-    "imprecise": Diagnostic(
+    "tolerance_missed": Diagnostic(
         lambda r: r.tolerance is not None and not (entries(r.error).max() < r.tolerance and entries(r.error).any()),
         "All {r.used} {r.unit} did not reach tolerance={r.tolerance}.",
     ),
@@ -251,8 +285,8 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
 }
 
 REPLICATE_CHECKS = (
-    *("always_undefined", "failed", "undefined", "unconverged"),
-    *("failed_candidates", "diverged", "nothing_tested"),
+    *("always_undefined", "failed", "undefined"),
+    *(*troubles("replicates"), "failed_candidates", "nothing_tested"),
 )
 CANDIDATE_CHECKS: tuple[str, ...] = tuple(kind for kind in DIAGNOSTICS if kind.startswith("candidates_"))
 
@@ -289,4 +323,4 @@ class _Precision(NamedTuple):
 
 
 def announce_precision(results: Sequence[Any], tolerance: ArrayLike | None, unit: str = "replicates") -> None:
-    announce([_Precision(r.monte_carlo_error, r.used, tolerance, unit) for r in results], ["imprecise"])
+    announce([_Precision(r.monte_carlo_error, r.used, tolerance, unit) for r in results], ["tolerance_missed"])

@@ -1,4 +1,4 @@
-"""The old homes of classes, by which pickles of version 1 still name them."""
+"""Pickles of version 1: the old homes by which they name classes, and the fields that have since changed."""
 
 import importlib
 import sys
@@ -9,7 +9,11 @@ from jax.tree_util import Partial
 
 from jaxrisk import losses
 from jaxrisk._pytree import assign, replace
+from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
 from jaxrisk.losses._measure import Loss, Measure, Score
+from jaxrisk.selection._criteria import InformationCriteria
+from jaxrisk.selection._holdout import Holdout
+from jaxrisk.selection._tune import Tuning
 
 _MOVED = {
     "_inputs": "data",
@@ -28,6 +32,19 @@ _MOVED = {
     **{f"learners._{name}": f"learners.kernel._{name}" for name in ("kernel_ridge", "kernels", "knn", "svm")},
     **{f"learners._{name}": f"learners.neural._{name}" for name in ("early_stopping", "gradient_descent", "mlp")},
 }
+# Version 1 kept one flag of a result's fits, in this field.
+_CONVERGED: dict[Any, str] = {
+    BootstrapRisk: "_model_converged",
+    Holdout: "_healthy",
+    InformationCriteria: "_converged",
+    Tuning: "_converged",
+}
+
+
+def _restore_with_flags(result: Any, state: dict[str, Any]) -> None:
+    if (old := _CONVERGED[type(result)]) in state:
+        state["_flags"] = {"converged": state.pop(old)}
+    assign(result, **state)
 
 
 class _OldMeasure:
@@ -42,7 +59,9 @@ class _OldMeasure:
         self.__class__ = cast(Any, type(today))
 
 
-def register_old_paths() -> None:
+def register_old_pickles() -> None:
+    for kind in _CONVERGED:
+        kind.__setstate__ = _restore_with_flags
     sys.modules["jaxrisk.losses._loss"] = old_losses = ModuleType("jaxrisk.losses._loss")
     assign(old_losses, Loss=_OldMeasure, Score=_OldMeasure)
     for old, new in _MOVED.items():

@@ -26,4 +26,5 @@ def test_the_table_is_the_only_source_of_warnings_and_has_no_unused_kind():
     others = "".join(path.read_text() for path in table.parent.rglob("*.py") if path != table)
     assert "warnings.warn" not in others
     used = {*re.findall(r'"(\w+)"', others + table.read_text().split("\n}\n")[1]), *_diagnostics.CANDIDATE_CHECKS}
+    used |= {kind for subject in used for kind in _diagnostics.troubles(subject)}
     assert set(_diagnostics.DIAGNOSTICS) <= used

@@ -19,12 +19,14 @@ Ids = Any  # Groups or strata: one id of any type for each row, in a list, an ar
 
 
 class Target(NamedTuple):
-    """What a learner takes as `y`, and what it predicts."""
+    """What a learner takes, and what it predicts."""
 
     classes: int | None = None  # Set by built-in classifiers.
     labels: Labels | None = None  # Their labels, if the user named them.
     own: bool = False  # A user's code sees `y`, so numbers must reach it unchanged.
     margins: bool = False  # The scores are not logits.
+    neighbours: int = 0  # It takes rows until their weights sum to this, so the scale of the weights matters.
+    picks_columns: bool = False  # It reads columns by number, and would not notice that `x` has others.
 
     @staticmethod
     def of(classes: Any) -> "Target":
@@ -47,8 +49,8 @@ class Target(NamedTuple):
         if len(counts) > 1 or len(labels) > 1:
             found = sorted(map(str, labels if len(labels) > 1 else counts))
             raise ValueError(f"The candidates disagree on classes: {' and '.join(found)}. Give all the same.")
-        own, margins = any(t.own for t in targets), any(t.margins for t in targets)
-        return Target(next(iter(counts), None), next(iter(labels), None), own, margins)
+        traits = map(max, zip(*(t[2:] for t in targets), strict=True))
+        return Target(next(iter(counts), None), next(iter(labels), None), *traits)
 
 
 def _distinct(array: np.ndarray, name: str) -> tuple[Labels, np.ndarray]:

@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import REPLICATE_CHECKS, announce_precision, flag
+from jaxrisk._diagnostics import REPLICATE_CHECKS, announce_precision, flags, troubles
 from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
@@ -66,14 +66,14 @@ class BootstrapRisk(Report):
     _optimism_error: jax.Array
     _optimism_count: jax.Array
     _in_bag: jax.Array
-    _model_converged: jax.Array
+    _flags: dict[str, jax.Array]  # Of the fit on all rows.
 
     _title = "Bootstrap estimates of risk"
     _shown = (
         *("apparent", "optimism", "corrected", "out_of_bag", "e632", "e632_plus"),
         *("no_information", "relative_overfitting", "monte_carlo_error", "used"),
     )
-    _checks = (*REPLICATE_CHECKS, "small_strata", "model_unconverged", "model_failed", "overfits", "never_tested")
+    _checks = (*REPLICATE_CHECKS, "small_strata", *troubles("model"), "model_failed", "overfits", "never_tested")
 
     @property
     def risk(self) -> jax.Array:
@@ -192,7 +192,7 @@ def _summary(scorer: Scorer, strata_sizes: jax.Array, whole: Fit, baselines: Tre
             _optimism_error=deviation(gaps, present) / xp.sqrt(count_true(present)),
             _optimism_count=count_true(present),
             _in_bag=xp.mean(in_bag),
-            _model_converged=xp.asarray(flag(whole.info, "converged")),
+            _flags=flags(whole.info),
             **scores.fields(tally, undefined=ran & ~present | scores.undefined),
             **sums.fields(weight),
         )

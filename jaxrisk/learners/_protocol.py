@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrisk._diagnostics import announce
+from jaxrisk._diagnostics import announce, troubles
 from jaxrisk._numerics.branching import fall_back
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, pytree, replace, row_count, static
@@ -174,5 +174,5 @@ def fit(key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, weight: ArrayLik
     """
     sample, labels = checked_sample(checked_learner(learner)._target, x, y, weight)
     model, info = fit_sample(random_key(key), learner, sample)
-    announce([info], ["fit_unconverged", "fit_diverged"])
+    announce([info], troubles("fit"))
     return with_labels(model, labels)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxrisk._diagnostics import announce, flag
+from jaxrisk._diagnostics import HEALTHY, announce, flag, troubles
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Number, Tree, pytree, static
 from jaxrisk._report import Columns, Report
@@ -31,12 +31,12 @@ class InformationCriteria(Report):
     """The result of `information_criteria`. Each field is a dict by name, and lower criteria are better."""
 
     _columns: dict[str, jax.Array]
-    _converged: jax.Array
+    _flags: dict[str, jax.Array]
     _names: Names = static()
 
     _title = "Information criteria"
     _shown = ("log_likelihood", "parameters", "aic", "aicc", "bic", "mdl", "custom", "weights")
-    _checks = ("criteria_unconverged", "no_likelihood")
+    _checks = (*troubles("criteria"), "no_likelihood")
 
     log_likelihood = _column("log_likelihood", "Of the fit on all rows.")
     parameters = _column("parameters", "k: effective degrees of freedom, with intercepts and fitted variances.")
@@ -53,26 +53,26 @@ class InformationCriteria(Report):
 
 
 @compiled
-def _fitted(key: jax.Array, sample: Sample, learner: BaseLearner) -> tuple[jax.Array, ...]:
+def _fitted(key: jax.Array, sample: Sample, learner: BaseLearner) -> Tree:
     fit = plain_fit(learner, key, sample)
     value, parameters = likelihood(learner, fit, sample)
-    return value, jnp.asarray(parameters, float), jnp.asarray(flag(fit.info, "converged"))
+    return value, jnp.asarray(parameters, float), {name: jnp.asarray(flag(fit.info, name)) for name in HEALTHY}
 
 
-def _assess(key: jax.Array, sample: Sample, learner: BaseLearner, state: None, run: Run) -> tuple[jax.Array, ...]:
+def _assess(key: jax.Array, sample: Sample, learner: BaseLearner, state: None, run: Run) -> Tree:
     return _fitted(key, sample, learner)
 
 
 @compiled
-def _criteria(candidates: Candidates, parts: list[Tree], weight: jax.Array) -> tuple[dict, jax.Array, jax.Array]:
-    (log_likelihood, k, converged), n = candidates.joined(parts), weight.sum()
+def _criteria(candidates: Candidates, parts: list[Tree], weight: jax.Array) -> tuple[dict, dict, jax.Array]:
+    (log_likelihood, k, flags), n = candidates.joined(parts), weight.sum()
     aic, bic = 2 * k - 2 * log_likelihood, k * jnp.log(n) - 2 * log_likelihood
     # A trace is whole only to rounding, and k = n - 1 must not come out as merely large.
     room = n - k - 1 > 1e-5 * k
     aicc = jnp.where(room, aic + 2 * k * (k + 1) / jnp.where(room, n - k - 1, 1), jnp.inf)
     weights = jax.nn.softmax(jnp.where(jnp.isfinite(aic), -aic / 2, -jnp.inf))
     values = {"log_likelihood": log_likelihood, "parameters": k, "aic": aic, "aicc": aicc, "bic": bic, "mdl": bic / 2}
-    return values | {"weights": weights}, converged, n
+    return values | {"weights": weights}, flags, n
 
 
 def information_criteria(
@@ -103,13 +103,13 @@ def information_criteria(
     sample = checked_sample(stacked.target, x, y, weight)[0]
     with running(run, "information_criteria", key=key, candidates=stacked, data=sample) as run:
         parts = stacked.each(Partial(_assess, random_key(key), sample), run)
-    columns, converged, n = _criteria(stacked, parts, sample.weight)
+    columns, flags, n = _criteria(stacked, parts, sample.weight)
     if penalty is not None:
         k = columns["parameters"]
         charge = jnp.asarray(penalty(k, len(sample.weight) if weight is None else n))
         if charge.shape not in ((), k.shape):
             raise ValueError(f"penalty must give one number for each k, shape {k.shape}, but gave {charge.shape}.")
         columns["custom"] = charge - 2 * columns["log_likelihood"]
-    result = InformationCriteria(columns, converged, names)
+    result = InformationCriteria(columns, flags, names)
     announce([result], result._checks)
     return result

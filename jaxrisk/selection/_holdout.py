@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce, flag
+from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce, flags, troubles
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Columns, Report
@@ -42,13 +42,13 @@ class Holdout(Report):
     _evaluation: Evaluation
     _found: Assessment
     _choice: Choice
-    _healthy: jax.Array
+    _flags: dict[str, jax.Array]  # Of the winner's refit.
     _candidates: Candidates
     _names: Names = static()
     _labels: Labels | None = static()
 
     _title = "Train, choose, assess"
-    _checks = ("no_candidate", *CANDIDATE_CHECKS, "refit_unconverged")
+    _checks = ("no_candidate", *CANDIDATE_CHECKS, *troubles("refit"))
 
     @property
     def risk(self) -> jax.Array:
@@ -122,9 +122,8 @@ def _chosen(key: jax.Array, candidates: Candidates, problem: Problem, parts: lis
     found = candidates.joined(parts)
     best = winner(sign(problem.measures[0]) * found.risk, found.standard_error, "best")
     fit = refitted(key, candidates, None, jnp.where(jnp.isfinite(found.risk[best]), best, -1), problem.sample)
-    healthy = jnp.asarray(flag(fit.info, "converged")) & ~jnp.asarray(flag(fit.info, "diverged"))
     third = problem.test_weight * (cast(_FirstTwo, problem.plan).parts == 2)
-    return best, found._replace(per_row=None), fit, healthy, third
+    return best, found._replace(per_row=None), fit, third
 
 
 def _shares(fractions: Any) -> tuple[float, float]:
@@ -174,10 +173,10 @@ def holdout(
     with running(run, "holdout", key=key, candidates=stacked, fractions=(second, third), **problem.parts()) as run:
         problem = _choosing(key, problem, second, sizes, both)
         each = stacked.each(Partial(assess, key, problem), run)
-        best, found, fit, healthy, assessed = _chosen(key, stacked, problem, each)
+        best, found, fit, assessed = _chosen(key, stacked, problem, each)
         evaluation = evaluated(measure, fit.prediction, problem.sample.y, assessed, plan.groups, run)
     parts = cast(_FirstTwo, problem.plan).parts
-    result = Holdout(best, parts, evaluation, found, fit.model, healthy, stacked, names, labels)
+    result = Holdout(best, parts, evaluation, found, fit.model, flags(fit.info), stacked, names, labels)
     announce([result], result._checks)
     announce([evaluation], evaluation._checks)
     return result

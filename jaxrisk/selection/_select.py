@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce
+from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce, troubles
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, assign, is_traced, pytree, replace, static
 from jaxrisk._report import Columns, Report
@@ -80,7 +80,7 @@ class Selection(Report):
         """The winner, fitted on all rows with the key that `select` got."""
         key = jax.random.wrap_key_data(self._key, impl=self._key_kind)
         model, info = fit_sample(key, self.learner, self._sample)
-        announce([info], ["winner_unconverged"])
+        announce([info], troubles("winner"))
         return with_labels(model, self._labels)
 
     def _table(self) -> Columns:

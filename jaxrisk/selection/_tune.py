@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import announce, flag
+from jaxrisk._diagnostics import HEALTHY, announce, flags, merged, troubles
 from jaxrisk._numerics.jaxprs import depends
 from jaxrisk._pytree import Tree, as_partial, choose, is_traced, pytree, replace, static
 from jaxrisk._report import Columns, Report
@@ -66,7 +66,7 @@ class _Step(NamedTuple):
     risk: jax.Array
     failed: jax.Array
     flat: jax.Array  # The gradient is exactly 0.
-    converged: jax.Array
+    troubled: dict[str, jax.Array]  # For each flag: whether any fit's is not healthy.
 
 
 @pytree
@@ -106,11 +106,12 @@ def _step(descent: _Descent, key: jax.Array, problem: Problem, run: Run, state: 
     if not has_gradient(measure, prediction, sample.y):
         raise ValueError(_NO_GRADIENT)
 
-    def objective(params: Tree) -> tuple[jax.Array, jax.Array]:
+    def objective(params: Tree) -> tuple[jax.Array, dict[str, jax.Array]]:
         result = estimated(key, descent.make_learner(params), problem, run)
-        return sign(measure) * result.risk, jnp.all(flag(result.replicates.info, "converged"))
+        found = flags(result.replicates.info)
+        return sign(measure) * result.risk, {name: jnp.any(found[name] != HEALTHY[name]) for name in found}
 
-    (value, converged), gradient = jax.value_and_grad(objective, has_aux=True)(state.params)
+    (value, troubled), gradient = jax.value_and_grad(objective, has_aux=True)(state.params)
     slopes = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(gradient)])
     stopped = state.stopped | ~jnp.isfinite(value) | ~jnp.isfinite(slopes).all()
     # Line searches and schedules that watch the objective ask for these.
@@ -119,7 +120,7 @@ def _step(descent: _Descent, key: jax.Array, problem: Problem, run: Run, state: 
     updates, optimizer_state = optimizer.update(gradient, state.optimizer, state.params, **extras)
     moved = _State(optax.apply_updates(state.params, updates), state.params, optimizer_state, stopped)
     state = choose(stopped, state._replace(params=state.previous, stopped=stopped), moved)
-    return state, _Step(jnp.where(stopped, jnp.nan, sign(measure) * value), stopped, ~slopes.any(), converged)
+    return state, _Step(jnp.where(stopped, jnp.nan, sign(measure) * value), stopped, ~slopes.any(), troubled)
 
 
 @pytree
@@ -131,10 +132,10 @@ class Tuning(Report):
     history: jax.Array  # The resampled risk before each step. Optimistic: it is what the descent minimised.
     failed: jax.Array  # Steps lost because the risk or its gradient was no longer finite.
     _flat: jax.Array
-    _converged: jax.Array
+    _flags: dict[str, jax.Array]
 
     _title = "Tuning by gradient"
-    _checks = ("descent_failed", "descent_flat", "descent_unconverged")
+    _checks = ("descent_failed", "descent_flat", *troubles("descent"))
 
     def _table(self) -> Columns:
         return {
@@ -181,8 +182,8 @@ def tune(
     job = problem.parts() | {"plan": plan, "learner": (descent.make_learner, learner), "start": descent.start}
     with running(run, "tune", key=key, optimizer=descent.optimizer, **job) as run:
         params, trail = descent.descend(key, problem, run)
-    converged = jnp.all(trail.converged | trail.failed)
-    result = Tuning(params, make_learner(params), trail.risk, trail.failed.sum(), trail.flat.all(), converged)
+    found = {name: HEALTHY[name] ^ jnp.any(steps & ~trail.failed) for name, steps in trail.troubled.items()}
+    result = Tuning(params, make_learner(params), trail.risk, trail.failed.sum(), trail.flat.all(), found)
     announce([result], result._checks)
     return result
 
@@ -213,7 +214,7 @@ class GradientTuned(BaseLearner):
         problem = Problem.inside(sample, self.measure, self.plan)
         params, trail = self.descent.descend(jax.random.fold_in(key, 1), problem, Run())
         model, prediction, info, _ = plain_fit(self.descent.make_learner(params), key, sample)
-        info = info | {"diverged": trail.failed[-1] | flag(info, "diverged")}
+        info = merged(info, {"diverged": trail.failed[-1]})
         return Fit(Descended(params, model, ~trail.failed[0]), nan_where(trail.failed[0], prediction), info)
 
 

@@ -5,6 +5,7 @@ from typing import cast
 
 import jax
 
+from jaxrisk._diagnostics import merged
 from jaxrisk._pytree import Tree, pytree, replace
 from jaxrisk.data._labels import Target
 from jaxrisk.learners._protocol import (
@@ -39,7 +40,7 @@ class Pipeline(BaseLearner):
 
     @property
     def _target(self) -> Target:
-        return self.steps[-1]._target
+        return self.steps[-1]._target._replace(picks_columns=self.steps[0]._target.picks_columns)
 
     def _keyed(self, key: jax.Array) -> Iterator[tuple[BaseLearner, jax.Array]]:
         yield from ((step, jax.random.fold_in(key, place)) for place, step in enumerate(self.steps[:-1]))
@@ -65,7 +66,8 @@ class Pipeline(BaseLearner):
 
     def _train(self, state: tuple[list[Fit], list[Tree]] | None, key: jax.Array, sample: Sample) -> Fit:
         fixed, states = state or ([], [])
-        models, info, exact, own_states = [], {}, True, dict(enumerate(states, len(fixed)))
+        info: dict[str, jax.Array] = {}
+        models, exact, own_states = [], True, dict(enumerate(states, len(fixed)))
         for place, (step, step_key) in enumerate(self._keyed(key)):
             if place < len(fixed):
                 fit = fixed[place]
@@ -75,7 +77,7 @@ class Pipeline(BaseLearner):
                 fit = step._train(own_states[place], step_key, sample)
                 exact &= fit.exact
             models.append(fit.model)
-            info.update(fit.info)
+            info = merged(info, fit.info)
             sample = _onward(step, fit, sample)
         return Fit(tuple(models), sample.x, info, exact)
 

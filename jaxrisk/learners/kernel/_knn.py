@@ -116,7 +116,7 @@ class Knn(BaseLearner):
 
     @property
     def _target(self) -> Target:
-        return self.classes
+        return self.classes._replace(neighbours=self.k)
 
     def _predict(self, model: Neighbours, x: Tree) -> jax.Array:
         return as_prediction(_means(self.k, model, x), self.classes.classes)

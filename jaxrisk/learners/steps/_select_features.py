@@ -19,6 +19,10 @@ class SelectFeatures(BaseLearner):
     k: int = static()
     ranks_classes: int | None = static(default=None)
 
+    @property
+    def _target(self) -> Target:
+        return Target(picks_columns=True)
+
     def _bind(self, target: Target) -> BaseLearner:
         return replace(self, ranks_classes=target.classes)
 
