@@ -1,16 +1,18 @@
-"""Centring and whitening that keep their digits in float32."""
+"""Centring and scaling that keep their digits in float32, and the limits on how many may be lost."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrisk._numerics.linalg import dot, qr_orthonormal, qr_triangle, svd
-from jaxrisk._numerics.masked import ratio
+from jaxrisk._numerics.linalg import dot, qr_triangle
+from jaxrisk._numerics.masked import safe_sqrt
+from jaxrisk._pytree import Number
 
-_NOISE = 30  # In units of machine precision: a relative singular value below this is a dependency.
 # A replicate that keeps less than this fraction of the all-rows curvature, in some direction, has lost too many
 # digits in coordinates that were chosen for all rows.
 STABLE = 3e-3
+# A fit is imprecise if, in some direction, rounding moves its data by more than this share of their spread.
+PRECISE = 2e-3
 
 
 @jax.jit
@@ -28,8 +30,12 @@ def anchor(x: jax.Array, weight: jax.Array) -> jax.Array:
 def subtract(x: jax.Array, origin: jax.Array) -> jax.Array:
     """`x - origin`, and exactly 0 for the anchor's equals, even if XLA fuses it with the product that made `x`."""
     difference = x - origin
-    noise = jnp.abs(difference) < jnp.finfo(difference.dtype).eps / 2 * jnp.abs(origin)
-    return difference - lax.stop_gradient(jnp.where(noise, difference, 0))
+    return zeroed(difference, jnp.abs(difference) < jnp.finfo(difference.dtype).eps / 2 * jnp.abs(origin))
+
+
+def zeroed(values: jax.Array, noise: jax.Array) -> jax.Array:
+    """`values` with 0 where they are mere `noise`, and their derivative everywhere."""
+    return values - lax.stop_gradient(jnp.where(noise, values, 0))
 
 
 def centred(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -40,36 +46,48 @@ def centred(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x - shift, origin + shift
 
 
-def whitening(rows: jax.Array, penalty: jax.Array, shortest: bool = True) -> jax.Array:
-    """`T` with `T' (rows' rows + diag(penalty)) T = I`, but for a zero column for each dependency.
+def nonzero(scale: jax.Array) -> jax.Array:
+    """A scale to divide by: 1 in place of 0."""
+    return jnp.where(scale > 0, scale, 1)
 
-    With `shortest`, solutions `T u` have the least norm, as least squares gives on rank-deficient data.
+
+def lengths(x: jax.Array, weight: jax.Array | None = None) -> jax.Array:
+    """The root of each column's weighted sum of squares, even if the squares would overflow or underflow."""
+    size = lax.stop_gradient(jnp.abs(x if weight is None else jnp.where(weight[:, None] > 0, x, 0)))
+    unit = nonzero(size.max(axis=0))
+    squares = (x / unit) ** 2
+    if weight is None:
+        return unit * safe_sqrt(squares.sum(axis=0))
+    return unit * safe_sqrt(dot(weight, jnp.minimum(squares, jnp.finfo(x.dtype).max)))
+
+
+def has_squares(x: jax.Array) -> jax.Array:
+    """Whether sums of the entries' squares neither overflow nor underflow."""
+    size, most = jnp.abs(lax.stop_gradient(x)), float(jnp.finfo(x.dtype).max) ** 0.375
+    return jnp.all((size < most) & ((size > 1 / most) | (size == 0)))
+
+
+def compressed(rows: jax.Array) -> jax.Array:
+    """No more rows than columns, with the same Gram matrix. It has no derivative."""
+    rows, half = lax.stop_gradient(rows), len(rows) // 2
+    if len(rows) <= rows.shape[1]:
+        return rows
+    # Long sums of equal terms round the same way each time, which costs 0/1 columns up to 70 units of precision.
+    # Turning each pair of rows by an angle of its own brings that down to 3.
+    angle, first, second = jnp.arange(half, dtype=rows.dtype)[:, None], rows[:half], rows[half : 2 * half]
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    return qr_triangle(jnp.concatenate([cos * first + sin * second, cos * second - sin * first, rows[2 * half :]]))
+
+
+def rounding(source: jax.Array, weight: jax.Array, unit: Number, norm: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For columns of length `norm` that are `source / unit` less a shift: the length of their rounding errors.
+
+    Also which of them hold values so large, as codes for "missing" can be, that others vanish in those errors.
     """
-    stacked = jnp.concatenate([qr_triangle(rows), jnp.diag(jnp.sqrt(lax.stop_gradient(penalty)))])
-    norm = jnp.linalg.norm(stacked, axis=0)
-    norm = jnp.where(norm > 0, norm, 1)
-    _, values, directions = svd(stacked / norm)
-    noise = _NOISE * jnp.finfo(rows.dtype).eps
-    kept = values > noise * values[0]
-    transform = directions.T / norm[:, None] * ratio(kept, values, 0)
-    if not shortest:
-        return transform
-    # Rounding noise in a dependency must not involve a column of a far smaller scale.
-    null = (jnp.where(jnp.abs(directions) > _NOISE * noise, directions, 0) / norm * ~kept[:, None])[::-1].T
-    null = qr_orthonormal(null) * ~kept[::-1]
-    return transform - dot(null, dot(null.T, transform))
-
-
-@jax.custom_jvp
-def row_space(rows: jax.Array) -> jax.Array:
-    """Orthonormal columns that span the rows of a wide matrix. Its derivative follows the span."""
-    return qr_orthonormal(rows.T)
-
-
-@row_space.defjvp
-def _row_space_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    span = row_space(*primals)
-    left, values, right = svd(dot(primals[0], span))
-    kept = values > _NOISE * jnp.finfo(span.dtype).eps * values[0]
-    moved = dot(tangents[0].T, dot(left * ratio(kept, values, 0), right))
-    return span, moved - dot(span, dot(span.T, moved))
+    size, weight, unit, norm = lax.stop_gradient((jnp.abs(source), weight, unit, norm))
+    eps, root = jnp.finfo(size.dtype).eps, jnp.sqrt(weight.sum())
+    # Centring leaves the errors of the stored values as they are. Whole numbers have none.
+    stored = eps / 4 * dot(weight, jnp.where((size != jnp.round(size)) | (size > 2 / eps), size, 0)) / root / unit
+    vanishing = dot(weight, (size > 0) & (size < 20 * eps * norm * unit / root)) > 0.05 * root**2
+    # The input boundary refuses to round more coarsely than this, so a coarser column is the user's own.
+    return jnp.maximum(eps * norm, jnp.minimum(stored, PRECISE / 4 * norm)), vanishing

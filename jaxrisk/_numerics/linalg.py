@@ -10,18 +10,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jax.scipy.linalg import cho_solve
+from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.scipy.sparse.linalg import cg
 
-from jaxrisk._pytree import Tree
+from jaxrisk._pytree import Number, Tree
 
 # Recent NVIDIA cards otherwise multiply float32 with ten bits of mantissa.
 dot = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 _SMALL = 24  # Up to this size, elimination across a batch beats a LAPACK call for each matrix.
+_UNSEEN = 2e-3  # What a probe may leave unsolved, which is about the chance that it misses a lost direction.
 
 
 def _one_at_a_time(fn: Callable[..., Tree], *stacks: jax.Array) -> Tree:
@@ -56,6 +58,8 @@ def _batchable(fn: Callable[..., Tree], on_cpu: Callable[..., Tree] = _one_at_a_
 qr_triangle = _batchable(lambda a: jnp.linalg.qr(a, mode="r"))
 qr_orthonormal = _batchable(lambda a: jnp.linalg.qr(a)[0])
 svd = _batchable(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)))
+# The upper triangular `T` for which `a @ T` has orthonormal columns.
+inverse_root = _batchable(lambda a: solve_triangular(jnp.linalg.qr(a, mode="r"), jnp.eye(a.shape[1], dtype=a.dtype)))
 
 
 def _cholesky_solve(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -84,19 +88,54 @@ def _eliminate(fn: Callable[..., Tree], a: jax.Array, b: jax.Array) -> tuple[jax
 _solve = _batchable(_cholesky_solve, _eliminate)
 
 
-def solve_if_stable(a: jax.Array, b: jax.Array, floor: float) -> tuple[jax.Array, jax.Array]:
-    """Solve `a @ x = b` for a matrix `b`; also say whether every pivot is above `floor` times `a`'s scale.
+def probe(like: jax.Array) -> jax.Array:
+    """Fixed normal numbers: a right-hand side with some of every direction, whose solution shows a weak one."""
+    return jnp.asarray(np.random.default_rng(0).standard_normal(like.shape), like.dtype)
 
-    If not, `x` and its derivatives are 0, so that a caller who discards it meets no NaN.
+
+def solve_if_stable(a: jax.Array, b: jax.Array, floor: Number | None = None) -> tuple[jax.Array, jax.Array]:
+    """Solve `a @ x = b` for a matrix `b`; also say whether `a` is positive definite.
+
+    With `floor`, its eigenvalues must also be above about that share of its scale. If not, `x` and its derivatives
+    are 0, so that a caller who discards it meets no NaN.
     """
-    bound = floor * jnp.max(jnp.diagonal(lax.stop_gradient(a)))
+    bound = 0 if floor is None else lax.stop_gradient(floor * jnp.max(jnp.diagonal(a)))
 
     def guarded(_: Any, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
-        x, least = _solve(a, rhs)
+        if floor is None:
+            x, least = _solve(a, rhs)
+        else:  # The pivots of a singular matrix can all be large, since rounding errors grow from one to the next.
+            x, least = _solve(a, jnp.concatenate([rhs, probe(rhs[:, :1])], axis=1))
+            x, least = x[:, :-1], jnp.minimum(least, 10 / jnp.abs(x[:, -1]).max())
         return jnp.where(least > bound, x, 0), least
 
     x, least = lax.custom_linear_solve(partial(dot, a), b, guarded, symmetric=True, has_aux=True)
     return x, least > bound
+
+
+def is_stable(
+    product: Callable[[jax.Array], jax.Array], like: jax.Array, inverse: Tree, floor: Number, steps: int = 100
+) -> jax.Array:
+    """The same test by conjugate gradients, for a matrix that is never formed. Its scale is that of `1 / inverse`."""
+    rhs = probe(like)
+    first = apply_matrix(inverse, rhs)
+    most = 3 * jnp.abs(first).max() / floor
+
+    def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        x, residual, direction, size, done = state
+        moved = product(direction)
+        length = size / jnp.sum(direction * moved)
+        residual -= length * moved
+        scaled = apply_matrix(inverse, residual)
+        new = jnp.sum(residual * scaled)
+        return x + length * direction, residual, scaled + new / size * direction, new, done + 1
+
+    x, residual, *_ = lax.while_loop(
+        lambda s: (jnp.sum(s[1] ** 2) > _UNSEEN**2) & (jnp.abs(s[0]).max() < most) & (s[4] < steps),
+        step,
+        (0 * rhs, rhs, first, jnp.sum(rhs * first), jnp.int32(0)),
+    )
+    return (jnp.sum(residual**2) <= _UNSEEN**2) & (jnp.abs(x).max() < most)
 
 
 def solve(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -110,7 +149,7 @@ def solve(a: jax.Array, b: jax.Array) -> jax.Array:
     """
     dtype = jnp.result_type(a, b, float)
     a, b = jnp.asarray(a, dtype), jnp.asarray(b, dtype)
-    x, stable = solve_if_stable(a, b.reshape(len(b), -1), 0.0)
+    x, stable = solve_if_stable(a, b.reshape(len(b), -1))
     return (x * jnp.where(stable, 1, jnp.nan)).reshape(b.shape)
 
 

@@ -22,6 +22,8 @@ from jaxrisk.resampling._job import Draw, Job
 from jaxrisk.resampling._problem import Problem
 from jaxrisk.resampling._scoring import Kept, RowSums, Scorer, Scores, Sums
 
+_Errors = tuple[jax.Array, jax.Array, dict[str, jax.Array]]  # A fit's held-out residual, training error and info.
+
 
 def takes_one_fit(learner: BaseLearner, problem: Problem) -> bool:
     single_rows = isinstance(problem.plan, plans.LeaveOneOut) and problem.plan.groups is None and not problem.inner
@@ -40,10 +42,10 @@ class _Predictions(NamedTuple):
     def fit(self, drawn: Draw) -> tuple[Fit, jax.Array]:
         y = self.job.problem.sample.y
         prediction = y - self.smoother.residuals(drawn.replicate).reshape(y.shape)
-        return Fit(None, prediction, {}, None), self.smoother.exact[drawn.replicate]
+        return Fit(None, prediction, self.smoother.info, None), self.smoother.exact[drawn.replicate]
 
     def refit(self, drawn: Draw) -> Fit:
-        return self.job.refit(drawn)._replace(info={})
+        return self.job.refit(drawn)
 
 
 class _SquaredErrors(NamedTuple):
@@ -56,13 +58,13 @@ class _SquaredErrors(NamedTuple):
     def draw(self, row: jax.Array) -> jax.Array:
         return row
 
-    def fit(self, row: jax.Array) -> tuple[tuple[jax.Array, ...], jax.Array]:
-        return (self.smoother.held_out[row], self.training_errors[row]), self.smoother.exact[row]
+    def fit(self, row: jax.Array) -> tuple[_Errors, jax.Array]:
+        return (self.smoother.held_out[row], self.training_errors[row], self.smoother.info), self.smoother.exact[row]
 
-    def refit(self, row: jax.Array) -> tuple[jax.Array, ...]:
-        problem = self.job.problem
-        residual = columns(problem.sample.y) - columns(self.job.refit(self.job.draw(row)).prediction)
-        return residual[row], dot(problem.test_weight.at[row].set(0), residual**2).mean()
+    def refit(self, row: jax.Array) -> _Errors:
+        problem, fit = self.job.problem, self.job.refit(self.job.draw(row))
+        residual = columns(problem.sample.y) - columns(fit.prediction)
+        return residual[row], dot(problem.test_weight.at[row].set(0), residual**2).mean(), fit.info
 
 
 @deferred
@@ -76,14 +78,14 @@ def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem) -> _Predict
 _training_errors = deferred(Smoother.training_errors)
 
 
-def _keep_errors(row: jax.Array, errors: tuple[jax.Array, ...]) -> Output:
+def _keep_errors(row: jax.Array, errors: _Errors) -> Output:
     return Output(kept=errors)
 
 
 @on_host
 def _as_scored(problem: Problem, tally: Tally) -> Tally:
     """What `Scorer` would have made of these errors."""
-    (residual, others), xp = tally.kept, namespace(tally.used)
+    (residual, others, info), xp = tally.kept, namespace(tally.used)
     y, weight = problem.sample.y, problem.test_weight
     test, ones, rest = xp.mean(residual**2, axis=1), xp.ones_like(weight), weight.sum() - weight
     failed = ~xp.isfinite(test + others)
@@ -91,7 +93,7 @@ def _as_scored(problem: Problem, tally: Tally) -> Tally:
     times, each = ones * ~failed if problem.drop else ones, len(problem.measures)
     held_out = (y - residual.reshape(y.shape), ones) if problem.keeps_predictions else None
     sums = Sums((RowSums(xp.where(times > 0, test, 0), times),) * each, ones, held_out)
-    return tally._replace(sums=sums, kept=Kept((scores,) * each, {}))
+    return tally._replace(sums=sums, kept=Kept((scores,) * each, info))
 
 
 def left_out_tally(key: jax.Array, learner: BaseLearner, problem: Problem, run: Run) -> Tally:

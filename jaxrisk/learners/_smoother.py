@@ -6,8 +6,9 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxrisk._numerics.conditioning import STABLE
+from jaxrisk._numerics.conditioning import PRECISE
 from jaxrisk._numerics.linalg import dot
+from jaxrisk._numerics.span import stability_floor
 from jaxrisk._pytree import Tree, pytree
 from jaxrisk.learners._protocol import Sample
 
@@ -21,14 +22,16 @@ class Smoother:
     left: jax.Array
     right: jax.Array
     exact: jax.Array  # False for rows of leverage so near 1 that the formula has no digits left.
+    info: dict[str, jax.Array]  # Of the fit on all rows. Those that follow from it have the same.
 
     @staticmethod
-    def of(left: jax.Array, right: jax.Array, y: jax.Array) -> "Smoother":
-        """From the hat matrix `left @ right.T`."""
+    def of(left: jax.Array, right: jax.Array, y: jax.Array, error: jax.Array) -> "Smoother":
+        """From the hat matrix `left @ right.T`, of which the share `error` is rounding."""
         chex.assert_equal_shape([left, right])
         residual, complement = y - dot(left, dot(right.T, y)), 1 - jnp.sum(left * right, axis=1)
-        exact = complement > STABLE
-        return Smoother(residual, residual / jnp.where(exact, complement, 1)[:, None], left, right, exact)
+        exact = complement > stability_floor(error)
+        held_out = residual / jnp.where(exact, complement, 1)[:, None]
+        return Smoother(residual, held_out, left, right, exact, {"imprecise": error > PRECISE})
 
     def residuals(self, row: jax.Array) -> jax.Array:
         """Of all rows, under the fit without `row`."""

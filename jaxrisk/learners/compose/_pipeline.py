@@ -71,6 +71,9 @@ class Pipeline(BaseLearner):
         for place, (step, step_key) in enumerate(self._keyed(key)):
             if place < len(fixed):
                 fit = fixed[place]
+            elif own_states.get(place) is None and step._follows_affine:
+                # The source tells how many digits the features had before they were centred.
+                fit = step._train(None, step_key, replace(sample, whole=False))
             elif own_states.get(place) is None:
                 fit = plain_fit(step, step_key, sample)
             else:

@@ -2,14 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxrisk._numerics.conditioning import whitening
+from jaxrisk._numerics.conditioning import PRECISE, lengths
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import dot, solve
 from jaxrisk._numerics.masked import ratio, safe_sqrt
-from jaxrisk._pytree import Tree, pytree
+from jaxrisk._numerics.span import Span, cleaned
+from jaxrisk._pytree import Tree, pytree, replace
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._options import hyperparameter
 from jaxrisk.learners._model import Linear, predict_linear
@@ -18,16 +18,19 @@ from jaxrisk.learners._responses import target_array
 from jaxrisk.learners._smoother import Smoother
 from jaxrisk.learners.kernel._kernels import Expansion, Kernel, training_rows
 
-_COARSEST = 1e-2  # Fitted values with more rounding error than this share of the targets' size are reported.
-
 _State = tuple[jax.Array, jax.Array] | None  # The kernel matrix and the rows that overflow.
 
 
 def _accurate(kernel: jax.Array, dual: jax.Array, y: jax.Array, weight: jax.Array) -> jax.Array:
     """Whether the terms of the fitted values, which cancel when the penalty is weak, leave enough digits."""
+    eps, mass = jnp.finfo(y.dtype).eps, weight / weight.sum()
     diagonal = jnp.where(weight > 0, jnp.diagonal(kernel), 0)
-    noise = jnp.finfo(y.dtype).eps * jnp.sqrt(dot(weight, diagonal)) * jnp.sqrt(dot(diagonal, dual**2))
-    return jnp.all(noise <= _COARSEST * jnp.sqrt(dot(weight, y**2)))
+    noise = eps * jnp.sqrt(dot(mass, diagonal)) * lengths(dual, diagonal)
+    return jnp.all(noise <= PRECISE * lengths(y - dot(mass, y), mass) + 100 * eps * lengths(y, mass))
+
+
+def _info(solution: jax.Array, accurate: jax.Array) -> dict[str, jax.Array]:
+    return {"converged": jnp.isfinite(solution).all(), "imprecise": ~accurate}
 
 
 @pytree
@@ -43,14 +46,14 @@ class KernelRidge(BaseLearner):
         n, d = sample.features.shape
         return None if self.kernel.name == "linear" and d <= n else self.kernel.matrix(sample.features)
 
-    def _primal(self, sample: Sample) -> tuple[jax.Array, jax.Array]:
-        """The matrix that takes the targets to the linear kernel's coefficients, as two factors."""
-        x, weight = sample.features, sample.weight
-        penalty = jnp.full(x.shape[1], self.alpha, x.dtype)
-        transform = whitening(lax.stop_gradient(jnp.sqrt(weight)[:, None] * x), penalty)
-        design = dot(x, transform)
-        matrix = plain_gram(design, weight) + plain_gram(transform, penalty) + jnp.diag(~transform.any(axis=0))
-        return transform, solve(matrix, design.T * weight)
+    def _primal(self, sample: Sample) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The matrix that takes the targets to the linear kernel's coefficients, as two factors, and its error."""
+        x, weight, alpha = sample.features, sample.weight, jnp.asarray(self.alpha, sample.weight.dtype)
+        span = Span.of(x, weight, alpha, x, None)
+        transform, error = span.whitening(alpha)
+        design = cleaned(dot(span.rotated(x), transform), span.null, weight)
+        matrix = plain_gram(design, weight) + plain_gram(transform, alpha) + jnp.diag(span.unused)
+        return span.unrotated(transform), solve(matrix, design.T * weight), error
 
     def _system(self, kernel: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`K + alpha / weight`, scaled on both sides by the weights' roots so that a weight may be 0."""
@@ -59,39 +62,41 @@ class KernelRidge(BaseLearner):
 
     def _train(self, state: _State, key: jax.Array, sample: Sample) -> Fit:
         x, y, weight, shape = sample.features, columns(target_array(sample.y)), sample.weight, sample.y.shape
-        zero, state = jnp.zeros(shape[1:], y.dtype), state or self._prepare(key, sample)
-        if state is None:
-            transform, right = self._primal(sample)
+        zero, linear = jnp.zeros(shape[1:], y.dtype), self.kernel.name == "linear"
+        if linear and (state is None or sample.whole):
+            transform, right, error = self._primal(sample)
             coef = dot(transform, dot(right, y))
-            linear = Linear(coef.reshape(-1, *shape[1:]), zero)
-            return Fit(linear, predict_linear(linear, x), {"converged": jnp.isfinite(coef).all()})
-        kernel, overflows = state
+            plane = Linear(coef.reshape(-1, *shape[1:]), zero)
+            return Fit(plane, predict_linear(plane, x), _info(coef, error <= PRECISE))
+        kernel, overflows = state or self.kernel.matrix(x)
         matrix, scale = self._system(kernel, weight)
         dual = scale * solve(matrix, scale * y) * jnp.where(jnp.any(overflows & (weight > 0)), jnp.nan, 1)
-        model: Expansion | Linear = Expansion(training_rows(x, weight), dual.reshape(shape), zero)
-        if self.kernel.name == "linear":
-            model = Linear(dot(x.T, dual).reshape(-1, *shape[1:]), zero)
         fitted = jnp.where(overflows, jnp.nan, dot(dual.T, kernel)).T.reshape(shape)
-        return Fit(model, fitted, {"converged": _accurate(kernel, dual, y, weight)})
+        accurate = _accurate(kernel, dual, y, weight)
+        if linear:
+            plane = Linear(dot(x.T, dual).reshape(-1, *shape[1:]), zero)
+            return Fit(plane, fitted, _info(dual, accurate), accurate & ~overflows.any())
+        return Fit(Expansion(training_rows(x, weight), dual.reshape(shape), zero), fitted, _info(dual, accurate))
 
     def _smoother(self, state: _State, sample: Sample) -> Smoother:
         y, weight = columns(target_array(sample.y)), sample.weight
         if state is None:
-            transform, right = self._primal(sample)
-            return Smoother.of(dot(sample.features, transform), right.T, y)
+            transform, right, error = self._primal(sample)
+            smoother = Smoother.of(dot(sample.features, transform), right.T, y, error)
+            return replace(smoother, info=_info(right, error <= PRECISE))
         kernel, overflows = state
         matrix, scale = self._system(kernel, weight)
         eye, trains = jnp.eye(len(y), dtype=y.dtype), scale > 0
         inverse = scale * solve(matrix, eye) * scale.T
-        dual = dot(inverse, y)
-        # These fits report no `converged`, so lost digits have to show as a failure.
-        dual *= jnp.where(_accurate(kernel, dual, y, weight) & ~overflows.any(), 1, jnp.nan)
+        dual = dot(inverse, y) * jnp.where(overflows.any(), jnp.nan, 1)
+        accurate = _accurate(kernel, dual, y, weight)
         # For training rows, these forms subtract no nearly equal numbers.
         row_penalty = ratio(self.alpha, weight[:, None], 0)
         residual = jnp.where(trains, row_penalty * dual, y - dot(kernel, dual))
         held_out = jnp.where(trains, ratio(dual, jnp.diagonal(inverse)[:, None], 0), residual)
         hat = jnp.where(trains, eye - row_penalty * inverse, dot(kernel, inverse))
-        return Smoother(residual, held_out, hat, eye, jnp.ones(len(y), bool))
+        exact = jnp.full(len(y), accurate | (self.kernel.name != "linear"))  # Only that kernel has a better way.
+        return Smoother(residual, held_out, hat, eye, exact, _info(dual, accurate))
 
 
 def kernel_ridge(

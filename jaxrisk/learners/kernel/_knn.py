@@ -20,6 +20,7 @@ from jaxrisk.learners._responses import as_prediction, responses
 from jaxrisk.learners.kernel._kernels import in_blocks, squared_distances, training_rows
 
 _STRIDE = 4  # Neighbours taken in one pass over the running sums.
+_EXPONENT = 40  # Of the largest feature, when distances are taken.
 
 _Sums = tuple[jax.Array, jax.Array]  # For each row: the weight still to find, and the sum of responses so far.
 
@@ -30,6 +31,12 @@ class Neighbours(NamedTuple):
     rows: jax.Array
     responses: jax.Array
     weight: jax.Array
+
+
+def _magnifier(rows: jax.Array) -> jax.Array:
+    """A power of 2, so that it rounds nothing, which leaves squared distances the most room on both sides."""
+    exponent = jnp.frexp(jnp.abs(lax.stop_gradient(rows)).max())[1]
+    return jnp.ldexp(jnp.ones((), rows.dtype), jnp.minimum(_EXPONENT - exponent, 3 * _EXPONENT))
 
 
 def _nearest_mean(k: int, model: Neighbours, queries: jax.Array) -> jax.Array:
@@ -51,7 +58,9 @@ def _nearest_mean(k: int, model: Neighbours, queries: jax.Array) -> jax.Array:
 
 
 def _means(k: int, model: Neighbours, x: Tree) -> jax.Array:
-    return in_blocks(lambda queries: _nearest_mean(k, model, queries), x, model.rows)
+    factor = _magnifier(model.rows)
+    model = model._replace(rows=factor * model.rows)
+    return in_blocks(lambda queries: _nearest_mean(k, model, factor * queries), x, model.rows)
 
 
 class _Walk(NamedTuple):
@@ -123,14 +132,17 @@ class Knn(BaseLearner):
 
     def _prepare(self, key: jax.Array, sample: Sample) -> tuple[jax.Array, jax.Array] | None:
         """Each row's nearest rows: enough for a replicate that trains on a tenth of the data."""
-        x = lax.stop_gradient(sample.features)
+        x = lax.stop_gradient(sample.features) * _magnifier(sample.features)
         count = min(12 * self.k + 100, len(x))
         memory.require(8 * count * len(x), f"A table of {count:,} neighbours for {len(x):,} rows", "Lower k.")
         count -= count % _STRIDE
         if count == 0:
             return None
         order = in_blocks(lambda queries: lax.top_k(-squared_distances(queries, x), count)[1], x, x)
-        return order.T.reshape(count // _STRIDE, _STRIDE, len(x)), jnp.isfinite(x).all()
+        # Next to one wild row, the distances between the others can underflow.
+        size = jnp.abs(x).max(axis=1)
+        usable = jnp.all(jnp.isfinite(size) & ((size > 2.0 ** (-_EXPONENT / 2)) | ~sample.features.any(axis=1)))
+        return order.T.reshape(count // _STRIDE, _STRIDE, len(x)), usable
 
     def _train(self, state: tuple[jax.Array, jax.Array] | None, key: jax.Array, sample: Sample) -> Fit:
         if self.k > len(sample.weight):
@@ -139,12 +151,12 @@ class Knn(BaseLearner):
         model = Neighbours(training_rows(sample.features, weight), training_rows(values, weight), weight)
         if state is None or sample.whole:
             return Fit(model, self._predict(model, sample.x), {})
-        order, finite = state
+        order, usable = state
         left, total = _replicates_last(_walked)(
             _Walk(order, columns(values), weight, jnp.asarray(self.k, weight.dtype))
         )
         prediction = as_prediction(total.T.reshape(values.shape) / self.k, self.classes.classes)
-        return Fit(model, prediction, {}, finite & ~(left.max() > 0))
+        return Fit(model, prediction, {}, usable & ~(left.max() > 0))
 
 
 def knn(k: int = 5, classes: Classes | None = None) -> BaseLearner:

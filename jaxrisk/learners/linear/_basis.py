@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrisk._numerics.conditioning import subtract, whitening
 from jaxrisk._numerics.linalg import dot
+from jaxrisk._numerics.span import Span, cleaned
 from jaxrisk._pytree import pytree
 
 
@@ -18,21 +18,23 @@ from jaxrisk._pytree import pytree
 class Basis:
     """Coordinates `u`, of which the first is the intercept's: predictions are `design(x) @ u`."""
 
-    anchor: jax.Array
     shift: jax.Array  # From the anchor to the mean.
     unit: jax.Array
     coefs: jax.Array  # `u @ coefs` are the coefficients of the features.
+    null: jax.Array  # The coordinates that move no training row.
+    error: jax.Array  # The share of the design that is rounding error, in its worst direction.
 
     @staticmethod
-    @jax.jit
-    def of(x: jax.Array, weight: jax.Array, penalty: jax.Array, origin: jax.Array) -> "Basis":
-        x, weight = lax.stop_gradient((subtract(x, origin), weight))
+    def of(x: jax.Array, weight: jax.Array, penalty: jax.Array, span: Span, reweighted: bool = False) -> "Basis":
+        """`reweighted` says that the span was found under other weights on the same rows."""
+        x, weight = lax.stop_gradient((x, weight))
         shift = dot(weight, x) / weight.sum()
-        transform = whitening(jnp.sqrt(weight)[:, None] * (x - shift), penalty)
-        return Basis(origin, shift, lax.rsqrt(weight.sum()), jnp.pad(transform.T, ((1, 0), (0, 0))))
+        transform, error = span.whitening(penalty, jnp.sqrt(weight)[:, None] * (x - shift) if reweighted else None)
+        coefs = jnp.pad(transform.T, ((1, 0), (0, 0)))
+        return Basis(shift, lax.rsqrt(weight.sum()), coefs, jnp.pad(span.null, (1, 0)), error)
 
-    def design(self, x: jax.Array) -> jax.Array:
-        return dot(x - self.anchor - self.shift, self.coefs.T) + self.first
+    def design(self, x: jax.Array, weight: jax.Array) -> jax.Array:
+        return cleaned(dot(x - self.shift, self.coefs.T), self.null, weight) + self.first
 
     @property
     def first(self) -> jax.Array:
@@ -41,7 +43,7 @@ class Basis:
     @property
     def unused(self) -> jax.Array:
         """1 for the coordinates that stand for dependencies, which nothing else pins down."""
-        return (~self.coefs.any(axis=1) & (self.first == 0)).astype(self.coefs.dtype)
+        return (self.null & ~self.coefs.any(axis=1)).astype(self.coefs.dtype)
 
     def model(self, u: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The coefficients and the intercept at the anchor, for `u` of shape `(outputs, coordinates)`."""

@@ -20,7 +20,10 @@ class Constant(BaseLearner):
 
     def _train(self, state: None, key: jax.Array, sample: Sample) -> Fit:
         values = responses(sample, self.classes.classes)
-        mean = dot(jnp.moveaxis(values, 0, -1), sample.weight) / sample.weight.sum()
+        values, total = jnp.moveaxis(values, 0, -1), sample.weight.sum()
+        mean = dot(values, sample.weight) / total
+        if self.classes.classes is None:  # A second pass recovers the digits that a large offset cost the first.
+            mean += dot(values - mean[..., None], sample.weight) / total
         model = as_prediction(mean, self.classes.classes)
         return Fit(model, self._predict(model, sample.x), {})
 

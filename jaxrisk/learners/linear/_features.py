@@ -5,12 +5,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrisk._numerics.conditioning import anchor, row_space, subtract
-from jaxrisk._numerics.linalg import dot, einsum
-from jaxrisk._pytree import by_row, pytree
+from jaxrisk._numerics.branching import when
+from jaxrisk._numerics.conditioning import anchor, subtract
+from jaxrisk._numerics.gram import plain_gram
+from jaxrisk._numerics.linalg import dot, solve
+from jaxrisk._numerics.span import Span
+from jaxrisk._pytree import Flag, Number, pytree
 from jaxrisk.data._arrays import columns
 from jaxrisk.learners._model import Linear
 from jaxrisk.learners._protocol import Sample
+
+_COARSEST = 1e-2  # The share of their spread that a model's predictions may lose to rounding.
 
 
 def gaussian_likelihood(prediction: jax.Array, sample: Sample, freedom: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -20,12 +25,20 @@ def gaussian_likelihood(prediction: jax.Array, sample: Sample, freedom: jax.Arra
     return -n / 2 * jnp.sum(jnp.log(2 * jnp.pi * variance) + 1), freedom + len(variance)
 
 
-def in_own_units(model: Linear, sample: Sample) -> Linear:
-    """The model of `sample.features`, from that of `sample.source`."""
+def linear_model(
+    sample: Sample, coef: jax.Array, level: jax.Array, origin: jax.Array, spread: Number, outputs: tuple[int, ...]
+) -> tuple[Linear, jax.Array]:
+    """The model of `sample.features` that predicts `(sample.source - origin) @ coef + level`.
+
+    Also whether large offsets cost its predictions too many digits, next to their `spread`.
+    """
+    size = jnp.abs(level)
     if sample.affine is None:
-        return model
-    coef = by_row(sample.affine.scale, model.coef) * model.coef
-    return Linear(coef, model.intercept + einsum("d,d...->...", sample.affine.shift, model.coef))
+        size += dot(jnp.abs(origin), jnp.abs(coef))
+    else:
+        coef, origin = sample.affine.scale[:, None] * coef, (origin - sample.affine.shift) / sample.affine.scale
+    model = Linear(coef.reshape(-1, *outputs), (level - dot(origin, coef)).reshape(outputs))
+    return model, jnp.any((jnp.finfo(coef.dtype).eps / 4 * size > _COARSEST * spread) & (spread > 0))
 
 
 def is_wide(sample: Sample) -> bool:
@@ -39,36 +52,54 @@ class Features:
     x: jax.Array  # The source less its anchor, in the last step's units on all rows, and rotated if wide.
     origin: jax.Array
     unit: jax.Array | None
-    rotation: jax.Array | None
+    span: Span
     strength: jax.Array
 
     @staticmethod
     def of(sample: Sample, strength: jax.Array) -> "Features":
-        x, unit, rotation = sample.source, None, None
-        if jnp.ndim(strength) and jnp.shape(strength) != x.shape[1:]:
-            raise ValueError(f"There are {len(strength)} penalties, but x has {x.shape[1]} features.")
-        origin = anchor(x, sample.weight)
-        x = subtract(x, origin)
-        if sample.affine is not None:
-            unit = lax.stop_gradient(sample.affine.scale)
+        source, weight, unit = sample.source, sample.weight, None
+        if jnp.ndim(strength) and jnp.shape(strength) != source.shape[1:]:
+            raise ValueError(f"There are {len(strength)} penalties, but x has {source.shape[1]} features.")
+        origin, strength = anchor(source, weight), jnp.asarray(strength, source.dtype)
+        x = subtract(source, origin)
+        if sample.affine is not None:  # After a rotation, no penalty can carry the scales' derivative.
+            unit = sample.affine.scale if is_wide(sample) else lax.stop_gradient(sample.affine.scale)
             x /= unit
-        elif is_wide(sample) and jnp.ndim(strength) == 0:  # One common penalty allows a turn into the rows' span.
-            rotation = row_space(x)
-            noise = 10 * jnp.finfo(x.dtype).eps * jnp.linalg.norm(lax.stop_gradient(x), axis=1, keepdims=True)
-            x = dot(x, rotation)
-            x -= lax.stop_gradient(jnp.where(jnp.abs(x) < noise, x, 0))  # Or it would pass for a feature.
-        return Features(x, origin, unit, rotation, jnp.broadcast_to(strength, x.shape[1:]).astype(x.dtype))
+        span = Span.of(x - dot(weight, x) / weight.sum(), weight, strength, source, unit)
+        x = span.rotated(x)
+        return Features(x, origin, unit, span, jnp.broadcast_to(strength, x.shape[1:]))
+
+    def _stretch(self, sample: Sample) -> jax.Array | None:
+        """Dividing a feature by a scale is the same as multiplying its penalty by the square."""
+        if sample.affine is None or self.unit is None or is_wide(sample):
+            return None
+        return (sample.affine.scale / self.unit) ** 2
 
     def penalty(self, sample: Sample) -> jax.Array:
-        """Dividing a feature by a scale is the same as multiplying its penalty by the square."""
-        if sample.affine is None or self.unit is None:
-            return self.strength
-        return self.strength * (sample.affine.scale / self.unit) ** 2
+        return self.strength if (stretch := self._stretch(sample)) is None else self.strength * stretch
 
-    def model(self, sample: Sample, coef: jax.Array, intercept: jax.Array, outputs: tuple[int, ...]) -> Linear:
-        """The model of the sample's features, from coefficients `(outputs, columns)` of `self.x`."""
-        chex.assert_shape(coef, (len(intercept), self.x.shape[1]))
-        coef = coef if self.unit is None else coef / self.unit
-        coef = coef.T if self.rotation is None else dot(self.rotation, coef.T)
-        model = Linear(coef.reshape(-1, *outputs), (intercept - dot(self.origin, coef)).reshape(outputs))
-        return in_own_units(model, sample)
+    def shareable(self, weight: jax.Array) -> Flag:
+        """Not if the replicates' units decide the shortest solution, and rows outside the span may feel that."""
+        return self.unit is None or ~self.span.unused.any() | jnp.all(weight > 0)
+
+    def shortest(self, sample: Sample, coef: jax.Array, level: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Of the coefficients and intercepts that fit as these do, the shortest in a replicate's own units."""
+        stretch, unused = self._stretch(sample), self.span.unused
+        if stretch is None:
+            return coef, level
+
+        def projected() -> tuple[jax.Array, jax.Array]:
+            free = self.span.directions * unused
+            excess = dot(free, solve(plain_gram(free, stretch) + jnp.diag(~unused), dot(coef * stretch, free).T)).T
+            return coef - excess, level + dot(excess, self.x[0])
+
+        return when(unused.any(), projected, (coef, level))
+
+    def model(
+        self, sample: Sample, coef: jax.Array, level: jax.Array, spread: Number, outputs: tuple[int, ...]
+    ) -> tuple[Linear, jax.Array]:
+        """`linear_model`, from coefficients `(outputs, columns)` of `self.x`."""
+        chex.assert_shape(coef, (len(level), self.x.shape[1]))
+        coef = self.span.unrotated(coef.T)
+        coef = coef if self.unit is None else coef / self.unit[:, None]
+        return linear_model(sample, coef, level, self.origin, spread, outputs)

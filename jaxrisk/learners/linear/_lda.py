@@ -1,39 +1,33 @@
 """Linear discriminant analysis."""
 
-from typing import cast
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrisk._numerics.conditioning import STABLE, anchor, subtract, whitening
+from jaxrisk._numerics.conditioning import PRECISE, anchor, lengths, nonzero, subtract
 from jaxrisk._numerics.gram import Gram, plain_gram
-from jaxrisk._numerics.linalg import dot, solve_if_stable, svd
+from jaxrisk._numerics.linalg import dot, solve_if_stable
 from jaxrisk._numerics.masked import ratio
-from jaxrisk._pytree import Flag, Tree, pytree, static
+from jaxrisk._numerics.span import Span, stability_floor
+from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.data._labels import Classes, Target
-from jaxrisk.learners._model import Linear, predict_linear
+from jaxrisk.learners._model import Linear, nan_where, predict_linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import as_prediction
-from jaxrisk.learners.linear._features import in_own_units
-
-Solution = tuple[Linear, jax.Array]  # The model, and the scores of all rows.
+from jaxrisk.learners.linear._features import linear_model
 
 
-def _whitening(residual: jax.Array, weight: jax.Array) -> jax.Array:
-    """Columns `T` such that `T T'` inverts the scatter, after scaling its diagonal to 1, on its range."""
-    n, d = residual.shape
-    sqrt_weight = jnp.sqrt(lax.stop_gradient(weight))[:, None]
-    if d < n:
-        return whitening(sqrt_weight * lax.stop_gradient(residual), jnp.zeros(d, residual.dtype), shortest=False)
-    energy = dot(weight, residual**2)
-    unit = (energy > 0) * lax.rsqrt(jnp.where(energy > 0, energy, 1))
-    rows = sqrt_weight * residual * unit
-    left, values, right = svd(rows)
-    inverse = ratio(values > 30 * jnp.finfo(values.dtype).eps * values[0], values, 0)
-    # The range moves with the rows. This term is 0, and carries that derivative.
-    rotation = dot((rows - lax.stop_gradient(rows)).T, left * inverse)
-    return unit[:, None] * (right.T + rotation) * inverse
+def _whitening(residual: jax.Array, weight: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Columns `T` such that `T T'` inverts the scatter on its range, once its diagonal is 1. Also their error."""
+    unit, zero = nonzero(lengths(residual, weight)), jnp.zeros((), x.dtype)
+    span = Span.of(*lax.stop_gradient((residual / unit, weight, zero, x, unit)))
+    transform, error = span.whitening(zero)
+    transform = span.unrotated(transform)
+    if x.shape[1] >= len(x):  # The range moves with the rows. This term is 0, and carries that derivative.
+        rows = jnp.sqrt(lax.stop_gradient(weight))[:, None] * residual / unit
+        fixed = lax.stop_gradient(rows)
+        transform += dot((rows - fixed).T, dot(dot(fixed, transform), dot(transform.T, transform)))
+    return transform / unit[:, None], error
 
 
 @pytree
@@ -46,6 +40,7 @@ class _Whitened:
     means: jax.Array
     rows: jax.Array  # Each row's residual from its class mean, then its one-hot class.
     complete: jax.Array  # Whether every feature that varies within classes adds a direction.
+    error: jax.Array
 
     @staticmethod
     def of(x: jax.Array, member: jax.Array, weight: jax.Array) -> "_Whitened":
@@ -56,18 +51,19 @@ class _Whitened:
         near = subtract(x, dot(member, anchors))
         shifts = ratio(dot(mass, near), count, 0)
         residual = near - dot(member, shifts)
-        transform = _whitening(residual, weight)
+        transform, error = _whitening(residual, weight, x)
         return _Whitened(
             origin,
             transform,
             dot(x - origin, transform),
             dot(anchors - origin + shifts, transform),
             jnp.concatenate([dot(residual, transform), member], axis=1),
-            transform.any(axis=0).sum() == jnp.sum(dot(weight, residual**2) > 0),
+            transform.any(axis=0).sum() == jnp.sum(dot(weight, jnp.abs(residual)) > 0),
+            error,
         )
 
-    def solution(self, gram: jax.Array, floor: float) -> tuple[Solution, jax.Array]:
-        """From the weighted Gram matrix of `rows`. Also whether it kept `floor` of its scale in every direction."""
+    def fit(self, sample: Sample, gram: jax.Array, floor: jax.Array | None) -> Fit:
+        """From the weighted Gram matrix of `rows`. It is exact if that kept `floor` of its scale in every direction."""
         d = self.transform.shape[1]
         count, sums, unused = jnp.diagonal(gram)[d:], gram[d:, :d], ~self.transform.any(axis=0)
         shifts, prior = ratio(sums, count[:, None], 0), count / count.sum()
@@ -75,19 +71,23 @@ class _Whitened:
         centre = dot(prior, self.means + shifts)
         means = jnp.where(count[:, None] > 0, self.means + shifts - centre, 0)
         u, stable = solve_if_stable(scatter / count.sum(), means.T, floor)
-        intercept = jnp.log(jnp.where(count > 0, prior, 1)) - jnp.sum(means.T * u, axis=0) / 2
+        # Scores grow with the squared distance from the centre, and their rounding must not blur two near classes.
+        products = dot(means, u)
+        squares = jnp.diagonal(products)
+        apart = squares + squares[:, None] - 2 * products + jnp.where(jnp.eye(len(count)), jnp.inf, 1)
+        blurred = jnp.any(jnp.finfo(u.dtype).eps * squares > 10 * PRECISE * apart)
+        intercept = jnp.log(jnp.where(count > 0, prior, 1)) - squares / 2
         # The slopes average 0, so some class always scores above the least intercept, and an absent one never wins.
         intercept = jnp.where(
             count > 0, intercept, intercept.min() + as_prediction(jnp.zeros_like(intercept), len(intercept))
         )
         intercept -= dot(centre, u)
-        coef = dot(self.transform, u)
-        stable &= jnp.diagonal(scatter).min() >= floor * jnp.diagonal(gram)[:d].max()
-        return (Linear(coef, intercept - dot(self.origin, coef)), dot(u.T, self.design.T).T + intercept), stable
-
-    def solved(self, weight: jax.Array) -> Solution:
-        solution, stable = self.solution(plain_gram(self.rows, weight), 0.0)
-        return jax.tree.map(lambda leaf: leaf * jnp.where(stable, 1, jnp.nan), solution)
+        spread = 1 + jnp.sqrt(squares.max())
+        model, coarse = linear_model(sample, dot(self.transform, u), intercept, self.origin, spread, count.shape)
+        if floor is not None:
+            stable &= jnp.diagonal(scatter).min() >= floor * jnp.diagonal(gram)[:d].max()
+        info = {"imprecise": coarse | blurred | (self.error > PRECISE)}
+        return Fit(model, dot(u.T, self.design.T).T + intercept, info, stable)
 
 
 @pytree
@@ -111,14 +111,13 @@ class Lda(BaseLearner):
         return whitened, Gram.of(whitened.rows)
 
     def _train(self, state: tuple[_Whitened, Gram] | None, key: jax.Array, sample: Sample) -> Fit:
-        whitened, exact = self._whitened(sample) if state is None else state[0], cast(Flag, True)
+        whitened = self._whitened(sample) if state is None else state[0]
         if state is None or sample.whole:
-            model, scores = whitened.solved(sample.weight)
-        else:
-            (model, scores), stable = whitened.solution(state[1](sample.weight), STABLE)
-            # Which directions a singular scatter drops depends on the weights, so they cannot be shared.
-            exact = stable & whitened.complete
-        return Fit(in_own_units(model, sample), scores, {}, exact)
+            fit = whitened.fit(sample, plain_gram(whitened.rows, sample.weight), None)
+            return Fit(*nan_where(~fit.exact, fit[:3]))
+        fit = whitened.fit(sample, state[1](sample.weight), stability_floor(whitened.error))
+        # Which directions a singular scatter drops depends on the weights, so they cannot be shared.
+        return fit._replace(exact=fit.exact & whitened.complete)
 
     def _predict(self, model: Linear, x: Tree) -> jax.Array:
         return predict_linear(model, x)

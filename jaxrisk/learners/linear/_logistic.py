@@ -7,13 +7,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxrisk._numerics.branching import any_in_batch
 from jaxrisk._numerics.conditioning import STABLE
-from jaxrisk._numerics.linalg import dot, solve
+from jaxrisk._numerics.linalg import dot, is_stable, solve
 from jaxrisk._pytree import Flag, Tree, pytree, replace, static
 from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import hyperparameter
 from jaxrisk.learners._model import Linear, predict_linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._responses import as_prediction
 from jaxrisk.learners.linear._features import Features, is_wide
 from jaxrisk.learners.linear._logistic_solver import (
     Coordinates,
@@ -22,11 +24,15 @@ from jaxrisk.learners.linear._logistic_solver import (
     descend,
     differentiable,
     minimise,
+    present_classes,
     tolerance,
 )
 from jaxrisk.losses import log_loss
 
 _STEPS = 100  # A replicate that needs more from the warm start is better off in coordinates of its own.
+# If the penalty is this share of every feature's curvature, a direction that a replicate has lost still shows in
+# its gradient, or else moves the mean log loss by less than 0.002.
+_FIRM = 3e-4
 
 
 def _hessian_diagonal(objective: Objective, z: jax.Array, squares: jax.Array) -> jax.Array:
@@ -40,17 +46,23 @@ class _State:
     features: Features
     coordinates: Coordinates
     objective: Objective
-    size: jax.Array
+    threshold: jax.Array
     squares: jax.Array
     diagonal: jax.Array  # Of the all-rows Hessian.
+    shareable: jax.Array
 
     def solve(self, objective: Objective) -> tuple[jax.Array, jax.Array]:
         """A replicate's minimum, from a start at the all-rows one, and whether it was found."""
         start, fixed = self.coordinates, lax.stop_gradient(objective)
-        end = descend(fixed, start.u, start.inverse, self.size, _STEPS, backtrack=False)[0]
+        threshold = jnp.where(self.shareable, self.threshold, jnp.inf)
+        end = descend(fixed, start.u, start.inverse, threshold, _STEPS, backtrack=False)
         # A small gradient proves a small error only if the replicate's curvature has not collapsed.
-        curved = jnp.all(_hessian_diagonal(fixed, end.z, self.squares) >= STABLE * self.diagonal)
-        exact = curved & (end.decrement <= tolerance(end.u.dtype) * self.size) & start.converged
+        curved = lax.cond(
+            any_in_batch(self.shareable & jnp.any(fixed.penalty < _FIRM * self.diagonal[: len(fixed.penalty)])),
+            lambda: is_stable(fixed.hessian(end.u, start.basis.unused), end.u, start.inverse, STABLE),
+            lambda: jnp.all(_hessian_diagonal(fixed, end.z, self.squares) >= STABLE * self.diagonal),
+        )
+        exact = curved & (end.decrement <= self.threshold) & self.shareable
         return jnp.where(exact, end.u, start.u), exact
 
 
@@ -68,7 +80,7 @@ class Logistic(BaseLearner):
     def _minimised(self, sample: Sample) -> tuple[Features, Coordinates, Objective]:
         features = Features.of(sample, 1 / self.C)
         data = features.x, sample.y, sample.weight, features.penalty(sample)
-        coordinates = minimise(*data, self.classes.classes or 2)
+        coordinates = minimise(*data, features.span, self.classes.classes or 2)
         return features, coordinates, coordinates.objective(*data)
 
     def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
@@ -77,24 +89,33 @@ class Logistic(BaseLearner):
         features, coordinates, objective = self._minimised(sample)
         x, fixed = lax.stop_gradient((features.x, objective))
         squares = jnp.concatenate([x, fixed.design], axis=1) ** 2
-        size, diagonal = fixed.size(coordinates.u, fixed.logits), _hessian_diagonal(fixed, fixed.logits, squares)
-        return _State(features, coordinates, objective, size, squares, diagonal)
+        threshold = tolerance(x.dtype) * fixed.size(coordinates.u, fixed.logits)
+        diagonal, info = _hessian_diagonal(fixed, fixed.logits, squares), coordinates.info
+        shareable = info["converged"] & ~info["separated"] & ~info["imprecise"] & features.shareable(sample.weight)
+        return _State(features, coordinates, objective, threshold, squares, diagonal, shareable)
 
     def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
         features, coordinates, objective = (
             self._minimised(sample) if state is None else (state.features, state.coordinates, state.objective)
         )
-        u, exact = coordinates.u, cast(Flag, True)
+        u, exact, classes = coordinates.u, cast(Flag, True), len(coordinates.u) + 1
         if state is not None and not sample.whole:
-            objective = replace(objective, weight=sample.weight, penalty=features.penalty(sample))
+            present = present_classes(sample.y, sample.weight, classes) if classes > 2 else objective.present
+            objective = replace(objective, weight=sample.weight, penalty=features.penalty(sample), present=present)
             u, exact = state.solve(objective)
         u = differentiable(objective, u, coordinates.inverse)
         (coef, intercept), z = coordinates.model(u), objective.at(u)
-        intercept -= dot(coef, coordinates.basis.anchor)
-        contrast = contrasts(len(z) + 1).astype(z.dtype)
-        scores = z.T * contrast.T if len(z) == 1 else dot(z.T, contrast.T)
-        model = features.model(sample, dot(contrast, coef), dot(contrast, intercept), (len(contrast),))
-        return Fit(model, scores, {"converged": coordinates.converged}, exact)
+        if exact is not True:
+            coef, intercept = features.shortest(sample, coef, intercept)
+        # The scores of the classes that are present average 0, and the others' stay far below.
+        present, contrast = objective.present.astype(z.dtype), contrasts(classes).astype(z.dtype)
+        contrast, floor = (
+            present[:, None] * (contrast - dot(present, contrast) / present.sum()),
+            as_prediction(present, classes),
+        )
+        scores = (z.T * contrast.T if classes == 2 else dot(z.T, contrast.T)) + floor
+        model, coarse = features.model(sample, dot(contrast, coef), dot(contrast, intercept) + floor, 1.0, (classes,))
+        return Fit(model, scores, coordinates.info | {"imprecise": coordinates.info["imprecise"] | coarse}, exact)
 
     def _predict(self, model: Linear, x: Tree) -> jax.Array:
         return predict_linear(model, x)

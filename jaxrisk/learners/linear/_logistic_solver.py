@@ -6,6 +6,7 @@ A replicate starts at the all-rows solution, in its coordinates, and needs two m
 With K classes the unknowns are K - 1 contrasts, of shape `(K - 1, coordinates)`.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,15 +17,18 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxrisk._numerics.branching import any_in_batch
-from jaxrisk._numerics.conditioning import anchor
+from jaxrisk._numerics.conditioning import PRECISE
 from jaxrisk._numerics.gram import plain_gram
-from jaxrisk._numerics.linalg import apply_matrix, at_root, dot, einsum, solve
-from jaxrisk._pytree import pytree
+from jaxrisk._numerics.linalg import apply_matrix, at_root, dot, einsum, is_stable, solve
+from jaxrisk._numerics.span import Span
+from jaxrisk._pytree import Tree, pytree, replace
 from jaxrisk.learners.linear._basis import Basis
 
 _EXPLICIT = 1024  # The most unknowns for which a Hessian of several contrasts is formed.
 _ROUNDS = 40
 _STEPS_IN_ROUND = 8
+_DAMPING = 1e-5  # It keeps the inverse of a Hessian with rounding errors positive definite.
+_SEPARATED_LOSS = 3e-9  # Where a fit without a minimum stops: the separated rows' loss, about as in statsmodels.
 
 
 def contrasts(classes: int) -> np.ndarray:
@@ -48,9 +52,11 @@ class Objective:
     y: jax.Array
     weight: jax.Array
     penalty: jax.Array
+    present: jax.Array  # The classes that have training rows. Only those compete.
 
     def scores(self, z: jax.Array) -> jax.Array:
-        return dot(contrasts(len(z) + 1).astype(z.dtype), z)
+        scores = dot(contrasts(len(z) + 1).astype(z.dtype), z)
+        return scores if len(z) == 1 else jnp.where(self.present[:, None], scores, -1e30)
 
     def at(self, u: jax.Array) -> jax.Array:
         return self.logits + dot(u, self.design.T)
@@ -72,7 +78,7 @@ class Objective:
         probability = jax.nn.softmax(self.scores(z), axis=0)
         if direction is None:
             return self.weight * jnp.sum(probability * (1 - probability), axis=0) / len(z)
-        moved = self.scores(direction)
+        moved = dot(contrasts(len(z) + 1).astype(z.dtype), direction)
         return self.weight * jnp.sum(probability * (moved - jnp.sum(probability * moved, axis=0)) ** 2, axis=0)
 
     def gradient(self, u: jax.Array, residual: jax.Array) -> jax.Array:
@@ -80,7 +86,7 @@ class Objective:
         return dot(self.weight * residual, self.design) + dot(shrinkage, self.coefs.T)
 
     def cost(self, u: jax.Array) -> jax.Array:
-        return jnp.sum(self.penalty * (self.coef + dot(u, self.coefs)) ** 2) / 2
+        return jnp.sum((jnp.sqrt(self.penalty) * (self.coef + dot(u, self.coefs))) ** 2) / 2
 
     def value(self, u: jax.Array, z: jax.Array) -> jax.Array:
         scores = self.scores(z)
@@ -92,7 +98,12 @@ class Objective:
         """What the tolerance is relative to. The floor ends a fit of one class, whose objective tends to 0."""
         return dot(self.weight, jnp.abs(self.residual(z)).sum(axis=0)) + self.cost(u) + 1e-6 * self.weight.sum()
 
-    def inverse_hessian(self) -> jax.Array | None:
+    def hessian(self, u: jax.Array, unused: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        """As a product. It is the identity in the `unused` coordinates."""
+        product = jax.linearize(lambda point: _stationarity(point, self), u)[1]
+        return lambda step: product(step) + unused * step
+
+    def inverse_hessian(self, unused: jax.Array) -> jax.Array | None:
         """At u = 0; None where the basis alone makes it the identity, or has to do."""
         k, size = len(self.logits), len(self.logits) * self.design.shape[1]
         if k == 1 or size > _EXPLICIT:
@@ -102,9 +113,10 @@ class Objective:
         centred_contrast = contrast[:, :, None] - dot(contrast.T, probability)
         curvatures = einsum("cn,can,cbn->abn", probability * self.weight, centred_contrast, centred_contrast)
         blocks = lax.map(lambda row: dot(row[:, None, :] * self.design.T, self.design), curvatures)
-        blocks += jnp.eye(k)[:, :, None, None] * plain_gram(self.coefs.T, self.penalty)
+        blocks += jnp.eye(k)[:, :, None, None] * (plain_gram(self.coefs.T, self.penalty) + jnp.diag(unused))
+        blocks += plain_gram(contrast, ~self.present)[:, :, None, None] * jnp.eye(len(unused))
         hessian = blocks.transpose(0, 2, 1, 3).reshape(size, size)
-        return solve(hessian + 1e-5 * k * jnp.eye(size), jnp.eye(size))
+        return solve(hessian + _DAMPING * k * jnp.eye(size), jnp.eye(size))
 
 
 class _Descent(NamedTuple):
@@ -118,19 +130,18 @@ class _Descent(NamedTuple):
 
 
 def descend(
-    objective: Objective, u: jax.Array, inverse: jax.Array | None, size: jax.Array, steps: int, backtrack: bool
-) -> tuple[_Descent, jax.Array]:
-    """Polak-Ribiere steps from `u`. Returns the end, and the relative decrement at the start.
+    objective: Objective, u: jax.Array, inverse: Tree, threshold: jax.Array, steps: int, backtrack: bool
+) -> _Descent:
+    """Polak-Ribiere steps from `u`, until the squared decrement is below `threshold`.
 
     A step goes to the minimum of the local parabola. If `backtrack`, it is shortened until the objective falls.
     """
-    threshold = tolerance(u.dtype) * size
 
     def step(state: _Descent) -> _Descent:
         u, z, residual, gradient, direction, decrement, done = state
         moved = dot(direction, objective.design.T)
         curvature = dot(objective.curvature(z, residual, moved), jnp.ones_like(objective.design[:, 0]))
-        curvature += jnp.sum(objective.penalty * dot(direction, objective.coefs) ** 2)
+        curvature += jnp.sum((jnp.sqrt(objective.penalty) * dot(direction, objective.coefs)) ** 2)
         # A finished fit takes steps of length 0 while the rest of its batch goes on.
         length = jnp.where(decrement > threshold, -jnp.sum(gradient * direction) / curvature, 0)
         if backtrack:
@@ -152,8 +163,7 @@ def descend(
     gradient = objective.gradient(u, objective.residual(z))
     scaled = apply_matrix(inverse, gradient)
     first = _Descent(u, z, objective.residual(z), gradient, -scaled, jnp.sum(gradient * scaled), jnp.int32(0))
-    last = lax.while_loop(lambda s: any_in_batch(s.decrement > threshold) & (s.steps < steps), step, first)
-    return last, first.decrement / size
+    return lax.while_loop(lambda s: any_in_batch(s.decrement > threshold) & (s.steps < steps), step, first)
 
 
 def differentiable(objective: Objective, u: jax.Array, inverse: jax.Array | None) -> jax.Array:
@@ -164,52 +174,98 @@ def _stationarity(u: jax.Array, objective: Objective) -> jax.Array:
     return objective.gradient(u, objective.residual(objective.at(u)))
 
 
+def present_classes(y: jax.Array, weight: jax.Array, classes: int) -> jax.Array:
+    return dot(lax.stop_gradient(weight), jax.nn.one_hot(y, classes, dtype=weight.dtype)) > 0
+
+
 @pytree
 class Coordinates:
     """Coordinates around some coefficients, and the best point `u` found in them. None has a derivative."""
 
     basis: Basis
     coef: jax.Array
-    intercept: jax.Array  # At the basis's anchor.
+    intercept: jax.Array  # At the features' anchor.
     inverse: jax.Array | None
     u: jax.Array
-    converged: jax.Array
+    info: dict[str, jax.Array]
 
     def objective(self, x: jax.Array, y: jax.Array, weight: jax.Array, penalty: jax.Array) -> Objective:
-        logits = dot(self.coef, (x - self.basis.anchor).T) + self.intercept[:, None]
-        return Objective(self.basis.design(x), logits, self.basis.coefs, self.coef, y, weight, penalty)
+        logits, present = dot(self.coef, x.T) + self.intercept[:, None], present_classes(y, weight, len(self.u) + 1)
+        return Objective(self.basis.design(x, weight), logits, self.basis.coefs, self.coef, y, weight, penalty, present)
 
     def model(self, u: jax.Array) -> tuple[jax.Array, jax.Array]:
         coef, intercept = self.basis.model(u)
         return self.coef + coef, self.intercept + intercept
 
 
-@jax.jit(static_argnums=4)
-def minimise(x: jax.Array, y: jax.Array, weight: jax.Array, penalty: jax.Array, classes: int) -> Coordinates:
-    """The fit from scratch. It has converged when fresh coordinates find next to nothing left to do."""
-    x, weight, penalty = lax.stop_gradient((x, weight, penalty))
-    origin, (k, d) = anchor(x, weight), (classes - 1, x.shape[1])
+def _is_flat(objective: Objective, basis: Basis, inverse: jax.Array | None) -> jax.Array:
+    """Whether some contrast has next to no curvature in a direction in which others have."""
+    k = len(objective.logits)
+    if inverse is not None:
+        return jnp.linalg.norm(inverse) * _DAMPING * k > 0.5
+    if k == 1:
+        return jnp.array(False)
+    zero = jnp.zeros((k, len(basis.coefs)), basis.coefs.dtype)
+    return objective.present.all() & ~is_stable(objective.hessian(zero, basis.unused), zero, None, _DAMPING, 2000)
+
+
+def _improved(objective: Objective, curvature: jax.Array, start: Coordinates) -> Coordinates:
+    """One round of descent in fresh coordinates. The fit has converged if these find next to nothing left to do.
+
+    Along a direction that only well-fitted rows determine, the objective is an exponential tail: all but flat, yet
+    each Newton step moves their logits by 1. So a small gradient is not enough. The step must be small too.
+    """
+    basis, zero, inverse = start.basis, start.u, objective.inverse_hessian(start.basis.unused)
+    gradient, size = _stationarity(zero, objective), objective.size(zero, objective.logits)
+    newton = -apply_matrix(inverse, gradient)
+    decrement, moved = -jnp.sum(gradient * newton), dot(newton, objective.design.T)
+    leverage, motion = curvature * jnp.sum(objective.design**2, axis=1), jnp.minimum(jnp.max(moved**2, axis=0), 1)
+    sliding, flat = dot(leverage, motion) > 1e-3, _is_flat(objective, basis, inverse)
+    in_tail = jnp.where(curvature < 1e-7 * objective.weight, 1, motion * (curvature < 1e-2 * objective.weight))
+    level = decrement < 100 * tolerance(np.float32) * size
+    separated = level & ~objective.penalty.any() & (flat | (dot(leverage, in_tail) > 0.2))
+    converged = separated | ((decrement < 100 * tolerance(zero.dtype) * size) & ~sliding)
+
+    threshold = jnp.where(level & sliding, 1e-3 * decrement, tolerance(zero.dtype) * size)
+    steps = _STEPS_IN_ROUND if len(zero) == 1 or inverse is not None else 20 * _STEPS_IN_ROUND
+    u = descend(objective, zero, inverse, jnp.where(separated, jnp.inf, threshold), steps, backtrack=True).u
+    # Further steps down the tail would follow rounding errors, so go to its end in one.
+    jump = jnp.clip(jnp.log(decrement / _SEPARATED_LOSS), 0, 10)
+    safe = (
+        objective.value(jump * newton, objective.logits + jump * moved)
+        <= objective.value(zero, objective.logits) * 1.00001
+    )
+    u = jnp.where(separated & safe & (dot(leverage, jnp.max(moved**2, axis=0)) < 100), jump * newton, u)
+    several = objective.present.sum() > 1
+    info = {
+        "converged": converged,
+        "separated": separated & several,
+        "imprecise": (flat | (basis.error > PRECISE)) & several & ~separated,
+    }
+    return replace(start, inverse=inverse, u=jnp.where(jnp.isnan(decrement), jnp.nan, u), info=info)
+
+
+@jax.jit(static_argnums=5)
+def minimise(
+    x: jax.Array, y: jax.Array, weight: jax.Array, penalty: jax.Array, span: Span, classes: int
+) -> Coordinates:
+    """The fit from scratch."""
+    x, weight, penalty, span = lax.stop_gradient((x, weight, penalty, span))
+    k, d = classes - 1, x.shape[1]
     zero = jnp.zeros((k, d + 1), x.dtype)
 
     def one_round(state: tuple[Coordinates, jax.Array]) -> tuple[Coordinates, jax.Array]:
         coef, intercept = state[0].model(state[0].u)
-        old = Coordinates(state[0].basis, coef, intercept, None, zero, jnp.array(False)).objective(
-            x, y, weight, penalty
-        )
+        start = replace(state[0], coef=coef, intercept=intercept, u=zero)
+        old = start.objective(x, y, weight, penalty)
         # The floor keeps a basis alive where every row is fitted perfectly.
         curvature = old.curvature(old.logits, old.residual(old.logits)) + 1e-20 * weight
-        basis = Basis.of(x, curvature, penalty, origin)
-        objective = Coordinates(basis, coef, intercept, None, zero, jnp.array(False)).objective(x, y, weight, penalty)
-        inverse, size = objective.inverse_hessian(), objective.size(zero, objective.logits)
-        steps = _STEPS_IN_ROUND if k == 1 or inverse is not None else 20 * _STEPS_IN_ROUND
-        end, at_start = descend(objective, zero, inverse, size, steps, backtrack=True)
-        converged = at_start < 100 * tolerance(x.dtype)
-        u = jnp.where(jnp.isnan(at_start), jnp.nan, end.u)
-        return Coordinates(basis, coef, intercept, inverse, u, converged), jnp.where(
-            jnp.isnan(at_start), _ROUNDS, state[1] + 1
-        )
+        start = replace(start, basis=Basis.of(x, curvature, penalty, span, reweighted=True))
+        end = _improved(start.objective(x, y, weight, penalty), curvature, start)
+        return end, jnp.where(jnp.isnan(end.u).any(), _ROUNDS, state[1] + 1)
 
-    blank = Basis(origin, jnp.zeros_like(origin), jnp.zeros((), x.dtype), jnp.zeros((d + 1, d), x.dtype))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(Basis.of, x, weight, penalty, span))
     inverse = jnp.eye(zero.size, dtype=x.dtype) if k > 1 and zero.size <= _EXPLICIT else None
-    first = Coordinates(blank, zero[:, 1:], zero[:, 0], inverse, zero, jnp.array(False))
-    return lax.while_loop(lambda s: ~s[0].converged & (s[1] < _ROUNDS), one_round, (first, jnp.int32(0)))[0]
+    info = dict.fromkeys(("converged", "separated", "imprecise"), jnp.array(False))
+    first = Coordinates(blank, zero[:, 1:], zero[:, 0], inverse, zero, info)
+    return lax.while_loop(lambda s: ~s[0].info["converged"] & (s[1] < _ROUNDS), one_round, (first, jnp.int32(0)))[0]

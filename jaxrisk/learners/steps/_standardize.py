@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxrisk._numerics.conditioning import STABLE, anchor, centred, subtract
+from jaxrisk._numerics.conditioning import STABLE, anchor, centred, has_squares, lengths, nonzero, subtract
 from jaxrisk._numerics.linalg import dot
+from jaxrisk._numerics.masked import safe_sqrt
 from jaxrisk._pytree import Flag, Tree, pytree
 from jaxrisk.data._arrays import float_type
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
@@ -35,19 +36,18 @@ class Standardize(BaseLearner):
     def _prepare(self, key: jax.Array, sample: Sample) -> tuple[jax.Array, ...]:
         origin = anchor(sample.features, sample.weight)
         x = subtract(sample.features, origin)
-        return origin, x, x**2
+        return origin, x, x**2, has_squares(x)
 
     def _train(self, state: tuple[jax.Array, ...] | None, key: jax.Array, sample: Sample) -> Fit:
         weight, exact = sample.weight, cast(Flag, True)
         if state is None or sample.whole:
             deviations, mean = centred(sample.features, weight)
-            variance = dot(weight, deviations**2) / weight.sum()
+            scale = lengths(deviations, weight / weight.sum())
         else:  # Two matrix products for a whole batch, whose difference must keep enough digits.
-            shift, square = (dot(weight, power) / weight.sum() for power in state[1:])
+            shift, square = (dot(weight, power) / weight.sum() for power in state[1:3])
             mean, variance = state[0] + shift, square - shift**2
-            exact = jnp.all(variance >= STABLE * square)
-        scale = jnp.sqrt(jnp.where(variance > 0, variance, 1))
-        model = Scaler(_shaped_like(sample.x, mean), _shaped_like(sample.x, scale))
+            scale, exact = safe_sqrt(variance), state[3] & jnp.all(variance >= STABLE * square)
+        model = Scaler(_shaped_like(sample.x, mean), _shaped_like(sample.x, nonzero(scale)))
         return Fit(model, self._predict(model, sample.x), {}, exact)
 
     def _predict(self, model: Scaler, x: Tree) -> Tree:

@@ -1,0 +1,136 @@
+"""The directions in which weighted rows vary, and coordinates that whiten them, whatever the columns' scales.
+
+This is the complete orthogonal decomposition of Hough and Vavasis (1997). Each column is judged against its own
+rounding error, so the noise of a large column never passes for a feature next to a small one.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrisk._numerics.conditioning import PRECISE, STABLE, compressed, lengths, nonzero, rounding, zeroed
+from jaxrisk._numerics.linalg import dot, inverse_root, qr_orthonormal, qr_triangle, svd
+from jaxrisk._numerics.masked import ratio
+from jaxrisk._pytree import pytree
+
+DEPENDENT = 5  # A column depends on others if they leave no more of it than this many times its rounding error.
+_FREE = 1e-12  # What the coefficient of an unpenalised column adds to a solution's length, next to a penalised one's.
+
+
+def _directions(rows: jax.Array, noise: jax.Array, metric: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """`count` orthonormal columns, in units of `metric`, and which of them lie outside the span of the rows.
+
+    Gram-Schmidt steps take the longest remainder first, and drop a column once nothing but its noise is left.
+    """
+    norm = nonzero(lengths(rows))
+    size, steps = norm / metric, min(rows.shape)
+
+    def step(k: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        rest, variance, multipliers, turn = state
+        energy = jnp.sum(rest**2, axis=0)
+        alive = (energy > DEPENDENT**2 * variance) & (turn == steps)
+        pivot = jnp.argmax(jnp.where(alive, jnp.sqrt(energy) * size, -1))
+        share = jnp.where(alive, dot(rest[:, pivot], rest) / energy[pivot], 0)
+        return (
+            rest - rest[:, pivot, None] * share,
+            jnp.where(alive, variance + share**2 * variance[pivot], jnp.inf),
+            multipliers.at[k].set(share * size / size[pivot]),
+            jnp.where(alive & (jnp.arange(len(turn)) == pivot), k, turn),
+        )
+
+    start = rows / norm, (noise / norm) ** 2, jnp.zeros((count, len(norm)), rows.dtype), jnp.full(len(norm), steps)
+    _, _, multipliers, turn = lax.fori_loop(0, steps, step, start)
+    # With the pivots on the diagonal, reflections keep the digits of the small entries too.
+    order = jnp.argsort(turn)
+    directions = jnp.zeros_like(multipliers.T).at[order].set(qr_orthonormal(multipliers.T[order]))
+    return directions, ~multipliers.any(axis=1)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _row_space(rows: jax.Array, noise: jax.Array, standardized: bool) -> jax.Array:
+    """Orthonormal columns that span the rows of a wide matrix. Its derivative follows the span."""
+    if standardized:  # Columns of one size need no pivoting, which is slower.
+        return qr_orthonormal(rows.T)
+    directions, null = _directions(rows, noise, jnp.ones_like(noise), len(rows))
+    return directions * ~null
+
+
+@_row_space.defjvp
+def _row_space_jvp(standardized: bool, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    span = _row_space(*primals, standardized)
+    turned = dot(primals[0], span)
+    unit = jnp.ones(len(turned), span.dtype) if standardized else nonzero(lengths(lax.stop_gradient(turned)))
+    left, values, right = svd(turned / unit)
+    kept = values > 30 * jnp.finfo(span.dtype).eps * values[0]
+    moved = dot(tangents[0].T, dot(left * ratio(kept, values, 0), right / unit))
+    return span, moved - dot(span, dot(span.T, moved))
+
+
+@pytree
+class Span:
+    """Directions for the coefficients of some rows. Only `rotation` has a derivative."""
+
+    rotation: jax.Array | None  # It takes wide rows to as many columns as there are rows. The rest is about those.
+    triangle: jax.Array  # It has the rows' Gram matrix.
+    noise: jax.Array
+    directions: jax.Array  # Orthogonal under the penalty, or without one in the columns' own units.
+    null: jax.Array  # The directions in which the rows do not vary. They come first.
+    unused: jax.Array  # Those of them that no penalty pins down either. The shortest solution avoids them.
+    doubt: jax.Array  # The error that a fit may owe to a dependency that is only seeming.
+
+    @staticmethod
+    @jax.jit
+    def of(x: jax.Array, weight: jax.Array, penalty: jax.Array, source: jax.Array, unit: jax.Array | None) -> "Span":
+        """`x` is `source` less a shift, and standardised if there is a `unit`. `penalty` is a number or a row."""
+        rows, rotation = jnp.sqrt(lax.stop_gradient(weight))[:, None] * x, None
+        triangle, penalty = compressed(rows), lax.stop_gradient(penalty)
+        norm = lengths(triangle)
+        noise, vanishing = rounding(source, weight, 1 if unit is None else unit, norm)
+        doubt = jnp.max(jnp.where(vanishing, noise / jnp.maximum(jnp.sqrt(penalty), noise), 0))
+        if x.shape[1] > len(x) and jnp.ndim(penalty) == 0:  # One common penalty allows a turn into the rows' span.
+            rotation = _row_space(rows, noise, unit is not None)
+            turn = lax.stop_gradient(rotation)
+            triangle = dot(triangle, turn)
+            noise = lengths(noise[:, None] * (turn if unit is None else jnp.ones_like(turn)))
+        penalised = jnp.broadcast_to(penalty > 0, noise.shape)
+        metric = jnp.where(
+            penalised, jnp.sqrt(penalty / nonzero(jnp.max(penalty))), jnp.where(penalised.any(), _FREE, 1)
+        )
+        directions, null = (part[..., ::-1] for part in _directions(triangle, noise, metric, len(noise)))
+        unused = null & (dot(penalised, directions**2) < STABLE**2)
+        doubt *= jnp.sum(~null) < jnp.sum(norm > 0)
+        return Span(rotation, triangle, noise, directions / metric[:, None], null, unused, doubt)
+
+    def rotated(self, x: jax.Array) -> jax.Array:
+        return x if self.rotation is None else dot(x, self.rotation)
+
+    def unrotated(self, coef: jax.Array) -> jax.Array:
+        return coef if self.rotation is None else dot(self.rotation, coef)
+
+    def whitening(self, penalty: jax.Array, reweighted: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+        """`T` with `T' (rows' rows + diag(penalty)) T = I` but for `unused` columns of 0, and the noise in `rows T`.
+
+        `reweighted` are the same rows, rotated, under other weights. The `null` columns of `T` stay null.
+        """
+        triangle, noise = self.triangle, self.noise
+        if reweighted is not None:
+            triangle = qr_triangle(reweighted)
+            noise *= lengths(triangle) / nonzero(lengths(self.triangle))
+        directions, root = self.directions * ~self.unused, jnp.sqrt(lax.stop_gradient(penalty))
+        stacked = jnp.concatenate([(root * directions.T).T, dot(triangle, directions) * ~self.null])
+        norm, damping = nonzero(lengths(stacked)), jnp.where(self.unused, 1, jnp.finfo(noise.dtype).eps)
+        transform = dot(directions / norm, inverse_root(jnp.concatenate([stacked / norm, jnp.diag(damping)])))
+        transform *= ~self.unused
+        return transform, jnp.maximum(jnp.abs(noise[:, None] * transform * ~self.null).max(), self.doubt)
+
+
+def cleaned(design: jax.Array, null: jax.Array, weight: jax.Array) -> jax.Array:
+    """Whitened rows, without the noise that a weak penalty magnifies in the `null` directions."""
+    return zeroed(design, null & (weight[:, None] > 0))
+
+
+def stability_floor(error: jax.Array) -> jax.Array:
+    """The share of the all-rows curvature that a replicate must keep, in coordinates with so much noise."""
+    return jnp.clip((error / (3 * PRECISE)) ** 2, STABLE, 0.1)

@@ -1,0 +1,158 @@
+"""Two ways to minimise `u' correlation u / 2 - cross' u + penalty' |u|`: a quick one, and one that keeps its digits.
+
+Every fit starts from 0. A lasso can have many solutions, and a start at the all-rows fit would let the test
+rows choose among them.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrisk._numerics.branching import when
+from jaxrisk._numerics.conditioning import PRECISE, STABLE
+from jaxrisk._numerics.linalg import at_root, dot, inverse_root, solve_if_stable
+from jaxrisk._numerics.span import DEPENDENT
+
+_STEPS = 2_000, 50_000  # The least and the most that the quick way is given, at 200 for each feature.
+_TOLERANCE = 4  # On the optimality conditions, in units of the rounding error of a gradient.
+_PIVOTS = 20  # For each coefficient that can be non-zero.
+
+
+class Solution(NamedTuple):
+    u: jax.Array
+    converged: jax.Array
+    imprecise: jax.Array
+
+
+class Correlation(NamedTuple):
+    """The features' correlation matrix: `matrix` itself, or for wide data `matrix' diag(mass) matrix`."""
+
+    matrix: jax.Array
+    mass: jax.Array | None
+
+    def times(self, u: jax.Array) -> jax.Array:
+        if self.mass is None:
+            return jnp.sum(self.matrix * u[:, None], axis=0)
+        return dot(self.mass * dot(self.matrix, u), self.matrix)
+
+    def lipschitz(self) -> jax.Array:
+        """A bound on the largest eigenvalue: the fourth root of the sum of all fourth powers."""
+        square = self.matrix
+        if self.mass is not None:
+            rows = jnp.sqrt(self.mass)[:, None] * self.matrix
+            square = dot(rows, rows.T)
+        return jnp.maximum(jnp.sum(dot(square, square) ** 2) ** 0.25, 1)
+
+    def varies(self) -> jax.Array:
+        return (jnp.diagonal(self.matrix) if self.mass is None else dot(self.mass, jnp.abs(self.matrix))) > 0
+
+    def is_stable(self, among: jax.Array) -> jax.Array:
+        """Whether these features are far from collinear."""
+        if self.mass is not None:
+            return jnp.array(False)
+        matrix = jnp.where(among & among[:, None], self.matrix, jnp.eye(len(among)))
+        return solve_if_stable(matrix, matrix[:, :1], STABLE)[1]
+
+
+class _Descent(NamedTuple):
+    u: jax.Array
+    extrapolated: jax.Array
+    age: jax.Array  # Steps since the momentum was last dropped.
+    excess: jax.Array
+    steps: jax.Array
+
+
+def proximal(correlation: Correlation, cross: jax.Array, penalty: jax.Array) -> Solution:
+    """FISTA with restarts, until the optimality conditions hold to rounding.
+
+    That settles the solution if rounding is small next to the penalties, or else if the features are not collinear.
+    """
+    lipschitz, tolerance = correlation.lipschitz(), _TOLERANCE * jnp.finfo(cross.dtype).eps
+    steps = np.clip(200 * len(cross), *_STEPS)
+
+    def step(state: _Descent) -> _Descent:
+        moved = state.extrapolated + (cross - correlation.times(state.extrapolated)) / lipschitz
+        u = moved - jnp.clip(moved, -penalty / lipschitz, penalty / lipschitz)
+        age = jnp.where(jnp.sum((state.extrapolated - u) * (u - state.u)) > 0, 0, state.age + 1)
+        excess = jnp.max(lipschitz * (jnp.abs(u - state.extrapolated) - tolerance / 4 * jnp.abs(u))) - tolerance
+        return _Descent(u, u + age / (age + 3) * (u - state.u), age, excess, state.steps + 1)
+
+    zero, one = jnp.zeros_like(cross), jnp.ones_like(cross[0])
+    last = lax.while_loop(
+        lambda s: (s.excess > 0) & (s.steps < steps), step, _Descent(zero, zero, 0 * one, one, jnp.int32(0))
+    )
+    weak = correlation.varies() & (PRECISE * penalty < tolerance * (1 + lipschitz * jnp.abs(last.u).max() / 4))
+    settled = when(weak.any(), lambda: correlation.is_stable(weak | (last.u != 0)), jnp.array(True))
+    return Solution(last.u, (last.excess <= 0) & settled, jnp.array(False))
+
+
+def _moved(u: jax.Array, sign: jax.Array, step: jax.Array, most: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Go `most` times `step`, or until a coefficient reaches 0 and leaves. Also whether one did."""
+    reach = jnp.where(sign * step < 0, jnp.maximum(-u / step, 0), jnp.inf)
+    leaves = (jnp.arange(len(u)) == jnp.argmin(reach)) & (reach < most)
+    return jnp.where(leaves, 0, u + jnp.minimum(reach.min(), most) * step), jnp.where(leaves, 0, sign), leaves.any()
+
+
+def pivoted(rows: jax.Array, noise: jax.Array, vanishing: jax.Array, penalty: jax.Array) -> Solution:
+    """The active-set method of Osborne, Presnell and Turlach (2000), on `rows` whose last column is the target.
+
+    Each column is split into a combination of the active ones and a remainder. A remainder within the column's
+    `noise` counts as 0, so that even a penalty below rounding decides between collinear features.
+    """
+    d, slots = len(penalty), min(len(rows), len(penalty))
+    penalty = jnp.maximum(penalty, 1e-30)  # Without one, take the limit of a vanishing penalty.
+
+    def pivot(state: tuple[Solution, jax.Array, jax.Array]) -> tuple[Solution, jax.Array, jax.Array]:
+        (u, _, _), sign, steps = state
+        place = jnp.argsort(sign == 0)[:slots]
+        used = sign[place] != 0
+        active = rows[:, place] * used
+        root = inverse_root(jnp.concatenate([active, jnp.diag(~used)])) * used
+        inverse = dot(root, dot(active, root).T)
+        combination = dot(inverse, rows)
+        combination += dot(inverse, rows - dot(active, combination))
+        rest = rows - dot(active, combination)
+        error = jnp.sqrt(noise**2 + dot(noise[place] ** 2, combination**2))
+        length, sensitivity = jnp.linalg.norm(rest, axis=0), jnp.linalg.norm(root, axis=1)
+        free = length > DEPENDENT * error
+        rest, length = rest * free, length * free
+        push, zero = (penalty * sign)[place], jnp.zeros_like(u)
+        best = combination[:, d] - dot(root, dot(push, root))
+        u, sign, blocked = _moved(u, sign, zero.at[place].set(best) - u, jnp.ones_like(u[0]))
+
+        combination *= jnp.abs(combination) > sensitivity[:, None] * error
+        slope = (dot(rest[:, d], rest) + dot(push, combination))[:d]
+        slack = 1e-4 * penalty + (free * free[d] * (error * length[d] + error[d] * length))[:d]
+        excess = jnp.where(sign == 0, jnp.abs(slope) - penalty, -1)
+        new = jnp.argmax(excess - slack)
+        enters, toward = ~blocked & (excess > slack)[new], jnp.sign(slope[new])
+        step = toward * zero.at[place].set(-combination[:, new]).at[new].set(1)
+        entered = _moved(u, sign.at[new].set(toward), step, excess[new] / length[new] ** 2)[:2]
+        imprecise = (jnp.max(noise[place] * sensitivity) > PRECISE) | (
+            vanishing & jnp.any(~free[:d] & (sign == 0) & (noise[:d] > 0))
+        )
+        u, sign = jnp.where(enters, entered[0], u), jnp.where(enters, entered[1], sign)
+        return Solution(u, ~blocked & ~enters & jnp.isfinite(u).all(), imprecise), sign, steps + 1
+
+    zero, no = jnp.zeros_like(penalty), jnp.array(False)
+    return lax.while_loop(
+        lambda s: ~s[0].converged & (s[2] < _PIVOTS * (slots + 1)) & jnp.isfinite(s[0].u).all(),
+        pivot,
+        (Solution(zero, no, no), zero, jnp.int32(0)),
+    )[0]
+
+
+def _stationarity(step: jax.Array, args: tuple[Correlation, jax.Array, jax.Array, jax.Array]) -> jax.Array:
+    correlation, cross, penalty, u = args
+    gradient = correlation.times(u + (u != 0) * step) - cross + penalty * jnp.sign(u)
+    # The trace of damping keeps the derivative finite when active features are collinear.
+    return jnp.where(u != 0, gradient + 4 * jnp.finfo(u.dtype).eps * step, step)
+
+
+def differentiable(correlation: Correlation, cross: jax.Array, penalty: jax.Array, u: jax.Array) -> jax.Array:
+    """A solution, with the derivative that it has while the active features and their signs stay fixed."""
+    # The root has to be batched whenever its derivative is, which a constant 0 would not be.
+    return u + (u != 0) * at_root(_stationarity, 0 * u, (correlation, cross, penalty, u), None)
