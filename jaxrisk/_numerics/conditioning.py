@@ -1,5 +1,7 @@
 """Centring and scaling that keep their digits in float32, and the limits on how many may be lost."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -79,15 +81,22 @@ def compressed(rows: jax.Array) -> jax.Array:
     return qr_triangle(jnp.concatenate([cos * first + sin * second, cos * second - sin * first, rows[2 * half :]]))
 
 
-def rounding(source: jax.Array, weight: jax.Array, unit: Number, norm: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For columns of length `norm` that are `source / unit` less a shift: the length of their rounding errors.
+class Rounding(NamedTuple):
+    """For each column, what the floating type costs it."""
 
-    Also which of them hold values so large, as codes for "missing" can be, that others vanish in those errors.
-    """
-    size, weight, unit, norm = lax.stop_gradient((jnp.abs(source), weight, unit, norm))
-    eps, root = jnp.finfo(size.dtype).eps, jnp.sqrt(weight.sum())
-    # Centring leaves the errors of the stored values as they are. Whole numbers have none.
-    stored = eps / 4 * dot(weight, jnp.where((size != jnp.round(size)) | (size > 2 / eps), size, 0)) / root / unit
-    vanishing = dot(weight, (size > 0) & (size < 20 * eps * norm * unit / root)) > 0.05 * root**2
-    # The input boundary refuses to round more coarsely than this, so a coarser column is the user's own.
-    return jnp.maximum(eps * norm, jnp.minimum(stored, PRECISE / 4 * norm)), vanishing
+    noise: jax.Array  # The length of its rounding errors.
+    resolution: jax.Array  # If other columns leave no more of it than this, it depends on them.
+    vanishing: jax.Array  # Whether it holds values so large, as codes for "missing" can be, that others are lost.
+
+    @staticmethod
+    def of(source: jax.Array, weight: jax.Array, unit: Number, norm: jax.Array) -> "Rounding":
+        """For columns of length `norm` that are `source / unit` less a shift."""
+        size, weight, unit, norm = lax.stop_gradient((jnp.abs(source), weight, unit, norm))
+        eps, root = jnp.finfo(size.dtype).eps, jnp.sqrt(weight.sum())
+        # Centring leaves the errors of the stored values as they are. Whole numbers have none.
+        stored = eps / 4 * dot(weight, jnp.where((size != jnp.round(size)) | (size > 2 / eps), size, 0)) / root / unit
+        # The input boundary refuses to round more coarsely than this, so a coarser column is the user's own.
+        noise = jnp.clip(stored, eps * norm, PRECISE / 4 * norm)
+        vanishing = dot(weight, jnp.sign(size) * ((size < 20 * eps * norm * unit / root) - 0.25)) > 0
+        # What drowns in the errors of a large offset may be real, as the cube of a year is. So it is not dropped.
+        return Rounding(noise, 5 * jnp.minimum(noise, 2 * eps * norm), vanishing)

@@ -10,16 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrisk._numerics.conditioning import PRECISE, STABLE, compressed, lengths, nonzero, rounding, zeroed
+from jaxrisk._numerics.conditioning import PRECISE, STABLE, Rounding, compressed, lengths, nonzero, zeroed
 from jaxrisk._numerics.linalg import dot, inverse_root, qr_orthonormal, qr_triangle, svd
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._pytree import pytree
 
-DEPENDENT = 5  # A column depends on others if they leave no more of it than this many times its rounding error.
 _FREE = 1e-12  # What the coefficient of an unpenalised column adds to a solution's length, next to a penalised one's.
 
 
-def _directions(rows: jax.Array, noise: jax.Array, metric: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+def _directions(rows: jax.Array, resolution: jax.Array, metric: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """`count` orthonormal columns, in units of `metric`, and which of them lie outside the span of the rows.
 
     Gram-Schmidt steps take the longest remainder first, and drop a column once nothing but its noise is left.
@@ -30,7 +29,7 @@ def _directions(rows: jax.Array, noise: jax.Array, metric: jax.Array, count: int
     def step(k: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         rest, variance, multipliers, turn = state
         energy = jnp.sum(rest**2, axis=0)
-        alive = (energy > DEPENDENT**2 * variance) & (turn == steps)
+        alive = (energy > variance) & (turn == steps)
         pivot = jnp.argmax(jnp.where(alive, jnp.sqrt(energy) * size, -1))
         share = jnp.where(alive, dot(rest[:, pivot], rest) / energy[pivot], 0)
         return (
@@ -40,7 +39,7 @@ def _directions(rows: jax.Array, noise: jax.Array, metric: jax.Array, count: int
             jnp.where(alive & (jnp.arange(len(turn)) == pivot), k, turn),
         )
 
-    start = rows / norm, (noise / norm) ** 2, jnp.zeros((count, len(norm)), rows.dtype), jnp.full(len(norm), steps)
+    start = rows / norm, (resolution / norm) ** 2, jnp.zeros((count, len(norm)), rows.dtype), jnp.full(len(norm), steps)
     _, _, multipliers, turn = lax.fori_loop(0, steps, step, start)
     # With the pivots on the diagonal, reflections keep the digits of the small entries too.
     order = jnp.argsort(turn)
@@ -49,11 +48,11 @@ def _directions(rows: jax.Array, noise: jax.Array, metric: jax.Array, count: int
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _row_space(rows: jax.Array, noise: jax.Array, standardized: bool) -> jax.Array:
+def _row_space(rows: jax.Array, resolution: jax.Array, standardized: bool) -> jax.Array:
     """Orthonormal columns that span the rows of a wide matrix. Its derivative follows the span."""
     if standardized:  # Columns of one size need no pivoting, which is slower.
         return qr_orthonormal(rows.T)
-    directions, null = _directions(rows, noise, jnp.ones_like(noise), len(rows))
+    directions, null = _directions(rows, resolution, jnp.ones_like(resolution), len(rows))
     return directions * ~null
 
 
@@ -87,18 +86,19 @@ class Span:
         rows, rotation = jnp.sqrt(lax.stop_gradient(weight))[:, None] * x, None
         triangle, penalty = compressed(rows), lax.stop_gradient(penalty)
         norm = lengths(triangle)
-        noise, vanishing = rounding(source, weight, 1 if unit is None else unit, norm)
+        noise, resolution, vanishing = Rounding.of(source, weight, 1 if unit is None else unit, norm)
         doubt = jnp.max(jnp.where(vanishing, noise / jnp.maximum(jnp.sqrt(penalty), noise), 0))
         if x.shape[1] > len(x) and jnp.ndim(penalty) == 0:  # One common penalty allows a turn into the rows' span.
-            rotation = _row_space(rows, noise, unit is not None)
+            rotation = _row_space(rows, resolution, unit is not None)
             turn = lax.stop_gradient(rotation)
-            triangle = dot(triangle, turn)
-            noise = lengths(noise[:, None] * (turn if unit is None else jnp.ones_like(turn)))
+            triangle, noise = dot(triangle, turn), lengths(noise[:, None] * turn)
+            # Without pivoting, every column's errors reach every direction.
+            resolution = lengths(resolution[:, None] * (turn if unit is None else jnp.full_like(turn, 0.3)))
         penalised = jnp.broadcast_to(penalty > 0, noise.shape)
         metric = jnp.where(
             penalised, jnp.sqrt(penalty / nonzero(jnp.max(penalty))), jnp.where(penalised.any(), _FREE, 1)
         )
-        directions, null = (part[..., ::-1] for part in _directions(triangle, noise, metric, len(noise)))
+        directions, null = (part[..., ::-1] for part in _directions(triangle, resolution, metric, len(noise)))
         unused = null & (dot(penalised, directions**2) < STABLE**2)
         doubt *= jnp.sum(~null) < jnp.sum(norm > 0)
         return Span(rotation, triangle, noise, directions / metric[:, None], null, unused, doubt)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrisk._numerics.branching import when
-from jaxrisk._numerics.conditioning import anchor, subtract
+from jaxrisk._numerics.conditioning import anchor, lengths, subtract
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import dot, solve
 from jaxrisk._numerics.span import Span
@@ -23,6 +23,11 @@ def gaussian_likelihood(prediction: jax.Array, sample: Sample, freedom: jax.Arra
     n = sample.weight.sum()
     variance = dot(sample.weight, (columns(sample.y) - columns(prediction)) ** 2) / n
     return -n / 2 * jnp.sum(jnp.log(2 * jnp.pi * variance) + 1), freedom + len(variance)
+
+
+def residual_spread(residual: jax.Array, weight: jax.Array, spread: jax.Array) -> jax.Array:
+    """What a risk's rounding errors are measured against. Even a perfect fit is allowed some."""
+    return jnp.maximum(lengths(residual, weight / weight.sum()), _COARSEST * spread)
 
 
 def linear_model(

@@ -8,17 +8,17 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxrisk._numerics.branching import when
-from jaxrisk._numerics.conditioning import anchor, compressed, has_squares, lengths, nonzero, rounding, subtract
+from jaxrisk._numerics.conditioning import Rounding, anchor, compressed, has_squares, lengths, nonzero, subtract
 from jaxrisk._numerics.gram import Gram, plain_gram
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import safe_sqrt
-from jaxrisk._pytree import Tree, pytree
+from jaxrisk._pytree import Tree, pytree, take
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._options import hyperparameter
 from jaxrisk.learners._model import Linear, predict_linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import target_array
-from jaxrisk.learners.linear._features import gaussian_likelihood, is_wide, linear_model
+from jaxrisk.learners.linear._features import gaussian_likelihood, is_wide, linear_model, residual_spread
 from jaxrisk.learners.linear._lasso_solver import Correlation, Solution, differentiable, pivoted, proximal
 
 _State = tuple[jax.Array, Gram, jax.Array]  # The anchor, the data less that, and whether it can be squared.
@@ -65,11 +65,11 @@ class _Problem:
     def pivoted(self, sample: Sample, penalty: jax.Array) -> Solution:
         d, mass, unit = penalty.shape[1], sample.weight / sample.weight.sum(), nonzero(self.scale)
         rows = compressed(jnp.sqrt(mass)[:, None] * (self.rows - self.shift) / unit)
-        noise, vanishing = rounding(_side_by_side(sample), mass, unit, jnp.sign(self.scale))
+        rounding = Rounding.of(_side_by_side(sample), mass, unit, jnp.sign(self.scale))
 
         def one(target: tuple[jax.Array, jax.Array]) -> Solution:
             place = jnp.append(jnp.arange(d), d + target[0])
-            return pivoted(rows[:, place], noise[place], vanishing[:d].any(), target[1])
+            return pivoted(rows[:, place], take(rounding, place), target[1])
 
         return lax.map(one, (jnp.arange(len(penalty)), penalty))
 
@@ -105,9 +105,12 @@ class Lasso(BaseLearner):
         u = jax.vmap(differentiable, (None, 0, 0, 0))(problem.correlation, problem.cross, penalty, found.u)
         coef = u * y_unit[:, None] / x_unit
         level = problem.origin[d:] + (problem.shift[d:] - dot(coef, problem.shift[:d]))
-        model, coarse = linear_model(sample, coef.T, level, problem.origin[:d], problem.scale[d:], shape[1:])
+        fitted, spread = dot(coef, problem.rows[:, :d].T).T + level, problem.scale[d:]
+        if plain:
+            spread = residual_spread(columns(sample.y) - fitted, sample.weight, spread)
+        model, coarse = linear_model(sample, coef.T, level, problem.origin[:d], spread, shape[1:])
         info = {"converged": found.converged.all(), "imprecise": found.imprecise.any() | coarse}
-        return Fit(model, (dot(coef, problem.rows[:, :d].T).T + level).reshape(shape), info, exact)
+        return Fit(model, fitted.reshape(shape), info, exact)
 
     def _predict(self, model: Linear, x: Tree) -> jax.Array:
         return predict_linear(model, x)

@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrisk._numerics.branching import when
-from jaxrisk._numerics.conditioning import PRECISE, STABLE
+from jaxrisk._numerics.conditioning import PRECISE, STABLE, Rounding
+from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import at_root, dot, inverse_root, solve_if_stable
-from jaxrisk._numerics.span import DEPENDENT
 
 _STEPS = 2_000, 50_000  # The least and the most that the quick way is given, at 200 for each feature.
 _TOLERANCE = 4  # On the optimality conditions, in units of the rounding error of a gradient.
@@ -49,12 +48,16 @@ class Correlation(NamedTuple):
     def varies(self) -> jax.Array:
         return (jnp.diagonal(self.matrix) if self.mass is None else dot(self.mass, jnp.abs(self.matrix))) > 0
 
-    def is_stable(self, among: jax.Array) -> jax.Array:
-        """Whether these features are far from collinear."""
+    def is_stable(self, among: jax.Array, floor: jax.Array, copies: jax.Array) -> jax.Array:
+        """Whether these features are far from collinear. If `copies` are allowed, only the first of each counts."""
+        matrix, few = self.matrix, jnp.array(True)
         if self.mass is not None:
-            return jnp.array(False)
-        matrix = jnp.where(among & among[:, None], self.matrix, jnp.eye(len(among)))
-        return solve_if_stable(matrix, matrix[:, :1], STABLE)[1]
+            place = jnp.argsort(~among)[: len(matrix)]
+            matrix, among, few = plain_gram(matrix[:, place], self.mass), among[place], among.sum() <= len(matrix)
+        repeats = jnp.triu(jnp.abs(matrix) > 1 - _TOLERANCE * jnp.finfo(matrix.dtype).eps, 1) & among[:, None]
+        among &= ~(copies & repeats.any(axis=0))
+        matrix = jnp.where(among & among[:, None], matrix, jnp.eye(len(among)))
+        return few & solve_if_stable(matrix, matrix[:, :1], floor)[1]
 
 
 class _Descent(NamedTuple):
@@ -68,7 +71,7 @@ class _Descent(NamedTuple):
 def proximal(correlation: Correlation, cross: jax.Array, penalty: jax.Array) -> Solution:
     """FISTA with restarts, until the optimality conditions hold to rounding.
 
-    That settles the solution if rounding is small next to the penalties, or else if the features are not collinear.
+    That settles the solution only if the features in it, and those whose penalty rounding hides, are not collinear.
     """
     lipschitz, tolerance = correlation.lipschitz(), _TOLERANCE * jnp.finfo(cross.dtype).eps
     steps = np.clip(200 * len(cross), *_STEPS)
@@ -84,9 +87,12 @@ def proximal(correlation: Correlation, cross: jax.Array, penalty: jax.Array) -> 
     last = lax.while_loop(
         lambda s: (s.excess > 0) & (s.steps < steps), step, _Descent(zero, zero, 0 * one, one, jnp.int32(0))
     )
-    weak = correlation.varies() & (PRECISE * penalty < tolerance * (1 + lipschitz * jnp.abs(last.u).max() / 4))
-    settled = when(weak.any(), lambda: correlation.is_stable(weak | (last.u != 0)), jnp.array(True))
-    return Solution(last.u, (last.excess <= 0) & settled, jnp.array(False))
+    u, error = last.u, tolerance * (1 + lipschitz * jnp.abs(last.u).max() / 4)
+    weak = correlation.varies() & (PRECISE * penalty < error)
+    residual = jnp.sqrt(jnp.maximum(1 + jnp.sum(u * (correlation.times(u) - 2 * cross)), 10 * error))
+    floor = jnp.maximum(STABLE, error / (PRECISE * residual))
+    settled = correlation.is_stable(weak | (u != 0), floor, ~weak.any() & (residual > 0.1))
+    return Solution(u, (last.excess <= 0) & settled, jnp.array(False))
 
 
 def _moved(u: jax.Array, sign: jax.Array, step: jax.Array, most: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -96,13 +102,13 @@ def _moved(u: jax.Array, sign: jax.Array, step: jax.Array, most: jax.Array) -> t
     return jnp.where(leaves, 0, u + jnp.minimum(reach.min(), most) * step), jnp.where(leaves, 0, sign), leaves.any()
 
 
-def pivoted(rows: jax.Array, noise: jax.Array, vanishing: jax.Array, penalty: jax.Array) -> Solution:
+def pivoted(rows: jax.Array, rounding: Rounding, penalty: jax.Array) -> Solution:
     """The active-set method of Osborne, Presnell and Turlach (2000), on `rows` whose last column is the target.
 
     Each column is split into a combination of the active ones and a remainder. A remainder within the column's
-    `noise` counts as 0, so that even a penalty below rounding decides between collinear features.
+    resolution counts as 0, so that even a penalty below rounding decides between collinear features.
     """
-    d, slots = len(penalty), min(len(rows), len(penalty))
+    (noise, resolution, vanishing), d, slots = rounding, len(penalty), min(len(rows), len(penalty))
     penalty = jnp.maximum(penalty, 1e-30)  # Without one, take the limit of a vanishing penalty.
 
     def pivot(state: tuple[Solution, jax.Array, jax.Array]) -> tuple[Solution, jax.Array, jax.Array]:
@@ -115,9 +121,9 @@ def pivoted(rows: jax.Array, noise: jax.Array, vanishing: jax.Array, penalty: ja
         combination = dot(inverse, rows)
         combination += dot(inverse, rows - dot(active, combination))
         rest = rows - dot(active, combination)
-        error = jnp.sqrt(noise**2 + dot(noise[place] ** 2, combination**2))
+        limit = jnp.sqrt(resolution**2 + dot(resolution[place] ** 2, combination**2))
         length, sensitivity = jnp.linalg.norm(rest, axis=0), jnp.linalg.norm(root, axis=1)
-        free = length > DEPENDENT * error
+        free, error = length > limit, limit / 10
         rest, length = rest * free, length * free
         push, zero = (penalty * sign)[place], jnp.zeros_like(u)
         best = combination[:, d] - dot(root, dot(push, root))
@@ -132,7 +138,7 @@ def pivoted(rows: jax.Array, noise: jax.Array, vanishing: jax.Array, penalty: ja
         step = toward * zero.at[place].set(-combination[:, new]).at[new].set(1)
         entered = _moved(u, sign.at[new].set(toward), step, excess[new] / length[new] ** 2)[:2]
         imprecise = (jnp.max(noise[place] * sensitivity) > PRECISE) | (
-            vanishing & jnp.any(~free[:d] & (sign == 0) & (noise[:d] > 0))
+            vanishing[:d].any() & jnp.any(~free[:d] & (sign == 0) & (noise[:d] > 0))
         )
         u, sign = jnp.where(enters, entered[0], u), jnp.where(enters, entered[1], sign)
         return Solution(u, ~blocked & ~enters & jnp.isfinite(u).all(), imprecise), sign, steps + 1

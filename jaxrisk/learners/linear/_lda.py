@@ -86,7 +86,8 @@ class _Whitened:
         model, coarse = linear_model(sample, dot(self.transform, u), intercept, self.origin, spread, count.shape)
         if floor is not None:
             stable &= jnp.diagonal(scatter).min() >= floor * jnp.diagonal(gram)[:d].max()
-        info = {"imprecise": coarse | blurred | (self.error > PRECISE)}
+        # Errors reach a score through both the row and the class mean, and no averaging over rows damps them.
+        info = {"imprecise": coarse | blurred | (self.error > PRECISE / 4)}
         return Fit(model, dot(u.T, self.design.T).T + intercept, info, stable)
 
 

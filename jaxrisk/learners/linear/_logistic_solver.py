@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from jaxrisk._numerics.branching import any_in_batch
 from jaxrisk._numerics.conditioning import PRECISE
 from jaxrisk._numerics.gram import plain_gram
-from jaxrisk._numerics.linalg import apply_matrix, at_root, dot, einsum, is_stable, solve
+from jaxrisk._numerics.linalg import apply_matrix, at_root, dot, einsum, is_stable, probe, solve
 from jaxrisk._numerics.span import Span
 from jaxrisk._pytree import Tree, pytree, replace
 from jaxrisk.learners.linear._basis import Basis
@@ -27,7 +27,8 @@ from jaxrisk.learners.linear._basis import Basis
 _EXPLICIT = 1024  # The most unknowns for which a Hessian of several contrasts is formed.
 _ROUNDS = 40
 _STEPS_IN_ROUND = 8
-_DAMPING = 1e-5  # It keeps the inverse of a Hessian with rounding errors positive definite.
+_DAMPING = 2e-6  # It keeps the inverse of a Hessian with rounding errors positive definite.
+_LEAST_CURVATURE = 1e-26  # It keeps a basis alive where every row is fitted perfectly.
 _SEPARATED_LOSS = 3e-9  # Where a fit without a minimum stops: the separated rows' loss, about as in statsmodels.
 
 
@@ -95,8 +96,9 @@ class Objective:
         return dot(self.weight, jax.nn.softplus(jax.nn.logsumexp(behind, axis=0))) + self.cost(u)
 
     def size(self, u: jax.Array, z: jax.Array) -> jax.Array:
-        """What the tolerance is relative to. The floor ends a fit of one class, whose objective tends to 0."""
-        return dot(self.weight, jnp.abs(self.residual(z)).sum(axis=0)) + self.cost(u) + 1e-6 * self.weight.sum()
+        """What the tolerance is relative to. The floor ends a fit whose objective may tend to 0."""
+        floor = jnp.where(self.penalty.any() & (self.present.sum() > 1), 0, 1e-6 * self.weight.sum())
+        return dot(self.weight, jnp.abs(self.residual(z)).sum(axis=0)) + self.cost(u) + floor
 
     def hessian(self, u: jax.Array, unused: jax.Array) -> Callable[[jax.Array], jax.Array]:
         """As a product. It is the identity in the `unused` coordinates."""
@@ -202,7 +204,8 @@ def _is_flat(objective: Objective, basis: Basis, inverse: jax.Array | None) -> j
     """Whether some contrast has next to no curvature in a direction in which others have."""
     k = len(objective.logits)
     if inverse is not None:
-        return jnp.linalg.norm(inverse) * _DAMPING * k > 0.5
+        weakest = dot(dot(probe(inverse[0]), inverse), inverse)  # By the power method.
+        return _DAMPING * k * jnp.linalg.norm(dot(weakest, inverse)) > 0.8 * jnp.linalg.norm(weakest)
     if k == 1:
         return jnp.array(False)
     zero = jnp.zeros((k, len(basis.coefs)), basis.coefs.dtype)
@@ -224,7 +227,7 @@ def _improved(objective: Objective, curvature: jax.Array, start: Coordinates) ->
     in_tail = jnp.where(curvature < 1e-7 * objective.weight, 1, motion * (curvature < 1e-2 * objective.weight))
     level = decrement < 100 * tolerance(np.float32) * size
     separated = level & ~objective.penalty.any() & (flat | (dot(leverage, in_tail) > 0.2))
-    converged = separated | ((decrement < 100 * tolerance(zero.dtype) * size) & ~sliding)
+    converged = separated | (level & flat) | ((decrement < 100 * tolerance(zero.dtype) * size) & ~sliding)
 
     threshold = jnp.where(level & sliding, 1e-3 * decrement, tolerance(zero.dtype) * size)
     steps = _STEPS_IN_ROUND if len(zero) == 1 or inverse is not None else 20 * _STEPS_IN_ROUND
@@ -236,11 +239,12 @@ def _improved(objective: Objective, curvature: jax.Array, start: Coordinates) ->
         <= objective.value(zero, objective.logits) * 1.00001
     )
     u = jnp.where(separated & safe & (dot(leverage, jnp.max(moved**2, axis=0)) < 100), jump * newton, u)
+    underflows = dot(leverage, curvature < 10 * _LEAST_CURVATURE * objective.weight) > 0.2
     several = objective.present.sum() > 1
     info = {
         "converged": converged,
         "separated": separated & several,
-        "imprecise": (flat | (basis.error > PRECISE)) & several & ~separated,
+        "imprecise": (flat | underflows | (basis.error > PRECISE)) & several & ~separated,
     }
     return replace(start, inverse=inverse, u=jnp.where(jnp.isnan(decrement), jnp.nan, u), info=info)
 
@@ -258,8 +262,7 @@ def minimise(
         coef, intercept = state[0].model(state[0].u)
         start = replace(state[0], coef=coef, intercept=intercept, u=zero)
         old = start.objective(x, y, weight, penalty)
-        # The floor keeps a basis alive where every row is fitted perfectly.
-        curvature = old.curvature(old.logits, old.residual(old.logits)) + 1e-20 * weight
+        curvature = old.curvature(old.logits, old.residual(old.logits)) + _LEAST_CURVATURE * weight
         start = replace(start, basis=Basis.of(x, curvature, penalty, span, reweighted=True))
         end = _improved(start.objective(x, y, weight, penalty), curvature, start)
         return end, jnp.where(jnp.isnan(end.u).any(), _ROUNDS, state[1] + 1)

@@ -21,7 +21,7 @@ from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import target_array
 from jaxrisk.learners._smoother import Smoother
 from jaxrisk.learners.linear._basis import Basis
-from jaxrisk.learners.linear._features import Features, gaussian_likelihood, is_wide
+from jaxrisk.learners.linear._features import Features, gaussian_likelihood, is_wide, residual_spread
 
 _MANY = 64  # With more features, and far more rows still, iterating costs less than a Gram matrix.
 
@@ -109,13 +109,15 @@ class Ridge(BaseLearner):
         shape, exact = target_array(sample.y).shape, cast(Flag, True)
         features = Features.of(sample, self.alpha) if state is None else state.features
         system = _System.of(features, sample) if state is None else state.system
+        spread = system.y_spread
         if state is None or sample.whole:
             coef, intercept, fitted = system.solution(system.solved(sample.weight))
+            spread = residual_spread(columns(sample.y) - fitted.T, sample.weight, spread)
         else:
             u, exact = state.solve(sample.weight, features.penalty(sample))
             coef, intercept, fitted = system.solution(u)
             coef, intercept = features.shortest(sample, coef, intercept)
-        model, coarse = features.model(sample, coef, intercept, system.y_spread, shape[1:])
+        model, coarse = features.model(sample, coef, intercept, spread, shape[1:])
         return Fit(model, fitted.T.reshape(shape), {"imprecise": coarse | (system.basis.error > PRECISE)}, exact)
 
     def _predict(self, model: Linear, x: Tree) -> jax.Array:
