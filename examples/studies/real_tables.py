@@ -162,7 +162,7 @@ def kernel_ridge(alpha, name, x, y, weight, cutoff):
 
 def svm(name, x, member, weight, cutoff):
     matrix, kept = kernel(name, x) if name == "rbf" else centred(x, weight) @ centred(x, weight).T, weight > 0
-    fit = SVC(kernel="precomputed", tol=1e-6, max_iter=10**7).fit(
+    fit = SVC(kernel="precomputed", tol=1e-6, max_iter=10**6).fit(
         matrix[np.ix_(kept, kept)], member[kept, 1], weight[kept]
     )
     return np.outer(fit.decision_function(matrix[:, kept]), [-0.5, 0.5])

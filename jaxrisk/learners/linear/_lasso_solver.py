@@ -126,10 +126,12 @@ def pivoted(rows: jax.Array, rounding: Rounding, penalty: jax.Array) -> Solution
         free, error = length > limit, limit / 10
         rest, length = rest * free, length * free
         push, zero = (penalty * sign)[place], jnp.zeros_like(u)
-        best = combination[:, d] - dot(root, dot(push, root))
-        u, sign, blocked = _moved(u, sign, zero.at[place].set(best) - u, jnp.ones_like(u[0]))
+        shrinkage = dot(root, dot(push, root))
+        best = zero.at[place].set(combination[:, d] - shrinkage)
+        # Rounding errors must not decide which features enter and leave, or the same one would do both for ever.
+        combination *= jnp.abs(combination) > sensitivity[:, None] * error.at[d].mul(5)
+        u, sign, blocked = _moved(u, sign, zero.at[place].set(combination[:, d] - shrinkage) - u, jnp.ones_like(u[0]))
 
-        combination *= jnp.abs(combination) > sensitivity[:, None] * error
         slope = (dot(rest[:, d], rest) + dot(push, combination))[:d]
         slack = 1e-4 * penalty + (free * free[d] * (error * length[d] + error[d] * length))[:d]
         excess = jnp.where(sign == 0, jnp.abs(slope) - penalty, -1)
@@ -140,7 +142,7 @@ def pivoted(rows: jax.Array, rounding: Rounding, penalty: jax.Array) -> Solution
         imprecise = (jnp.max(noise[place] * sensitivity) > PRECISE) | (
             vanishing[:d].any() & jnp.any(~free[:d] & (sign == 0) & (noise[:d] > 0))
         )
-        u, sign = jnp.where(enters, entered[0], u), jnp.where(enters, entered[1], sign)
+        u, sign = jnp.where(enters, entered[0], jnp.where(blocked, u, best)), jnp.where(enters, entered[1], sign)
         return Solution(u, ~blocked & ~enters & jnp.isfinite(u).all(), imprecise), sign, steps + 1
 
     zero, no = jnp.zeros_like(penalty), jnp.array(False)
