@@ -87,13 +87,13 @@ def separated(z, member, weight):
 
 def logistic(C, x, member, weight, cutoff):
     """Newton's method. Separated classes give infinite scores, with which nothing but a warning agrees."""
-    z = np.c_[np.ones(len(x)), principal(centred(x, weight), weight, 1e-14 if C < np.inf else cutoff)]
+    z = np.c_[np.ones(len(x)), principal(centred(x, weight), weight, cutoff if np.isinf(C) else 1e-14)]
     # With two classes, scikit-learn penalises the difference of the two columns.
     penalty = np.r_[0, np.ones(z.shape[1] - 1)] / C * (2 if member.shape[1] == 2 else 1)
     unit, present = np.sqrt(weight @ z**2 + penalty), weight @ member > 0
     z, penalty, scores = z / unit, penalty / unit**2, np.full(member.shape, -np.inf)
     member, contrast = member[:, present], linalg.helmert(present.sum()).T
-    if C == np.inf and separated(z, member, weight):
+    if np.isinf(C) and separated(z, member, weight):
         return np.where(present, np.inf, scores)
 
     def objective(u):

@@ -121,7 +121,7 @@ def is_stable(
     first = apply_matrix(inverse, rhs)
     most = 3 * jnp.abs(first).max() / floor
 
-    def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def step(state: Tree) -> Tree:
         x, residual, direction, size, done = state
         moved = product(direction)
         length = size / jnp.sum(direction * moved)

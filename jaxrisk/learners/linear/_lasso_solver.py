@@ -48,16 +48,18 @@ class Correlation(NamedTuple):
     def varies(self) -> jax.Array:
         return (jnp.diagonal(self.matrix) if self.mass is None else dot(self.mass, jnp.abs(self.matrix))) > 0
 
-    def is_stable(self, among: jax.Array, floor: jax.Array, copies: jax.Array) -> jax.Array:
-        """Whether these features are far from collinear. If `copies` are allowed, only the first of each counts."""
-        matrix, few = self.matrix, jnp.array(True)
+    def solve(self, among: jax.Array, b: jax.Array, floor: jax.Array, copies: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`solve_if_stable` among some features. If `copies` are allowed, only the first of each counts."""
+        place: slice | jax.Array = slice(None)
+        matrix, few = self.matrix, among.sum() <= len(self.matrix)
         if self.mass is not None:
             place = jnp.argsort(~among)[: len(matrix)]
-            matrix, among, few = plain_gram(matrix[:, place], self.mass), among[place], among.sum() <= len(matrix)
+            matrix, among = plain_gram(matrix[:, place], self.mass), among[place]
         repeats = jnp.triu(jnp.abs(matrix) > 1 - _TOLERANCE * jnp.finfo(matrix.dtype).eps, 1) & among[:, None]
         among &= ~(copies & repeats.any(axis=0))
         matrix = jnp.where(among & among[:, None], matrix, jnp.eye(len(among)))
-        return few & solve_if_stable(matrix, matrix[:, :1], floor)[1]
+        x, stable = solve_if_stable(matrix, (among * b[place])[:, None], floor)
+        return jnp.zeros_like(b).at[place].set(x[:, 0]), few & stable
 
 
 class _Descent(NamedTuple):
@@ -89,9 +91,12 @@ def proximal(correlation: Correlation, cross: jax.Array, penalty: jax.Array) -> 
     )
     u, error = last.u, tolerance * (1 + lipschitz * jnp.abs(last.u).max() / 4)
     weak = correlation.varies() & (PRECISE * penalty < error)
-    residual = jnp.sqrt(jnp.maximum(1 + jnp.sum(u * (correlation.times(u) - 2 * cross)), 10 * error))
+    slope = cross - correlation.times(u)
+    residual = jnp.sqrt(jnp.maximum(1 - jnp.sum(u * (slope + cross)), 10 * error))
     floor = jnp.maximum(STABLE, error / (PRECISE * residual))
-    settled = correlation.is_stable(weak | (u != 0), floor, ~weak.any() & (residual > 0.1))
+    copies = ~weak.any() & (residual > 0.1)
+    newton, settled = correlation.solve(weak | (u != 0), slope - penalty * jnp.sign(u), floor, copies)
+    u = jnp.where(jnp.all(jnp.sign(u + newton) == jnp.sign(u)), u + newton, u)
     return Solution(u, (last.excess <= 0) & settled, jnp.array(False))
 
 
@@ -123,17 +128,19 @@ def pivoted(rows: jax.Array, rounding: Rounding, penalty: jax.Array) -> Solution
         rest = rows - dot(active, combination)
         limit = jnp.sqrt(resolution**2 + dot(resolution[place] ** 2, combination**2))
         length, sensitivity = jnp.linalg.norm(rest, axis=0), jnp.linalg.norm(root, axis=1)
-        free, error = length > limit, limit / 10
+        free, error = length > limit, (limit / 10).at[d].mul(5)
         rest, length = rest * free, length * free
         push, zero = (penalty * sign)[place], jnp.zeros_like(u)
         shrinkage = dot(root, dot(push, root))
         best = zero.at[place].set(combination[:, d] - shrinkage)
         # Rounding errors must not decide which features enter and leave, or the same one would do both for ever.
-        combination *= jnp.abs(combination) > sensitivity[:, None] * error.at[d].mul(5)
+        doubtful = combination * (jnp.abs(combination) <= sensitivity[:, None] * error)
+        combination -= doubtful
         u, sign, blocked = _moved(u, sign, zero.at[place].set(combination[:, d] - shrinkage) - u, jnp.ones_like(u[0]))
 
         slope = (dot(rest[:, d], rest) + dot(push, combination))[:d]
-        slack = 1e-4 * penalty + (free * free[d] * (error * length[d] + error[d] * length))[:d]
+        slack = free * (error * length[d] + free[d] * error[d] * length + dot(jnp.abs(push), jnp.abs(doubtful)))
+        slack = slack[:d] + 1e-4 * penalty
         excess = jnp.where(sign == 0, jnp.abs(slope) - penalty, -1)
         new = jnp.argmax(excess - slack)
         enters, toward = ~blocked & (excess > slack)[new], jnp.sign(slope[new])

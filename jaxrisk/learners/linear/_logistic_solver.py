@@ -110,7 +110,7 @@ class Objective:
         k, size = len(self.logits), len(self.logits) * self.design.shape[1]
         if k == 1 or size > _EXPLICIT:
             return None
-        contrast = contrasts(k + 1).astype(self.design.dtype)
+        contrast = jnp.asarray(contrasts(k + 1), self.design.dtype)
         probability = jax.nn.softmax(self.scores(self.logits), axis=0)
         centred_contrast = contrast[:, :, None] - dot(contrast.T, probability)
         curvatures = einsum("cn,can,cbn->abn", probability * self.weight, centred_contrast, centred_contrast)
