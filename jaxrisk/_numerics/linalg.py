@@ -116,26 +116,30 @@ def solve_if_stable(a: jax.Array, b: jax.Array, floor: Number | None = None) -> 
 def is_stable(
     product: Callable[[jax.Array], jax.Array], like: jax.Array, inverse: Tree, floor: Number, steps: int = 100
 ) -> jax.Array:
-    """The same test by conjugate gradients, for a matrix that is never formed. Its scale is that of `1 / inverse`."""
-    rhs = probe(like)
-    first = apply_matrix(inverse, rhs)
-    most = 3 * jnp.abs(first).max() / floor
+    """The same test for a matrix that is never formed: whether it is at least `floor` times that of `inverse`.
+
+    Conjugate gradients cannot solve for a probe without meeting the least eigenvalue. `excess` sums, over the
+    eigenvalues that they have met, how far the reciprocal exceeds 1.
+    """
 
     def step(state: Tree) -> Tree:
-        x, residual, direction, size, done = state
+        residual, excess, done, direction, size, stretch = state
         moved = product(direction)
         length = size / jnp.sum(direction * moved)
         residual -= length * moved
         scaled = apply_matrix(inverse, residual)
         new = jnp.sum(residual * scaled)
-        return x + length * direction, residual, scaled + new / size * direction, new, done + 1
+        excess += jnp.abs(length) * stretch - 1
+        return residual, excess, done + 1, scaled + new / size * direction, new, 1 + new / size * stretch
 
-    x, residual, *_ = lax.while_loop(
-        lambda s: (jnp.sum(s[1] ** 2) > _UNSEEN**2) & (jnp.abs(s[0]).max() < most) & (s[4] < steps),
+    rhs, one = probe(like), jnp.ones((), like.dtype)
+    first = apply_matrix(inverse, rhs)
+    residual, excess, *_ = lax.while_loop(
+        lambda s: (jnp.sum(s[0] ** 2) > _UNSEEN**2) & (floor * s[1] < 1) & (s[2] < steps),
         step,
-        (0 * rhs, rhs, first, jnp.sum(rhs * first), jnp.int32(0)),
+        (rhs, 0 * one, jnp.int32(0), first, jnp.sum(rhs * first), one),
     )
-    return (jnp.sum(residual**2) <= _UNSEEN**2) & (jnp.abs(x).max() < most)
+    return (jnp.sum(residual**2) <= _UNSEEN**2) & (floor * excess < 1)
 
 
 def solve(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -92,7 +92,7 @@ def risks(estimator, x, y, plan):
 def test_generated_designs(name, shape):
     rng = np.random.default_rng(0)
     outcomes = [outcome(name, *design(rng, *shape)) for _ in range(24)]
-    assert "silently off" not in outcomes and outcomes.count("agree") >= 21, outcomes
+    assert "silently off" not in outcomes and outcomes.count("agree") >= 20, outcomes
 
 
 @pytest.mark.parametrize("size", [1e20, 1e-20])

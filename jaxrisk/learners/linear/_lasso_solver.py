@@ -128,19 +128,19 @@ def pivoted(rows: jax.Array, rounding: Rounding, penalty: jax.Array) -> Solution
         rest = rows - dot(active, combination)
         limit = jnp.sqrt(resolution**2 + dot(resolution[place] ** 2, combination**2))
         length, sensitivity = jnp.linalg.norm(rest, axis=0), jnp.linalg.norm(root, axis=1)
-        free, error = length > limit, (limit / 10).at[d].mul(5)
+        free, error = length > limit, limit * jnp.where((length > limit) & (jnp.arange(d + 1) < d), 0.1, 0.5)
         rest, length = rest * free, length * free
         push, zero = (penalty * sign)[place], jnp.zeros_like(u)
         shrinkage = dot(root, dot(push, root))
         best = zero.at[place].set(combination[:, d] - shrinkage)
         # Rounding errors must not decide which features enter and leave, or the same one would do both for ever.
-        doubtful = combination * (jnp.abs(combination) <= sensitivity[:, None] * error)
-        combination -= doubtful
+        doubt = sensitivity[:, None] * error
+        combination *= jnp.abs(combination) > doubt
         u, sign, blocked = _moved(u, sign, zero.at[place].set(combination[:, d] - shrinkage) - u, jnp.ones_like(u[0]))
 
         slope = (dot(rest[:, d], rest) + dot(push, combination))[:d]
-        slack = free * (error * length[d] + free[d] * error[d] * length + dot(jnp.abs(push), jnp.abs(doubtful)))
-        slack = slack[:d] + 1e-4 * penalty
+        slack = free * (error * length[d] + free[d] * error[d] * length)
+        slack = (slack + dot(jnp.abs(push), doubt * (free | (combination != 0))))[:d] + 1e-4 * penalty
         excess = jnp.where(sign == 0, jnp.abs(slope) - penalty, -1)
         new = jnp.argmax(excess - slack)
         enters, toward = ~blocked & (excess > slack)[new], jnp.sign(slope[new])
