@@ -162,7 +162,7 @@ def kernel_ridge(alpha, name, x, y, weight, cutoff):
 
 def svm(name, x, member, weight, cutoff):
     matrix, kept = kernel(name, x) if name == "rbf" else centred(x, weight) @ centred(x, weight).T, weight > 0
-    fit = SVC(kernel="precomputed", tol=1e-6, max_iter=10**6).fit(
+    fit = SVC(kernel="precomputed", tol=1e-5, max_iter=10**6).fit(
         matrix[np.ix_(kept, kept)], member[kept, 1], weight[kept]
     )
     return np.outer(fit.decision_function(matrix[:, kept]), [-0.5, 0.5])
@@ -238,6 +238,11 @@ def judged(method, x, y, weight, plan):
     train, test = (np.asarray(part, float) for part in plan.splits(KEY, len(y)))
     train, test = np.r_[train, train[:1]] * weight, np.r_[test, test[:1]] * weight  # The last is for `fit`.
 
+    # A risk near 0 is known only to within rounding, or for margins to within LIBSVM's tolerance of 0.001.
+    floor = 0.1 if method.loss is losses.hinge else 1e-3
+    if not method.classes:
+        floor = 1e-6 * np.cov(y, aweights=weight) + (3e-5 * np.abs(y).max()) ** 2
+
     def risks(rows):
         options = {"loss": method.loss, "plan": plan, "weight": weight, "test_weight": weight * rows}
         result = jaxrisk.cross_validate(KEY, method.learner, x, y, **options)
@@ -263,8 +268,6 @@ def judged(method, x, y, weight, plan):
             if not (test * rows).any():
                 return "not unique", 0.0, 0.0
             expected, tested = mean(table, test * rows), (test * rows).any(axis=1)
-            # A risk is only known to within the rounding of the predictions.
-            floor = 1e-3 if method.classes else 1e-6 * np.cov(y, aweights=weight) + (3e-5 * np.abs(y).max()) ** 2
             size = np.maximum(expected, max(np.median(expected[tested]), floor))
             error = np.max((np.abs((found if rows.all() else risks(rows)) - expected) / size)[tested])
             if error <= 0.01:

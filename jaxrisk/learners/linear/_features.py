@@ -87,7 +87,7 @@ class Features:
         """Not if the replicates' units decide the shortest solution, and rows outside the span may feel that."""
         return self.unit is None or ~self.span.unused.any() | jnp.all(weight > 0)
 
-    def shortest(self, sample: Sample, coef: jax.Array, level: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _shortest(self, sample: Sample, coef: jax.Array, level: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Of the coefficients and intercepts that fit as these do, the shortest in a replicate's own units."""
         stretch, unused = self._stretch(sample), self.span.unused
         if stretch is None:
@@ -101,10 +101,15 @@ class Features:
         return when(unused.any(), projected, (coef, level))
 
     def model(
-        self, sample: Sample, coef: jax.Array, level: jax.Array, spread: Number, outputs: tuple[int, ...]
+        self, sample: Sample, coef: jax.Array, level: jax.Array, spread: Number, outputs: tuple[int, ...], shared: bool
     ) -> tuple[Linear, jax.Array]:
-        """`linear_model`, from coefficients `(outputs, columns)` of `self.x`."""
+        """`linear_model`, from coefficients `(outputs, columns)` of `self.x`, which a replicate may have `shared`."""
         chex.assert_shape(coef, (len(level), self.x.shape[1]))
-        coef = self.span.unrotated(coef.T)
-        coef = coef if self.unit is None else coef / self.unit[:, None]
-        return linear_model(sample, coef, level, self.origin, spread, outputs)
+
+        def converted(coef: jax.Array, level: jax.Array) -> tuple[Linear, jax.Array]:
+            coef = self.span.unrotated(coef.T)
+            coef = coef if self.unit is None else coef / self.unit[:, None]
+            return linear_model(sample, coef, level, self.origin, spread, outputs)
+
+        model, coarse = converted(coef, level)  # The flag does not wait for the projection, which few runs need.
+        return converted(*self._shortest(sample, coef, level))[0] if shared else model, coarse

@@ -59,7 +59,7 @@ class _State:
         # A small gradient proves a small error only if the replicate's curvature has not collapsed.
         curved = lax.cond(
             any_in_batch(self.shareable & jnp.any(fixed.penalty < _FIRM * self.diagonal[: len(fixed.penalty)])),
-            lambda: is_stable(fixed.hessian(end.u, start.basis.unused), end.u, start.inverse, STABLE),
+            lambda: is_stable(fixed.hessian(end.z, start.basis.unused), end.u, start.inverse, STABLE),
             lambda: jnp.all(_hessian_diagonal(fixed, end.z, self.squares) >= STABLE * self.diagonal),
         )
         exact = curved & (end.decrement <= self.threshold) & self.shareable
@@ -105,16 +105,13 @@ class Logistic(BaseLearner):
             u, exact = state.solve(objective)
         u = differentiable(objective, u, coordinates.inverse)
         (coef, intercept), z = coordinates.model(u), objective.at(u)
-        if exact is not True:
-            coef, intercept = features.shortest(sample, coef, intercept)
         # The scores of the classes that are present average 0, and the others' stay far below.
         present, contrast = objective.present.astype(z.dtype), contrasts(classes).astype(z.dtype)
-        contrast, floor = (
-            present[:, None] * (contrast - dot(present, contrast) / present.sum()),
-            as_prediction(present, classes),
-        )
+        contrast = present[:, None] * (contrast - dot(present, contrast) / present.sum())
+        floor = as_prediction(present, classes)
         scores = (z.T * contrast.T if classes == 2 else dot(z.T, contrast.T)) + floor
-        model, coarse = features.model(sample, dot(contrast, coef), dot(contrast, intercept) + floor, 1.0, (classes,))
+        coef, intercept = dot(contrast, coef), dot(contrast, intercept) + floor
+        model, coarse = features.model(sample, coef, intercept, 1.0, (classes,), exact is not True)
         return Fit(model, scores, coordinates.info | {"imprecise": coordinates.info["imprecise"] | coarse}, exact)
 
     def _predict(self, model: Linear, x: Tree) -> jax.Array:

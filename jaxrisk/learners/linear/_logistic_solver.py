@@ -100,10 +100,10 @@ class Objective:
         floor = jnp.where(self.penalty.any() & (self.present.sum() > 1), 0, 1e-6 * self.weight.sum())
         return dot(self.weight, jnp.abs(self.residual(z)).sum(axis=0)) + self.cost(u) + floor
 
-    def hessian(self, u: jax.Array, unused: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    def hessian(self, z: jax.Array, unused: jax.Array) -> Callable[[jax.Array], jax.Array]:
         """As a product. It is the identity in the `unused` coordinates."""
-        product = jax.linearize(lambda point: _stationarity(point, self), u)[1]
-        return lambda step: product(step) + unused * step
+        slope, linear = jax.linearize(self.residual, z)[1], replace(self, coef=0)
+        return lambda step: linear.gradient(step, slope(dot(step, self.design.T))) + unused * step
 
     def inverse_hessian(self, unused: jax.Array) -> jax.Array | None:
         """At u = 0; None where the basis alone makes it the identity, or has to do."""
@@ -209,7 +209,9 @@ def _is_flat(objective: Objective, basis: Basis, inverse: jax.Array | None) -> j
     if k == 1:
         return jnp.array(False)
     zero = jnp.zeros((k, len(basis.coefs)), basis.coefs.dtype)
-    return objective.present.all() & ~is_stable(objective.hessian(zero, basis.unused), zero, None, _DAMPING, 2000)
+    return objective.present.all() & ~is_stable(
+        objective.hessian(objective.logits, basis.unused), zero, None, _DAMPING, 2000
+    )
 
 
 def _improved(objective: Objective, curvature: jax.Array, start: Coordinates) -> Coordinates:

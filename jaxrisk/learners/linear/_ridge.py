@@ -116,8 +116,7 @@ class Ridge(BaseLearner):
         else:
             u, exact = state.solve(sample.weight, features.penalty(sample))
             coef, intercept, fitted = system.solution(u)
-            coef, intercept = features.shortest(sample, coef, intercept)
-        model, coarse = features.model(sample, coef, intercept, spread, shape[1:])
+        model, coarse = features.model(sample, coef, intercept, spread, shape[1:], exact is not True)
         return Fit(model, fitted.T.reshape(shape), {"imprecise": coarse | (system.basis.error > PRECISE)}, exact)
 
     def _predict(self, model: Linear, x: Tree) -> jax.Array:
