@@ -107,37 +107,52 @@ def _moved(u: jax.Array, sign: jax.Array, step: jax.Array, most: jax.Array) -> t
     return jnp.where(leaves, 0, u + jnp.minimum(reach.min(), most) * step), jnp.where(leaves, 0, sign), leaves.any()
 
 
+class _Split(NamedTuple):
+    """Each column as a combination of the active ones, and a remainder that is 0 if it is within the resolution."""
+
+    root: jax.Array  # Of the inverse of the active columns' Gram matrix.
+    combination: jax.Array
+    rest: jax.Array
+    error: jax.Array  # The length of the rounding errors that a column and its combination bring.
+
+    @staticmethod
+    def of(rows: jax.Array, resolution: jax.Array, place: jax.Array, used: jax.Array) -> "_Split":
+        active = rows[:, place] * used
+        root = inverse_root(jnp.concatenate([active, jnp.diag(~used)])) * used
+        inverse = dot(root, dot(active, root).T)
+        combination = dot(inverse, rows)
+        combination += dot(inverse, rows - dot(active, combination))  # A second pass restores the lost digits.
+        rest = rows - dot(active, combination)
+        limit = jnp.sqrt(resolution**2 + dot(resolution[place] ** 2, combination**2))
+        free = jnp.linalg.norm(rest, axis=0) > limit
+        # The target and the dependent columns decide which feature leaves, so they get a wider margin.
+        return _Split(root, combination, rest * free, limit * jnp.where(free.at[-1].set(False), 0.1, 0.5))
+
+
 def pivoted(rows: jax.Array, rounding: Rounding, penalty: jax.Array) -> Solution:
     """The active-set method of Osborne, Presnell and Turlach (2000), on `rows` whose last column is the target.
 
-    Each column is split into a combination of the active ones and a remainder. A remainder within the column's
-    resolution counts as 0, so that even a penalty below rounding decides between collinear features.
+    A dependent column has no remainder, so even a penalty far below rounding decides between collinear features.
     """
-    (noise, resolution, vanishing), d, slots = rounding, len(penalty), min(len(rows), len(penalty))
+    d, slots = len(penalty), min(len(rows), len(penalty))
     penalty = jnp.maximum(penalty, 1e-30)  # Without one, take the limit of a vanishing penalty.
 
     def pivot(state: tuple[Solution, jax.Array, jax.Array]) -> tuple[Solution, jax.Array, jax.Array]:
         (u, _, _), sign, steps = state
         place = jnp.argsort(sign == 0)[:slots]
-        used = sign[place] != 0
-        active = rows[:, place] * used
-        root = inverse_root(jnp.concatenate([active, jnp.diag(~used)])) * used
-        inverse = dot(root, dot(active, root).T)
-        combination = dot(inverse, rows)
-        combination += dot(inverse, rows - dot(active, combination))
-        rest = rows - dot(active, combination)
-        limit = jnp.sqrt(resolution**2 + dot(resolution[place] ** 2, combination**2))
+        root, raw, rest, error = _Split.of(rows, rounding.resolution, place, sign[place] != 0)
         length, sensitivity = jnp.linalg.norm(rest, axis=0), jnp.linalg.norm(root, axis=1)
-        free, error = length > limit, limit * jnp.where((length > limit) & (jnp.arange(d + 1) < d), 0.1, 0.5)
-        rest, length = rest * free, length * free
-        push, zero = (penalty * sign)[place], jnp.zeros_like(u)
-        shrinkage = dot(root, dot(push, root))
-        best = zero.at[place].set(combination[:, d] - shrinkage)
         # Rounding errors must not decide which features enter and leave, or the same one would do both for ever.
-        doubt = sensitivity[:, None] * error
-        combination *= jnp.abs(combination) > doubt
-        u, sign, blocked = _moved(u, sign, zero.at[place].set(combination[:, d] - shrinkage) - u, jnp.ones_like(u[0]))
+        free, doubt = length > 0, sensitivity[:, None] * error
+        combination = raw * (jnp.abs(raw) > doubt)
 
+        # Go to the best point with these signs, unless a coefficient leaves on the way.
+        push = (penalty * sign)[place]
+        shrinkage = dot(root, dot(push, root))
+        goal, best = (zero.at[place].set(part[:, d] - shrinkage) for part in (combination, raw))
+        u, sign, blocked = _moved(u, sign, goal - u, jnp.ones_like(u[0]))
+
+        # From there, bring in the feature whose slope most exceeds its penalty.
         slope = (dot(rest[:, d], rest) + dot(push, combination))[:d]
         slack = free * (error * length[d] + free[d] * error[d] * length)
         slack = (slack + dot(jnp.abs(push), doubt * (free | (combination != 0))))[:d] + 1e-4 * penalty
@@ -145,10 +160,10 @@ def pivoted(rows: jax.Array, rounding: Rounding, penalty: jax.Array) -> Solution
         new = jnp.argmax(excess - slack)
         enters, toward = ~blocked & (excess > slack)[new], jnp.sign(slope[new])
         step = toward * zero.at[place].set(-combination[:, new]).at[new].set(1)
-        entered = _moved(u, sign.at[new].set(toward), step, excess[new] / length[new] ** 2)[:2]
-        imprecise = (jnp.max(noise[place] * sensitivity) > PRECISE) | (
-            vanishing[:d].any() & jnp.any(~free[:d] & (sign == 0) & (noise[:d] > 0))
-        )
+        entered = _moved(u, sign.at[new].set(toward), step, excess[new] / length[new] ** 2)
+
+        drops = jnp.any(~free[:d] & (sign == 0) & (rounding.noise[:d] > 0))
+        imprecise = (jnp.max(rounding.noise[place] * sensitivity) > PRECISE) | (drops & rounding.vanishing[:d].any())
         u, sign = jnp.where(enters, entered[0], jnp.where(blocked, u, best)), jnp.where(enters, entered[1], sign)
         return Solution(u, ~blocked & ~enters & jnp.isfinite(u).all(), imprecise), sign, steps + 1
 

@@ -17,7 +17,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxrisk._numerics.branching import any_in_batch
-from jaxrisk._numerics.conditioning import PRECISE
+from jaxrisk._numerics.conditioning import PRECISE, nonzero
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import apply_matrix, at_root, dot, einsum, is_stable, probe, solve
 from jaxrisk._numerics.span import Span
@@ -27,7 +27,7 @@ from jaxrisk.learners.linear._basis import Basis
 _EXPLICIT = 1024  # The most unknowns for which a Hessian of several contrasts is formed.
 _ROUNDS = 40
 _STEPS_IN_ROUND = 8
-_DAMPING = 2e-6  # It keeps the inverse of a Hessian with rounding errors positive definite.
+_PROBE_STEPS = 2000
 _LEAST_CURVATURE = 1e-26  # It keeps a basis alive where every row is fitted perfectly.
 _SEPARATED_LOSS = 3e-9  # Where a fit without a minimum stops: the separated rows' loss, about as in statsmodels.
 
@@ -40,6 +40,11 @@ def contrasts(classes: int) -> np.ndarray:
 def tolerance(dtype: DTypeLike) -> float:
     """On the squared Newton decrement, relative to the size of the objective."""
     return float(jnp.finfo(dtype).eps) ** 1.3
+
+
+def _damping(dtype: DTypeLike) -> float:
+    """What keeps a Hessian with rounding errors positive definite, for each contrast."""
+    return float(jnp.finfo(dtype).eps) ** 0.82
 
 
 @pytree
@@ -118,7 +123,7 @@ class Objective:
         blocks += jnp.eye(k)[:, :, None, None] * (plain_gram(self.coefs.T, self.penalty) + jnp.diag(unused))
         blocks += plain_gram(contrast, ~self.present)[:, :, None, None] * jnp.eye(len(unused))
         hessian = blocks.transpose(0, 2, 1, 3).reshape(size, size)
-        return solve(hessian + _DAMPING * k * jnp.eye(size), jnp.eye(size))
+        return solve(hessian + _damping(hessian.dtype) * k * jnp.eye(size), jnp.eye(size))
 
 
 class _Descent(NamedTuple):
@@ -202,16 +207,15 @@ class Coordinates:
 
 def _is_flat(objective: Objective, basis: Basis, inverse: jax.Array | None) -> jax.Array:
     """Whether some contrast has next to no curvature in a direction in which others have."""
-    k = len(objective.logits)
+    k, damping = len(objective.logits), _damping(basis.coefs.dtype)
     if inverse is not None:
-        weakest = dot(dot(probe(inverse[0]), inverse), inverse)  # By the power method.
-        return _DAMPING * k * jnp.linalg.norm(dot(weakest, inverse)) > 0.8 * jnp.linalg.norm(weakest)
+        share = damping * k * inverse  # Its eigenvalues are the damping's shares of the curvature.
+        weakest = dot(dot(probe(inverse[0]), share), share)
+        return jnp.linalg.norm(dot(weakest, share)) > 0.8 * jnp.linalg.norm(weakest)
     if k == 1:
         return jnp.array(False)
-    zero = jnp.zeros((k, len(basis.coefs)), basis.coefs.dtype)
-    return objective.present.all() & ~is_stable(
-        objective.hessian(objective.logits, basis.unused), zero, None, _DAMPING, 2000
-    )
+    hessian, like = objective.hessian(objective.logits, basis.unused), jnp.tile(basis.unused, (k, 1))
+    return objective.present.all() & ~is_stable(hessian, like, None, damping, _PROBE_STEPS)
 
 
 def _improved(objective: Objective, curvature: jax.Array, start: Coordinates) -> Coordinates:
@@ -219,35 +223,34 @@ def _improved(objective: Objective, curvature: jax.Array, start: Coordinates) ->
 
     Along a direction that only well-fitted rows determine, the objective is an exponential tail: all but flat, yet
     each Newton step moves their logits by 1. So a small gradient is not enough. The step must be small too.
+    Without a penalty such a tail has no end, and the classes are separated.
     """
     basis, zero, inverse = start.basis, start.u, objective.inverse_hessian(start.basis.unused)
     gradient, size = _stationarity(zero, objective), objective.size(zero, objective.logits)
     newton = -apply_matrix(inverse, gradient)
     decrement, moved = -jnp.sum(gradient * newton), dot(newton, objective.design.T)
-    leverage, motion = curvature * jnp.sum(objective.design**2, axis=1), jnp.minimum(jnp.max(moved**2, axis=0), 1)
-    sliding, flat = dot(leverage, motion) > 1e-3, _is_flat(objective, basis, inverse)
-    in_tail = jnp.where(curvature < 1e-7 * objective.weight, 1, motion * (curvature < 1e-2 * objective.weight))
+    # The leverages of the rows that determine a direction add up to about 1.
+    leverage, motion = curvature * jnp.sum(objective.design**2, axis=1), jnp.max(moved**2, axis=0)
+    variance, moves = curvature / nonzero(objective.weight), jnp.minimum(motion, 1)
+    sliding, flat = dot(leverage, moves) > 1e-3, _is_flat(objective, basis, inverse)
+    in_tail = dot(leverage, jnp.where(variance < 1e-7, 1, moves * (variance < 1e-2))) > 0.2
+    underflows = dot(leverage, variance < 10 * _LEAST_CURVATURE) > 0.2
+
     level = decrement < 100 * tolerance(np.float32) * size
-    separated = level & ~objective.penalty.any() & (flat | (dot(leverage, in_tail) > 0.2))
+    separated = level & ~objective.penalty.any() & (flat | in_tail)
     converged = separated | (level & flat) | ((decrement < 100 * tolerance(zero.dtype) * size) & ~sliding)
+    imprecise = ~separated & (flat | underflows | (basis.error > PRECISE))
 
     threshold = jnp.where(level & sliding, 1e-3 * decrement, tolerance(zero.dtype) * size)
     steps = _STEPS_IN_ROUND if len(zero) == 1 or inverse is not None else 20 * _STEPS_IN_ROUND
     u = descend(objective, zero, inverse, jnp.where(separated, jnp.inf, threshold), steps, backtrack=True).u
-    # Further steps down the tail would follow rounding errors, so go to its end in one.
+    # Further steps down an endless tail would follow rounding errors, so one long step goes to the place to stop.
     jump = jnp.clip(jnp.log(decrement / _SEPARATED_LOSS), 0, 10)
-    safe = (
-        objective.value(jump * newton, objective.logits + jump * moved)
-        <= objective.value(zero, objective.logits) * 1.00001
-    )
-    u = jnp.where(separated & safe & (dot(leverage, jnp.max(moved**2, axis=0)) < 100), jump * newton, u)
-    underflows = dot(leverage, curvature < 10 * _LEAST_CURVATURE * objective.weight) > 0.2
-    several = objective.present.sum() > 1
-    info = {
-        "converged": converged,
-        "separated": separated & several,
-        "imprecise": (flat | underflows | (basis.error > PRECISE)) & several & ~separated,
-    }
+    rise = objective.value(jump * newton, objective.logits + jump * moved) / objective.value(zero, objective.logits)
+    u = jnp.where(separated & (rise < 1 + 1e-5) & (dot(leverage, motion) < 100), jump * newton, u)
+
+    several = objective.present.sum() > 1  # One class alone is predicted whatever the coefficients.
+    info = {"converged": converged, "separated": separated & several, "imprecise": imprecise & several}
     return replace(start, inverse=inverse, u=jnp.where(jnp.isnan(decrement), jnp.nan, u), info=info)
 
 
