@@ -67,3 +67,6 @@ def test_gradient(kernel):
 def test_a_kernel_beyond_float32_is_warned_of():
     with pytest.warns(jaxrisk.RiskWarning, match="Standardise"):
         learners.kernel_ridge(kernel="poly").fit(KEY, RAW, Y, np.ones(len(Y)))
+    with pytest.warns(jaxrisk.RiskWarning, match="60 of 60 replicates needed more digits"):
+        plan = plans.LeaveOneOut()
+        jaxrisk.cross_validate(KEY, learners.kernel_ridge(1e-5, gamma=1e-3), X, Y, loss=losses.squared, plan=plan)

@@ -162,6 +162,12 @@ def test_a_class_missing_from_a_fold():
     result = run(learners.logistic(classes=3), x, y, losses.zero_one, plans.KFold(5))
     assert result.models.coef.shape == (5, 3, 3) and result.models.labels == (1, 2, 3)
     assert 0 < result.risk <= 1 and result.per_row[9] == 1
+    fold = np.argmax(plans.KFold(5).splits(KEY, 10).test[:, 9])
+    rows = np.asarray(plans.KFold(5).splits(KEY, 10).train[fold]) > 0
+    # Two classes of a multinomial model bear half the penalty that scikit-learn puts on their difference.
+    theirs = logistic(2.0).fit(x[rows], np.array(y)[rows]).predict_proba(x)
+    ours = special.softmax(x @ result.models.coef[fold] + result.models.intercept[fold], axis=1)
+    np.testing.assert_allclose(ours, np.c_[theirs, np.zeros(10)], atol=1e-4)
 
 
 def test_the_gradient_by_wide_training_data_follows_their_span():

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxrisk
-from jaxrisk._numerics import gram
+from jaxrisk._numerics import gram, linalg
 
 
 def systems(count, size, seed=0):
@@ -41,3 +41,14 @@ def test_all_ways_to_a_gram_matrix_agree(n, d, table):
     np.testing.assert_allclose(
         jax.jit(jax.vmap(gram.Gram.__call__, (None, 0)))(shared, weights), expected, atol=1e-5 * n
     )
+
+
+def test_a_singular_matrix_is_found_although_its_pivots_are_large():
+    factor = np.eye(20) - np.triu(np.ones((20, 20)), 1)  # Every pivot is 1.
+    matrices = np.stack([factor.T @ factor, systems(1, 20)[0][0]]).astype(np.float32)
+
+    def verdicts(a):
+        return linalg.solve_if_stable(a, a[:, :1], 3e-3)[1], linalg.is_stable(a.dot, a[0], None, 3e-3)
+
+    assert np.linalg.eigvalsh(matrices.astype(float))[0, 0] < 1e-9
+    assert np.array_equal(jax.jit(jax.vmap(verdicts))(matrices), [[False, True]] * 2)

@@ -21,14 +21,6 @@ from jaxrisk.learners.kernel._kernels import Expansion, Kernel, training_rows
 _State = tuple[jax.Array, jax.Array] | None  # The kernel matrix and the rows that overflow.
 
 
-def _accurate(kernel: jax.Array, dual: jax.Array, y: jax.Array, weight: jax.Array) -> jax.Array:
-    """Whether the terms of the fitted values, which cancel when the penalty is weak, leave enough digits."""
-    eps, mass = jnp.finfo(y.dtype).eps, weight / weight.sum()
-    diagonal = jnp.where(weight > 0, jnp.diagonal(kernel), 0)
-    noise = eps * jnp.sqrt(dot(mass, diagonal)) * lengths(dual, diagonal)
-    return jnp.all(noise <= PRECISE * lengths(y - dot(mass, y), mass) + 100 * eps * lengths(y, mass))
-
-
 def _info(solution: jax.Array, accurate: jax.Array) -> dict[str, jax.Array]:
     return {"converged": jnp.isfinite(solution).all(), "imprecise": ~accurate}
 
@@ -60,6 +52,16 @@ class KernelRidge(BaseLearner):
         scale = safe_sqrt(weight)
         return scale[:, None] * kernel * scale + jnp.diag(jnp.where(weight > 0, self.alpha, 1)), scale[:, None]
 
+    def _accurate(self, kernel: jax.Array, dual: jax.Array, y: jax.Array, weight: jax.Array) -> jax.Array:
+        """Whether the terms of the fitted values, which cancel when the penalty is weak, leave enough digits."""
+        eps, mass, diagonal = jnp.finfo(y.dtype).eps, weight / weight.sum(), jnp.diagonal(kernel) * (weight > 0)
+        degree = self.kernel.degree if self.kernel.name == "poly" else 1  # A power multiplies relative errors.
+        noise = degree * eps * jnp.sqrt(dot(mass, diagonal)) * lengths(dual, diagonal)
+        residual = lengths(self.alpha * ratio(dual, weight[:, None], 0), mass)
+        # A share of the targets' spread stands for the errors on new rows, which a close fit's residuals understate.
+        residual += 0.05 * lengths(y - dot(mass, y), mass)
+        return jnp.all(noise <= 2 * PRECISE * residual + 100 * eps * lengths(y, mass))
+
     def _train(self, state: _State, key: jax.Array, sample: Sample) -> Fit:
         x, y, weight, shape = sample.features, columns(target_array(sample.y)), sample.weight, sample.y.shape
         zero, linear = jnp.zeros(shape[1:], y.dtype), self.kernel.name == "linear"
@@ -72,7 +74,7 @@ class KernelRidge(BaseLearner):
         matrix, scale = self._system(kernel, weight)
         dual = scale * solve(matrix, scale * y) * jnp.where(jnp.any(overflows & (weight > 0)), jnp.nan, 1)
         fitted = jnp.where(overflows, jnp.nan, dot(dual.T, kernel)).T.reshape(shape)
-        accurate = _accurate(kernel, dual, y, weight)
+        accurate = self._accurate(kernel, dual, y, weight)
         if linear:
             plane = Linear(dot(x.T, dual).reshape(-1, *shape[1:]), zero)
             return Fit(plane, fitted, _info(dual, accurate), accurate & ~overflows.any())
@@ -89,7 +91,7 @@ class KernelRidge(BaseLearner):
         eye, trains = jnp.eye(len(y), dtype=y.dtype), scale > 0
         inverse = scale * solve(matrix, eye) * scale.T
         dual = dot(inverse, y) * jnp.where(overflows.any(), jnp.nan, 1)
-        accurate = _accurate(kernel, dual, y, weight)
+        accurate = self._accurate(kernel, dual, y, weight)
         # For training rows, these forms subtract no nearly equal numbers.
         row_penalty = ratio(self.alpha, weight[:, None], 0)
         residual = jnp.where(trains, row_penalty * dual, y - dot(kernel, dual))
