@@ -36,6 +36,14 @@ _TROUBLES = {
         "needed more digits than the floating type has",
         "Standardise the features, use a stronger penalty, or turn on x64.",
     ),
+    "probabilities": _Trouble(
+        False, "gave class scores that look like probabilities, but were taken as logits", "Return their log."
+    ),
+    "misordered": _Trouble(
+        False,
+        "took the first candidate within one standard error, from a list that starts with the more flexible ones",
+        'For rule="one_se", list the simplest first, such as the strongest penalty.',
+    ),
 }
 HEALTHY = {name: trouble.healthy for name, trouble in _TROUBLES.items()}
 
@@ -85,7 +93,7 @@ def _of_troubles(subject: str, test: Callable[..., Any], sentence: str) -> dict[
 
 
 def troubles(subject: str) -> tuple[str, ...]:
-    """The kinds that look at the flags of a "fit", a result's "model", its "replicates" and so on."""
+    """The kinds that look at the flags of a "fit", a "result" itself, its "replicates" and so on."""
     return tuple(f"{subject}_{name}" for name in _TROUBLES)
 
 
@@ -110,14 +118,57 @@ def _candidates(r: Any, marks: ArrayLike) -> str:
     return f"{len(hit)} of {len(r._names)} candidates: {listed(hit)}" if hit else ""
 
 
+_WIDEN = "Convert them to floats yourself, or turn on x64."
+_WEIGHTS_COUNT = "knn takes rows until their weights sum to k, and these average {r[mean]:.3g}"
+_RESCALE = "Divide the weights by their mean, unless they count copies of rows."
+_SKIPPED = (
+    "{found} of {r.used} replicates were skipped: the score is undefined on their rows (one class?). "
+    "Use strata= or larger test sets."
+)
 _NO_WIDTH = "so the interval has no width. It shows nothing about the error."
 
 DIAGNOSTICS: dict[str, Diagnostic] = {
+    # The data, given what the boundary found in it.
+    "index_reordered": Diagnostic(
+        bool,
+        "{r[0]} and {r[1]} have the same pandas index in different orders, but rows are matched by position. "
+        "Line them up with .loc, or pass arrays if the positions are right.",
+    ),
+    "categorical": Diagnostic(
+        listed,
+        "The levels of the categorical {found} are numbers, and enter the model as one quantity. Give each level a "
+        "column of its own, or convert to numbers if a quantity is meant.",
+    ),
+    "ids_rounded": Diagnostic(
+        len,
+        "groups holds {r.dtype} ids too large for that type to tell neighbours apart, so some may have merged "
+        "already. Read them as integers or text.",
+    ),
+    "integers_rounded": Diagnostic(
+        bool, "{r} holds integers beyond 32 bits, which reach your code rounded to float32. " + _WIDEN
+    ),
+    "integers_overflow": Diagnostic(
+        bool, "Your code multiplies or adds up the data's integers, and may overflow their type. " + _WIDEN
+    ),
+    "integers_made_float": Diagnostic(
+        bool,
+        "Your code turns the data's integers into float32, which cannot tell such large values apart. "
+        "Subtract an offset first, or turn on x64.",
+    ),
+    "weights_too_light": Diagnostic(
+        lambda r: r["mean"] < 0.4, f"{_WEIGHTS_COUNT}, so it averages far more than k rows. {_RESCALE}"
+    ),
+    "weights_too_heavy": Diagnostic(
+        lambda r: 2 < r["k"] <= r["mean"], f"{_WEIGHTS_COUNT}, so the nearest row alone decides. {_RESCALE}"
+    ),
+    "lonely_strata": Diagnostic(
+        lambda share: share > 0.1,
+        "{r:.0%} of the rows are in a stratum of one row or group, which a plan cannot shuffle. Merge small strata.",
+    ),
     # One fit, given its info.
     **_of_troubles("fit", _troubled, "The fit {what}."),
-    "probabilities": Diagnostic(
-        bool, "The class scores look like probabilities, but log_loss and brier take logits. Return their log."
-    ),
+    # A result with `_flags` of its own, and a `_flagged` that says whose they are.
+    **_of_troubles("result", lambda r, name: _troubled(r._flags or {}, name), "{r._flagged} {what}."),
     # The replicates of a learner.
     "always_undefined": Diagnostic(
         lambda r: int(r.undefined) and _nothing_tested(r),
@@ -130,11 +181,8 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "{found} of {r.used} replicates gave a loss that is not finite. Look for too few training rows, a learning "
         'rate too high, or labels outside 0..classes-1; on_failure="drop" leaves them out.',
     ),
-    "undefined": Diagnostic(
-        lambda r: int(r.undefined),
-        "{found} of {r.used} replicates were skipped: the score is undefined on their rows (one class?). "
-        "Use strata= or larger test sets.",
-    ),
+    "undefined": Diagnostic(lambda r: int(r.undefined), _SKIPPED),
+    "often_undefined": Diagnostic(lambda r: 100 * int(r.undefined) >= int(r.used) and int(r.undefined), _SKIPPED),
     **_of_troubles(
         "replicates",
         lambda r, name: int(np.ravel(_troubled(r.replicates.info, name))[: int(r.used)].sum()),
@@ -160,7 +208,6 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "With such small strata or so few groups, a sample holds {r._in_bag:.2f} of the rows, not 0.632, "
         "so the .632 estimates are off. Use out_of_bag, or merge strata.",
     ),
-    **_of_troubles("model", lambda r, name: _troubled(r._flags, name), "The fit on all rows {what}."),
     "model_failed": Diagnostic(
         lambda r: not r.failed and not _finite(r.apparent), "The fit on all rows has a loss that is not finite."
     ),
@@ -185,12 +232,17 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "There are too few rows or groups (of some class, for a score) for a standard error.",
     ),
     "constant_rows": Diagnostic(
-        lambda r: r._trials is None and float(r.standard_error) == 0,
+        lambda r: float(r.standard_error) == 0 and np.ptp(r.interval()) == 0,
         "The result does not vary from row to row, so the interval has no width. Use more rows.",
         "note",
     ),
     "constant_losses": Diagnostic(
-        lambda r: float(r.standard_error) <= 1e-6 * abs(float(r.estimate)), f"The test losses do not vary, {_NO_WIDTH}"
+        lambda r: float(r.high - r.low) <= 4e-6 * abs(float(r.estimate)), f"The test losses do not vary, {_NO_WIDTH}"
+    ),
+    "heavy_tails": Diagnostic(
+        lambda r: r._shape and float(r._shape.heaviest),
+        "The losses have heavy tails: one row or group holds {found:.0%} of their sum. The interval allows for their "
+        "skew, but may still end too low. Look at that row, or use a loss that grows more slowly.",
     ),
     "few_test_sets": Diagnostic(
         lambda r: not r.failed and not _finite(r.standard_error),
@@ -214,6 +266,16 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         lambda r: np.any(np.isnan(entries(r.low)) & ~np.isnan(entries(r.standard_error))),
         "BCa is undefined: all replicates lie on one side of the estimate, or the statistic is not finite with a "
         'row deleted. Try method="percentile".',
+    ),
+    "bca_at_bound": Diagnostic(
+        lambda r: entries(r.at_bound).any(),
+        "Many replicates equal the estimate and none lies beyond it, as at a bound of the statistic. BCa cannot "
+        "measure a bias there, and no bootstrap interval is reliable.",
+    ),
+    "limit_extreme": Diagnostic(
+        lambda r: entries(r.extreme).any(),
+        "A limit rests on the most extreme replicate, so the interval may be too short. Use more replicates; if that "
+        "does not help, the statistic is too skewed for so few rows.",
     ),
     "draws_failed": Diagnostic(
         lambda r: int(r.failed),
@@ -252,7 +314,6 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "Too few rows or groups were tested to correct for the selection. Use plans.KFold.",
     ),
     **_of_troubles("winner", _troubled, "The winner's fit on all rows {what}."),
-    **_of_troubles("refit", lambda r, name: _troubled(r._flags, name), "The winner's refit {what}."),
     **_of_troubles(
         "criteria", lambda r, name: _candidates(r, _troubled(r._flags, name)), "For {found}, the fit {what}."
     ),
@@ -268,9 +329,6 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
     "descent_flat": Diagnostic(
         lambda r: r._flat,
         "The gradient was exactly 0 at every step: the risk does not depend smoothly on the parameters.",
-    ),
-    **_of_troubles(
-        "descent", lambda r, name: _troubled(r._flags, name), "Some fits {what}. Their gradients may be off."
     ),
     # Runs.
     "tolerance_missed": Diagnostic(
@@ -288,6 +346,8 @@ REPLICATE_CHECKS = (
     *("always_undefined", "failed", "undefined"),
     *(*troubles("replicates"), "failed_candidates", "nothing_tested"),
 )
+# For methods that draw many small test sets of their own, of which the odd one lacks a class.
+SPLIT_CHECKS = tuple("often_undefined" if kind == "undefined" else kind for kind in REPLICATE_CHECKS)
 CANDIDATE_CHECKS: tuple[str, ...] = tuple(kind for kind in DIAGNOSTICS if kind.startswith("candidates_"))
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, cast
 
@@ -9,11 +10,18 @@ from jax.tree_util import Partial
 
 from jaxrisk import losses
 from jaxrisk._pytree import assign, replace
+from jaxrisk.data._schema import Schema
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
+from jaxrisk.learners import EarlyStopping
 from jaxrisk.losses._measure import Loss, Measure, Score
+from jaxrisk.plans import Plan
+from jaxrisk.selection._assess import FIVE_FOLDS
+from jaxrisk.selection._averaged import Averaged
 from jaxrisk.selection._criteria import InformationCriteria
 from jaxrisk.selection._holdout import Holdout
-from jaxrisk.selection._tune import Tuning
+from jaxrisk.selection._select import Selection
+from jaxrisk.selection._tune import GradientTuned, Tuning
+from jaxrisk.selection._tuned import Tuned
 
 _MOVED = {
     "_inputs": "data",
@@ -32,19 +40,43 @@ _MOVED = {
     **{f"learners._{name}": f"learners.kernel._{name}" for name in ("kernel_ridge", "kernels", "knn", "svm")},
     **{f"learners._{name}": f"learners.neural._{name}" for name in ("early_stopping", "gradient_descent", "mlp")},
 }
-# Version 1 kept one flag of a result's fits, in this field.
-_CONVERGED: dict[Any, str] = {
-    BootstrapRisk: "_model_converged",
-    Holdout: "_healthy",
-    InformationCriteria: "_converged",
-    Tuning: "_converged",
+
+
+def _as_flags(converged: Any) -> tuple[str, Any]:
+    return "_flags", {"converged": converged}
+
+
+def _as_schema(labels: Any) -> tuple[str, Any]:
+    return "_schema", Schema(labels)
+
+
+def _as_plan(field: str, default: Plan) -> dict[str, Callable[[Plan], tuple[str, Plan]]]:
+    """Version 1 did not mark a default plan, so one that equals it is taken for it."""
+
+    def marked(plan: Plan) -> tuple[str, Plan]:
+        unmarked = plan is not None and "_is_default" not in vars(plan)
+        return field, default if unmarked and repr(plan) == repr(default) else plan
+
+    return {field: marked}
+
+
+# For each old field, what gives today's field and its value.
+_REPLACED: dict[Any, dict[str, Callable[[Any], tuple[str, Any]]]] = {
+    **{learner: _as_plan("plan", FIVE_FOLDS) for learner in (Averaged, GradientTuned, Tuned)},
+    EarlyStopping: _as_plan("validation", EarlyStopping().validation),
+    BootstrapRisk: {"_model_converged": _as_flags},
+    Holdout: {"_healthy": _as_flags, "_labels": _as_schema},
+    InformationCriteria: {"_converged": _as_flags},
+    Selection: {"_labels": _as_schema},
+    Tuning: {"_converged": _as_flags},
 }
 
 
-def _restore_with_flags(result: Any, state: dict[str, Any]) -> None:
-    if (old := _CONVERGED[type(result)]) in state:
-        state["_flags"] = {"converged": state.pop(old)}
-    assign(result, **state)
+def _restore(stored: Any, state: dict[str, Any]) -> None:
+    replaced = _REPLACED[type(stored)]
+    assign(
+        stored, **dict(replaced[name](value) if name in replaced else (name, value) for name, value in state.items())
+    )
 
 
 class _OldMeasure:
@@ -60,8 +92,8 @@ class _OldMeasure:
 
 
 def register_old_pickles() -> None:
-    for kind in _CONVERGED:
-        kind.__setstate__ = _restore_with_flags
+    for kind in _REPLACED:
+        kind.__setstate__ = _restore
     sys.modules["jaxrisk.losses._loss"] = old_losses = ModuleType("jaxrisk.losses._loss")
     assign(old_losses, Loss=_OldMeasure, Score=_OldMeasure)
     for old, new in _MOVED.items():

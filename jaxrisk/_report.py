@@ -1,6 +1,7 @@
 """Results as text, HTML and plain dicts."""
 
 import html
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import jax
@@ -22,16 +23,29 @@ def _cell(value: object) -> str:
     return f"{array:.5g}" if array.dtype.kind == "f" else str(array)
 
 
+@dataclass(frozen=True)
+class Caption:
+    """What a result measures. All captions are equal, so that results of different losses stack as one tree."""
+
+    text: str = field(default="", compare=False)
+
+
 class Report:
     """A result that shows itself as a small table, with a line for each reason to distrust it."""
 
     _title: ClassVar[str]
     _shown: ClassVar[tuple[str, ...]]
     _checks: ClassVar[tuple[str, ...]] = ()  # Its kinds in the table of diagnostics.
+    _caption = Caption()
+
+    @property
+    def _heading(self) -> str:
+        return f"{self._title}: {self._caption.text}" if self._caption.text else self._title
 
     def _table(self) -> Columns:
         """Columns by heading. By default, one row for each field in `_shown`."""
-        return {"quantity": list(self._shown), "value": [getattr(self, name) for name in self._shown]}
+        shown = [name for name in self._shown if getattr(self, name) is not None]  # An old pickle may lack one.
+        return {"quantity": shown, "value": [getattr(self, name) for name in shown]}
 
     def _notes(self) -> list[str]:
         return sentences(self, self._checks)
@@ -58,7 +72,7 @@ class Report:
             "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
             for row in rows[rows[0] == ("quantity", "value") :]
         ]
-        return "\n".join([self._title, *lines, *(f"Note: {note}" for note in notes)])
+        return "\n".join([self._heading, *lines, *(f"Note: {note}" for note in notes)])
 
     def _repr_html_(self) -> str:
         def tagged(tag: str, texts: Any) -> str:
@@ -66,5 +80,5 @@ class Report:
 
         (head, *rows), notes = self._text()
         body = "".join(f"<tr>{tagged('td', row)}</tr>" for row in rows)
-        caption = tagged("caption", [self._title])
+        caption = tagged("caption", [self._heading])
         return f"<table>{caption}<tr>{tagged('th', head)}</tr>{body}</table>{tagged('p', notes)}"

@@ -53,6 +53,17 @@ def finite_difference(fn, at, direction=1.0, step=1e-2):
     return (float(fn(at + step * direction)) - float(fn(at - step * direction))) / (2 * step)
 
 
+def skewed_limits(centre, margin, skewness, quantile):
+    """For a loss of 0 or more: the wider of the interval on the log scale and Hall's, found as roots of his cubic."""
+
+    def hall(side):
+        roots = np.roots([skewness**2 / 27, skewness / 3, 1, skewness / 6 + side * quantile])
+        return centre - margin / quantile * roots[np.argmin(abs(roots.imag))].real
+
+    low, high = centre * np.exp([-margin / centre, margin / centre])
+    return [max(min(low, hall(-1)), 0), max(high, hall(1))]
+
+
 def near(expected, rel=1e-6, abs=0.0):
     """`pytest.approx` for a JAX scalar on either side."""
     return pytest.approx(float(expected), rel, abs or 1e-12)

@@ -29,12 +29,18 @@ def test_one_nearest_neighbour_on_noise_fools_optimism_and_632():
 def test_nested_cv_covers_where_the_naive_interval_does_not(coverage):
     results = coverage["main"](["--datasets", "100", "--settings", "regression", "--methods", "nested_cv"])
     assert results["regression", "nested_cv"][0] >= 0.92
-    assert results["regression", "naive: 25 random splits, s/√25"][0] < 0.75
+    assert results["regression", "naive"][0] < 0.9
 
 
-def test_the_closed_form_of_the_true_error_rate(coverage):
-    learner, loss, draw, risk, _ = coverage["SETTINGS"]["classification"]
-    x, y = map(np.asarray, jax.jit(jax.vmap(draw))(jax.random.split(KEY, 1001)))
+@pytest.mark.parametrize("name", ["classification", "AUC, rare events", "lognormal noise"])
+def test_the_closed_forms_of_the_true_risks(coverage, name):
+    learner, loss, draw, risk, *_ = coverage["SETTINGS"][name]
+    x, y = map(np.asarray, jax.jit(jax.vmap(draw))(jax.random.split(KEY, 501)))
     model = jaxrisk.fit(KEY, learner, x[0], y[0])
-    fresh = jaxrisk.evaluate(learner, model, x[1:].reshape(-1, 10), y[1:].ravel(), loss=loss)
-    assert abs(jax.jit(risk)(model) - fresh.risk) < 4 * fresh.standard_error
+    values = loss(learner.predict(model, np.concatenate(x[1:])), y[1:].ravel())
+    assert_allclose(jax.jit(risk)(model), values.mean(), rtol=0.15 if "noise" in name else 0.02)
+
+
+def test_compare_keeps_its_size_with_rare_events():
+    size = runpy.run_path(str(STUDIES / "steadiness.py"))["size"]
+    assert 0 < size("the same with 3% positive", 150) < 0.1

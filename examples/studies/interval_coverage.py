@@ -21,6 +21,7 @@ from jaxrisk import learners, losses, plans
 Z = stats.norm.ppf(0.975)
 METHODS = ("corrected_t", "conservative_z", "nested_cv")
 PATIENT = np.arange(240) // 8
+LOGISTIC = learners.logistic()
 
 
 class Setting(NamedTuple):
@@ -29,6 +30,7 @@ class Setting(NamedTuple):
     draw: Callable  # From a key to (x, y).
     risk: Callable  # From a fitted model to its true risk.
     groups: Any = None
+    methods: tuple[str, ...] = METHODS
 
 
 def regression(key):
@@ -44,52 +46,88 @@ def grouped(key):
     return z[:, 1:], 0.2 * z[:, 1:].sum(axis=1) + z[:, 0]
 
 
+def lognormal(key):
+    return (jnp.exp(jax.random.normal(key, (100,))) - np.exp(0.5)) / np.sqrt(np.e * (np.e - 1))
+
+
+def student(key):
+    return jax.random.t(key, 5, (100,)) * np.sqrt(3 / 5)
+
+
+def heavy(noise, key):
+    """100 rows of 5 such features, with other noise of mean 0 and variance 1."""
+    x_key, noise_key = jax.random.split(key)
+    x = jax.random.normal(x_key, (100, 5))
+    return x, 0.2 * x.sum(axis=1) + noise(noise_key)
+
+
 def squared_risk(model):
     return 1 + jnp.sum((model.coef - 0.2) ** 2) + model.intercept**2
 
 
-def classification(key):
-    """100 rows of two equally likely classes, normal in 10 features with means -0.25 and 0.25."""
-    z = jax.random.normal(key, (100, 11))
-    y = (z[:, 0] > 0).astype(int)
-    return z[:, 1:] + 0.5 * y[:, None] - 0.25, y
+class Classes(NamedTuple):
+    """Two classes, normal in each feature with variance 1 and with means `gap` apart."""
+
+    rows: int
+    features: int
+    gap: float
+    positive: float  # The chance of the second class.
+
+    def draw(self, key):
+        z = jax.random.normal(key, (self.rows, self.features + 1))
+        y = (z[:, 0] > stats.norm.isf(self.positive)).astype(int)
+        return z[:, 1:] + self.gap * (y[:, None] - 0.5), y
+
+    def _margins(self, model):
+        """The mean margin of each class, in standard deviations."""
+        coef, intercept = (part[..., 1] - part[..., 0] for part in (model.coef, model.intercept))
+        return (intercept + jnp.array([-0.5, 0.5]) * self.gap * coef.sum()) / jnp.linalg.norm(coef)
+
+    def error(self, model):
+        negative, positive = self._margins(model)
+        return (1 - self.positive) * ndtr(negative) + self.positive * ndtr(-positive)
+
+    def auc(self, model):
+        return ndtr(jnp.diff(self._margins(model))[0] / 2**0.5)
 
 
-def zero_one_risk(model):
-    # The margin is linear, so its values at the origin and at the unit vectors give its coefficients.
-    scores = SETTINGS["classification"].learner.predict(model, jnp.eye(11, 10, k=-1))
-    margin = scores[:, 1] - scores[:, 0]
-    intercept, coef = margin[0], margin[1:] - margin[0]
-    return jnp.mean(ndtr((jnp.array([intercept, -intercept]) - 0.25 * coef.sum()) / jnp.linalg.norm(coef)))
-
-
+EVEN, RARE = Classes(100, 10, 0.5, 0.5), Classes(200, 3, 0.9, 0.03)
+LEAST_SQUARES = learners.ridge(0.0)
 SETTINGS = {
-    "regression": Setting(learners.ridge(0.0), losses.squared, regression, squared_risk),
-    "classification": Setting(learners.logistic(), losses.zero_one, classification, zero_one_risk),
-    "grouped": Setting(learners.ridge(0.0), losses.squared, grouped, squared_risk, PATIENT),
+    "regression": Setting(LEAST_SQUARES, losses.squared, regression, squared_risk),
+    "grouped": Setting(LEAST_SQUARES, losses.squared, grouped, squared_risk, PATIENT),
+    "t₅ noise": Setting(LEAST_SQUARES, losses.squared, partial(heavy, student), squared_risk),
+    "lognormal noise": Setting(LEAST_SQUARES, losses.squared, partial(heavy, lognormal), squared_risk),
+    "classification": Setting(LOGISTIC, losses.zero_one, EVEN.draw, EVEN.error),
+    "rare events": Setting(LOGISTIC, losses.zero_one, RARE.draw, RARE.error),
+    "AUC": Setting(LOGISTIC, losses.auc, EVEN.draw, EVEN.auc, methods=METHODS[:2]),
+    "AUC, rare events": Setting(LOGISTIC, losses.auc, RARE.draw, RARE.auc, methods=METHODS[:2]),
 }
 
 
 def experiment(key, setting, methods):
     """One data set: the true risks of training on all of it and on 90%, and each interval's limits."""
-    data_key, key = jax.random.split(key)
-    (x, y), (learner, loss, _, risk, groups) = setting.draw(data_key), setting
-    n, intervals = len(y), {}
+    data_key, fresh_key, key = jax.random.split(key, 3)
+    (x, y), (learner, loss, _, risk, groups, _) = setting.draw(data_key), setting
+    n, intervals = len(y), OrderedDict()  # JAX would sort the keys of a plain dict.
+    weights = jnp.stack([jnp.ones(n), jnp.arange(n) < 0.9 * n])
+    models = jax.lax.map(lambda weight: jaxrisk.fit(key, learner, x, y, weight), weights)
 
-    folds = jaxrisk.cross_validate(key, learner, x, y, loss=loss, plan=plans.KFold(10, groups=groups))
-    intervals["naive: 10-fold row losses, s/√n"] = folds.risk, Z * folds.per_row.std(ddof=1) / n**0.5
-    splits = jaxrisk.cross_validate(key, learner, x, y, loss=loss, plan=plans.MonteCarlo(25, groups=groups))
-    intervals["naive: 25 random splits, s/√25"] = splits.risk, stats.t.ppf(0.975, 24) * splits.std / 5
-    runs = {method: (method, groups) for method in methods}
+    model = jax.tree.map(lambda leaf: leaf[0], models)
+    intervals["evaluate"] = jaxrisk.evaluate(
+        learner, model, *setting.draw(fresh_key), loss=loss, groups=groups
+    ).interval()
+    if not isinstance(loss, losses.Score):
+        folds = jaxrisk.cross_validate(key, learner, x, y, loss=loss, plan=plans.KFold(10, groups=groups))
+        margin = Z * folds.per_row.std(ddof=1) / n**0.5
+        intervals["naive"] = folds.risk - margin, folds.risk + margin
+    runs = {method: (method, groups) for method in methods if method in setting.methods}
     if groups is not None:
         runs[f"{methods[-1]}, groups ignored"] = methods[-1], None
     for name, (method, ids) in runs.items():
         result = jaxrisk.risk_interval(key, learner, x, y, loss=loss, method=method, groups=ids)
-        intervals[name] = result.estimate, result.high - result.estimate
-
-    weights = jnp.stack([jnp.ones(n), jnp.arange(n) < 0.9 * n])
-    truths = jax.lax.map(lambda weight: risk(jaxrisk.fit(key, learner, x, y, weight)), weights)
-    return truths, OrderedDict(intervals)  # JAX would sort the keys of a plain dict.
+        intervals[name] = result.low, result.high
+    return jax.vmap(risk)(models), intervals
 
 
 def main(argv=None):
@@ -100,18 +138,19 @@ def main(argv=None):
     options = parser.parse_args(argv)
 
     keys, results = jax.random.split(jax.random.key(0), options.datasets), {}
-    print("| data | interval | covers this model's risk | covers the average risk | mean width |")
-    print("|---|---|---|---|---|")
+    print("| data | interval | covers this model's risk | covers the average risk | median width | no interval |")
+    print("|---|---|---|---|---|---|")
     for name in options.settings:
         # Not vmap: the library sizes its batches for one data set at a time.
         simulate = partial(jax.lax.map, partial(experiment, setting=SETTINGS[name], methods=options.methods))
         truths, intervals = jax.device_get(jax.jit(simulate)(keys))
-        own, average = truths[:, 0], truths[:, 1].mean()
-        for method, (centre, margin) in intervals.items():
-            row = np.mean(abs(centre - own) <= margin), np.mean(abs(centre - average) <= margin), 2 * margin.mean()
-            print(f"| {name} | {method} | {row[0]:.1%} | {row[1]:.1%} | {row[2]:.3f} |", flush=True)
-            results[name, method] = row
-        print(f"| {name} | mean true risk | {own.mean():.3f} | {average:.3f} | |", flush=True)
+        own, average = truths[:, 0], np.nanmean(truths[:, 1])
+        for method, (low, high) in intervals.items():
+            given = np.isfinite(high - low) & np.isfinite(own)  # The others warn, outside jit.
+            covers = [np.mean((low <= truth) & (truth <= high), where=given) for truth in (own, average)]
+            row = results[name, method] = *covers, np.median((high - low)[given]), 1 - given.mean()
+            print(f"| {name} | {method} | {row[0]:.1%} | {row[1]:.1%} | {row[2]:.3f} | {row[3]:.1%} |", flush=True)
+        print(f"| {name} | mean true risk | {np.nanmean(own):.3f} | {average:.3f} | | |", flush=True)
     return results
 
 

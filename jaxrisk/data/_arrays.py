@@ -1,6 +1,7 @@
 """Frames, series, lists and arrays as trees of finite arrays, rows first."""
 
 import numbers
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -9,7 +10,9 @@ import numpy as np
 import scipy.sparse
 from jax.typing import ArrayLike
 
+from jaxrisk._diagnostics import announce
 from jaxrisk._pytree import Tree, is_traced
+from jaxrisk.data._frames import Table, unframed
 
 _ROUNDING = 1e-3  # The share of a column's standard deviation that a cast to float32 may cost.
 
@@ -29,18 +32,28 @@ def _is_missing(value: object) -> bool:
     return value is None or ((value == value) is value and not isinstance(value, bool | np.bool_)) or value != value
 
 
-def host_array(value: Any, name: str) -> np.ndarray:
-    """One array of numbers or of text, with nothing missing."""
-    if scipy.sparse.issparse(value):
-        raise ValueError(f"{name} is a sparse matrix. Pass {name}.toarray().")
+def _as_array(value: Any, name: str, exact: bool) -> np.ndarray:
     try:
         array = np.asarray(value)
+        if array.dtype == object and array.size and isinstance(array.flat[0], list | np.ndarray):
+            array = np.asarray(array.tolist())  # A column with a vector in each cell.
     except ValueError as error:
         raise ValueError(f"The rows of {name} differ in length. Pad them to one length.") from error
     if array.ndim == 0:
         raise ValueError(f"{name} must have one entry for each row, but it is {value!r}.")
-    if array.dtype.kind in "US" and isinstance(value, list | tuple):
-        array = np.asarray(value, object)  # NumPy would turn a NaN among strings into "nan".
+    # NumPy would turn a NaN among strings into "nan", and round a huge integer among small ones.
+    return (
+        np.asarray(value, object)
+        if isinstance(value, list | tuple) and array.dtype.kind in "US" + "f" * exact
+        else array
+    )
+
+
+def host_array(value: Any, name: str, exact: bool = False) -> np.ndarray:
+    """One array of numbers or text, with nothing missing. If `exact`, numbers that would merge stay objects."""
+    if scipy.sparse.issparse(value):
+        raise ValueError(f"{name} is a sparse matrix. Pass {name}.toarray().")
+    array = _as_array(unframed(value), name, exact)
     missing = np.ma.getmask(value) if np.ma.isMaskedArray(value) else np.False_
     if array.dtype == object:
         missing = missing | np.vectorize(_is_missing, otypes=[bool])(array)
@@ -49,8 +62,9 @@ def host_array(value: Any, name: str) -> np.ndarray:
     if missing.any():
         raise ValueError(f"{place(name, missing)} is missing. Drop that row or fill it in.")
     if array.dtype == object and all(isinstance(v, numbers.Number | np.bool_) for v in array.flat):
-        array = np.array(array.tolist())
-        array = array.astype(float) if array.dtype == object else array
+        plain = np.array(array.tolist())
+        plain = plain.astype(float) if plain.dtype == object else plain
+        array = array if exact and len(set(array.flat)) > len(np.unique(plain)) else plain
     if jnp.issubdtype(array.dtype, jnp.floating) and not np.isfinite(array).all():
         bad = ~np.isfinite(array)
         found = "NaN" if np.isnan(array[bad][0]) else "infinite"
@@ -85,16 +99,38 @@ def _check_rounding(array: np.ndarray, name: str) -> None:
             )
 
 
-def numeric(value: Any, name: str) -> Any:
-    """An array of the run's floating type, or of int32 if it holds whole numbers of an integer type."""
+def _integer_type(dtype: np.dtype) -> np.dtype:
+    """Booleans and integers keep their type as far as JAX has it. Short integers widen, or sums would soon overflow."""
+    if dtype.kind == "b" or dtype == np.uint32 or (dtype.itemsize == 8 and float_type() == np.float64):
+        return dtype
+    return np.dtype(np.int32)
+
+
+def _matrix(table: Table, name: str, own: bool) -> Any:
+    """The columns side by side, in one type."""
+    if (floats := table.floats()) is not None:
+        with suppress(*(() if table.is_numbered else (ValueError,))):  # Column by column, the error has a name.
+            return numeric(floats, name)
+    labelled = [(column, f"{name}[{label!r}]") for label, column in table.items()]
+    if not labelled:
+        return np.zeros((0, 0))
+    # Beside a floating column every other becomes floating, whoever takes it.
+    own = own and all(not is_traced(c) and host_array(c, label).dtype.kind in "biu" for c, label in labelled)
+    arrays = [numeric(column, label, own) for column, label in labelled]
+    if len(set(map(len, arrays))) > 1:
+        raise ValueError(f"The columns of {name} differ in length: {sorted(set(map(len, arrays)))}.")
+    xp: Any = jnp if is_traced(arrays) else np
+    matrix = xp.concatenate([array.reshape(len(array), *(array.shape[1:] or [1])) for array in arrays], axis=1)
+    return matrix.astype(float_type()) if matrix.dtype.kind == "f" else numeric(matrix, name, own)
+
+
+def numeric(value: Any, name: str, own: bool = False) -> Any:
+    """An array of booleans, of integers, or of the run's floating type. `own`: it goes to a user's code."""
+    if isinstance(value := Table.of(value), Table):
+        return _matrix(value, name, own)
     if is_traced(value):
         array: Any = jnp.asarray(value)
-        return array.astype(float_type() if jnp.issubdtype(array.dtype, jnp.floating) else jnp.int32)
-    if hasattr(value, "columns") and not all(getattr(t, "kind", "O") in "f" for t in value.dtypes):
-        if len(set(value.columns)) < len(value.columns):
-            return numeric(np.asarray(value), name)
-        columns = [numeric(value[c], f"{name}[{c!r}]") for c in value.columns]
-        return numeric(np.column_stack(columns), name)
+        return array.astype(_integer_type(array.dtype) if array.dtype.kind in "biu" else float_type())
     array = host_array(value, name)
     if is_text(array):
         bad = np.vectorize(lambda v: not isinstance(v, numbers.Number), otypes=[bool])(array)
@@ -102,13 +138,19 @@ def numeric(value: Any, name: str) -> Any:
             f"{place(name, bad)} is {array[bad].tolist()[0]!r}, not a number. Encode text as numbers first, "
             "for example one column for each category."
         )
-    if array.dtype.kind in "mMc":
+    if array.dtype.kind in "mMcV" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(f"{name} has type {array.dtype}. Convert it to real numbers first.")
-    if array.dtype.itemsize >= 4 and array.dtype != np.float32:
+    whole = array.dtype.kind in "biu"
+    dtype = _integer_type(array.dtype) if whole else float_type()
+    if whole and not np.can_cast(array.dtype, dtype) and (array.astype(dtype) != array).any():
+        dtype = float_type()
+    # A user's code may well use ids as they are. `check_integers` sees whether it makes floats of them.
+    as_ids = own and dtype.kind in "iu" and (array.ndim == 1 or dtype.kind == "u")
+    if array.dtype.itemsize >= 4 and array.dtype != np.float32 and not as_ids:
         _check_rounding(array, name)
-    if array.dtype.kind in "biu" and (array.size == 0 or -(2**31) <= array.min() <= array.max() < 2**31):
-        return array.astype(np.int32, copy=False)
-    return array.astype(float_type(), copy=False)
+    if own and whole and dtype.kind == "f":
+        announce([name], ["integers_rounded"])
+    return array.astype(dtype, copy=False)
 
 
 def is_array_like(value: Any, rows: int | None = None) -> bool:
@@ -123,7 +165,7 @@ def is_array_like(value: Any, rows: int | None = None) -> bool:
     return value is None or jax.tree_util.all_leaves([value])
 
 
-def rows_of(value: Any, name: str, rows: int | None = None, other: str = "y") -> Tree:
+def rows_of(value: Any, name: str, rows: int | None = None, other: str = "y", own: bool = False) -> Tree:
     """A tree of numeric arrays of one length: that of `other`, if `rows` gives it."""
     found, structure = jax.tree.flatten_with_path(value, is_leaf=lambda node: is_array_like(node, rows))
     if not found:
@@ -131,7 +173,7 @@ def rows_of(value: Any, name: str, rows: int | None = None, other: str = "y") ->
     arrays = []
     for path, leaf in found:
         label = name + jax.tree_util.keystr(path)
-        array = numeric(leaf, label)
+        array = numeric(leaf, label, own)
         if array.ndim == 0 or array.size == 0:
             raise ValueError(f"{label} must have at least one row and one column, but has shape {array.shape}.")
         if rows is None:
@@ -151,12 +193,16 @@ def weights(value: Any, name: str, rows: int) -> Any:
     if value is None:
         return np.ones(rows, float_type())
     array = single_column(jnp.asarray(value) if is_traced(value) else host_array(value, name))
-    if array.shape != (rows,) or is_text(array):
-        raise ValueError(f"{name} must be {rows} numbers, one for each row, but has shape {array.shape}.")
+    if array.shape != (rows,) or array.dtype.kind in "OUSTmMc":
+        raise ValueError(
+            f"{name} must be {rows} numbers, one for each row, but has shape {array.shape} and type {array.dtype}."
+        )
     if not is_traced(array):
         if (array < 0).any():
             raise ValueError(f"{place(name, array < 0)} is negative. Weights must be 0 or more.")
-        if not array.any():
+        if array.max() > np.finfo(float_type()).max:
+            raise ValueError(f"{name} holds {array.max():.3g}, too large for {float_type()}. Rescale it.")
+        if not array.astype(float_type()).any():
             raise ValueError(f"Every entry of {name} is 0. Give some rows a positive weight.")
     return array.astype(float_type())
 

@@ -3,17 +3,18 @@
 They are coded on the host, because JAX holds no strings and would wrap 64-bit ids.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrisk._diagnostics import announce, listed
 from jaxrisk._pytree import Tree, is_traced
-from jaxrisk.data._arrays import host_array, is_array_like, is_text, place, rows_of, single_column
+from jaxrisk.data._arrays import host_array, is_array_like, is_text, place, single_column
+from jaxrisk.data._schema import Header, Labels, Schema, read
 
-Labels = tuple[Any, ...]
 Classes = int | Sequence[Hashable]  # Their number, or their labels.
 Ids = Any  # Groups or strata: one id of any type for each row, in a list, an array or a series. Or None.
 
@@ -33,11 +34,12 @@ class Target(NamedTuple):
         """From a built-in learner's `classes` argument: None, a count or the labels."""
         if classes is None:
             return Target()
+        classes = list(classes) if isinstance(classes, Set) else classes
         if np.ndim(classes) > 0:
-            labels = _distinct(host_array(classes, "classes"), "classes")[0]
+            labels = _distinct(host_array(classes, "classes", exact=True), "classes")[0]
             if len(labels) == len(classes) >= 2:
                 return Target(len(labels), labels)
-        elif isinstance(classes, int | np.integer) and classes >= 2:
+        elif not is_traced(classes) and np.asarray(classes).dtype.kind in "iu" and classes >= 2:
             return Target(int(classes))
         raise ValueError(f"classes must be a count of 2 or more, or a tuple of distinct labels: got {classes!r}.")
 
@@ -62,7 +64,7 @@ def _distinct(array: np.ndarray, name: str) -> tuple[Labels, np.ndarray]:
 
 
 def _one_for_each_row(value: Any, name: str) -> Any:
-    array = single_column(jnp.asarray(value) if is_traced(value) else host_array(value, name))
+    array = single_column(jnp.asarray(value) if is_traced(value) else host_array(value, name, exact=True))
     if array.ndim != 1 or len(array) == 0:
         raise ValueError(f"{name} must be one label for each row, but has shape {array.shape}.")
     return array
@@ -73,7 +75,11 @@ def identifiers(value: Any, name: str) -> Any:
     if value is None:
         return None
     array = _one_for_each_row(value, name)
-    return array if is_traced(array) else _distinct(array, name)[1]
+    if is_traced(array):
+        return array
+    if array.dtype.kind == "f" and np.abs(array).max() > 2.0 ** (np.finfo(array.dtype).nmant + 1) and name == "groups":
+        announce([array], ["ids_rounded"])
+    return _distinct(array, name)[1]
 
 
 def _code(array: np.ndarray, target: Target) -> tuple[np.ndarray, Labels]:
@@ -81,9 +87,8 @@ def _code(array: np.ndarray, target: Target) -> tuple[np.ndarray, Labels]:
     labels = target.labels
     if labels is None and target.classes is not None:
         if len(found) > target.classes:
-            shown = ", ".join(map(repr, found[:5])) + (", ..." if len(found) > 5 else "")
             raise ValueError(
-                f"y has {len(found)} labels ({shown}) but the learner has classes={target.classes}. "
+                f"y has {len(found)} labels ({listed(found)}) but the learner has classes={target.classes}. "
                 f"Pass classes={len(found)}, or use a regression learner if y is a quantity."
             )
         if set(found) <= set(range(target.classes)):
@@ -104,14 +109,22 @@ def _code(array: np.ndarray, target: Target) -> tuple[np.ndarray, Labels]:
     return codes, labels
 
 
-def targets(y: Any, target: Target) -> tuple[Tree, Labels | None]:
-    """`y` as the learner takes it, and the labels that its codes stand for, if it was coded."""
-    if target.classes is not None:
+def is_text_column(y: Any) -> bool:
+    return is_array_like(y) and not is_traced(y) and is_text(host_array(y, "y"))
+
+
+def targets(y: Any, target: Target, fitted: Header | None = None) -> tuple[Tree, Schema]:
+    """`y` as the learner takes it, with the labels that its codes stand for or the names of its columns."""
+    if target.classes is not None or (target.own and fitted is None and is_text_column(y)):
         array = _one_for_each_row(y, "y")
         if not is_traced(array):
-            return _code(array, target)
+            codes, labels = _code(array, target)
+            return codes, Schema(labels)
         # A fraction is no label, and must not round to one.
-        return jnp.where(array == array.astype(jnp.int32), array.astype(jnp.int32), -1), target.labels
-    if target.own and is_array_like(y) and not is_traced(y) and is_text(host_array(y, "y")):
-        return _code(_one_for_each_row(y, "y"), target)
-    return jax.tree.map(single_column, rows_of(y, "y")), None
+        codes = array.astype(jnp.int32)
+        return jnp.where(array == codes.astype(array.dtype), codes, -1), Schema(target.labels)
+    y, header = read(y, "y", None, target.own, fitted)
+    y = jax.tree.map(single_column, y)
+    if getattr(y, "dtype", None) == np.bool_:  # A lone array of booleans holds labels, which losses compute with.
+        y = y.astype(np.int32)
+    return y, Schema(y=header if header and sum(header.widths) > 1 else None)

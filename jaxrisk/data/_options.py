@@ -1,14 +1,14 @@
 """Checks of scalar arguments."""
 
 import numbers
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrisk._pytree import is_traced
+from jaxrisk._pytree import as_partial, is_traced
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:
@@ -21,9 +21,16 @@ def whole_number(value: Any, name: str, least: int = 1) -> int:
     return int(float(number))
 
 
+def real_numbers(value: Any, name: str) -> np.ndarray:
+    try:
+        return np.asarray(value, float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold numbers, but it is {value!r}.") from error
+
+
 def hyperparameter(value: Any, name: str, *, positive: bool = False, vector: bool = False) -> Any:
     """A continuous setting as a leaf of one type, so that `1`, `1.0` and an array compile alike."""
-    array = jnp.asarray(value, float) if is_traced(value) else np.asarray(value, float)
+    array = jnp.asarray(value, float) if is_traced(value) else real_numbers(value, name)
     if array.ndim > vector:
         raise ValueError(f"{name} must be a number, but has shape {array.shape}. To try several, use grid.")
     if not is_traced(array) and not np.all(array > 0 if positive else array >= 0):
@@ -33,22 +40,35 @@ def hyperparameter(value: Any, name: str, *, positive: bool = False, vector: boo
 
 def fraction(value: Any, name: str) -> Any:
     """A number strictly between 0 and 1."""
-    if not is_traced(value) and not 0 < value < 1:
+    if not is_traced(value) and (
+        isinstance(value, str) or real_numbers(value, name).ndim or value is None or not 0 < value < 1
+    ):
         raise ValueError(f"{name} must lie between 0 and 1, as in 0.95, but it is {value!r}.")
     return value
 
 
 def one_of(value: Any, name: str, allowed: Collection[Any]) -> Any:
-    if value not in allowed:
+    if not isinstance(value, Hashable) or value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, but it is {value!r}.")
     return value
 
 
+def function(value: Any, name: str, example: str) -> Callable[..., Any]:
+    """A user's function as a pytree."""
+    if not callable(value):
+        raise ValueError(f"{name} must be a function, such as {example}, but it is {value!r}.")
+    return as_partial(value)
+
+
 def random_key(key: Any) -> jax.Array:
-    """One typed key, from either kind of JAX key."""
+    """One typed key, from either kind of JAX key or from a seed."""
+    if isinstance(key, int | np.integer) and not isinstance(key, bool) and abs(int(key)) < 2**63:
+        return jax.random.key(key)
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype is not None and shape == () and jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return key
     if dtype == np.uint32 and shape in ((2,), (4,)):
         return jax.random.wrap_key_data(key)
-    raise ValueError(f"The first argument must be one JAX key, such as jax.random.key(0), but it is {key!r}.")
+    raise ValueError(
+        f"The first argument must be one JAX key, such as jax.random.key(0), or an integer seed, but it is {key!r}."
+    )

@@ -13,15 +13,15 @@ from jaxrisk._diagnostics import REPLICATE_CHECKS, announce_precision, flags, tr
 from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
-from jaxrisk._pytree import Tree, pytree, replace
-from jaxrisk._report import Report
+from jaxrisk._pytree import Tree, pytree, replace, static
+from jaxrisk._report import Caption, Report
 from jaxrisk.data._options import random_key
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally, folded
 from jaxrisk.engine._until import Until
 from jaxrisk.estimators._no_information import no_information
-from jaxrisk.learners._model import with_labels
+from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner, Fit, checked_learner
 from jaxrisk.losses._measure import Loss, Measure, sign
 from jaxrisk.resampling._intervals import Interval, t_interval
@@ -33,8 +33,8 @@ from jaxrisk.resampling._problem import (
     Problem,
     check_tolerance,
     checked_problem,
-    reported,
 )
+from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Replicates, RowSums, Scorer, Scores
 
 IN_BAG = 0.632  # The fraction of many rows that a bootstrap sample holds.
@@ -66,14 +66,16 @@ class BootstrapRisk(Report):
     _optimism_error: jax.Array
     _optimism_count: jax.Array
     _in_bag: jax.Array
-    _flags: dict[str, jax.Array]  # Of the fit on all rows.
+    _flags: dict[str, jax.Array]
+    _caption: Caption = static(default=Caption())
 
+    _flagged = "The fit on all rows"
     _title = "Bootstrap estimates of risk"
     _shown = (
         *("apparent", "optimism", "corrected", "out_of_bag", "e632", "e632_plus"),
         *("no_information", "relative_overfitting", "monte_carlo_error", "used"),
     )
-    _checks = (*REPLICATE_CHECKS, "small_strata", *troubles("model"), "model_failed", "overfits", "never_tested")
+    _checks = (*REPLICATE_CHECKS, "small_strata", *troubles("result"), "model_failed", "overfits", "never_tested")
 
     @property
     def risk(self) -> jax.Array:
@@ -251,13 +253,13 @@ def bootstrap_risk(
     >>> bool(result.apparent < result.e632_plus < result.out_of_bag)
     True
     """
-    key, target = random_key(key), checked_learner(learner)._target
-    problem, labels = checked_problem(target, x, y, loss, plan, weight, test_weight, keep, on_failure)
+    key, learner = random_key(key), checked_learner(learner)
+    problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, keep, on_failure)
     if not (plan._is_bootstrap or isinstance(plan, plans.Explicit)):
         raise ValueError(f"bootstrap_risk needs plans.Bootstrap. For {type(plan).__name__}, use cross_validate.")
     check_tolerance(tolerance, plan)
     with running(run, "bootstrap_risk", key=key, learner=learner, **problem.parts()) as run:
         results = bootstrapped(key, learner, problem, run, tolerance)
     announce_precision(results, tolerance)
-    model, models = with_labels(results[0].model, labels), with_labels(results[0].models, labels)
-    return reported(loss, [replace(result, model=model, models=models) for result in results])
+    model, models = with_schema(results[0].model, schema), with_schema(results[0].models, schema)
+    return reported(loss, [replace(result, model=model, models=models) for result in results], schema, problem.sample.y)

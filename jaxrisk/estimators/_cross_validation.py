@@ -13,15 +13,15 @@ from jaxrisk._diagnostics import REPLICATE_CHECKS, announce_precision
 from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.masked import count_true, ratio, safe_sqrt, weighted_mean, weighted_sum
-from jaxrisk._pytree import Tree, pytree, replace
-from jaxrisk._report import Report
+from jaxrisk._pytree import Tree, pytree, replace, static
+from jaxrisk._report import Caption, Report
 from jaxrisk.data._options import random_key
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Tally
 from jaxrisk.engine._until import Until
 from jaxrisk.estimators._leave_one_out import left_out_tally, takes_one_fit
-from jaxrisk.learners._model import with_labels
+from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner, checked_learner
 from jaxrisk.resampling._job import Job
 from jaxrisk.resampling._problem import (
@@ -31,8 +31,8 @@ from jaxrisk.resampling._problem import (
     Problem,
     check_tolerance,
     checked_problem,
-    reported,
 )
+from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Replicates, RowSums, Scorer, Scores
 
 
@@ -53,6 +53,7 @@ class CrossValidation(Report):
     predictions: Tree
     models: Tree
     _echoes_training: jax.Array
+    _caption: Caption = static(default=Caption())
 
     _title = "Cross-validation"
     _shown = ("risk", "train_risk", "std", "used")
@@ -165,10 +166,15 @@ def cross_validate(
     >>> result.per_row.tolist(), float(result.risk)
     ([4.5, 0.0, 4.5], 3.0)
     """
-    key, target = random_key(key), checked_learner(learner)._target
-    problem, labels = checked_problem(target, x, y, loss, plan, weight, test_weight, keep, on_failure)
+    key, learner = random_key(key), checked_learner(learner)
+    problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, keep, on_failure)
     check_tolerance(tolerance, plan)
     with running(run, "cross_validate", key=key, learner=learner, **problem.parts()) as run:
         results = cross_validated(key, learner, problem, run, tolerance)
     announce_precision(results, tolerance)
-    return reported(loss, [replace(result, models=with_labels(result.models, labels)) for result in results])
+    return reported(
+        loss,
+        [replace(result, models=with_schema(result.models, schema)) for result in results],
+        schema,
+        problem.sample.y,
+    )

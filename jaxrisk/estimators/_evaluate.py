@@ -10,24 +10,30 @@ from jax import lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from jaxrisk._diagnostics import troubles
 from jaxrisk._numerics.compiling import compiled
-from jaxrisk._numerics.masked import deviation, ratio, safe_sqrt
-from jaxrisk._pytree import Number, Tree, is_traced, pytree
-from jaxrisk._report import Report
-from jaxrisk.data._arrays import host_array, is_array_like, is_text
-from jaxrisk.data._labels import Ids, Target, identifiers
+from jaxrisk._numerics.host import on_host
+from jaxrisk._numerics.integers import check_integers
+from jaxrisk._numerics.masked import deviation, safe_sqrt
+from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static
+from jaxrisk._report import Caption, Report
+from jaxrisk.data._labels import Ids, Target, identifiers, is_text_column
 from jaxrisk.data._options import fraction
+from jaxrisk.data._schema import indexes
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output
-from jaxrisk.estimators._moments import Moments
-from jaxrisk.learners._model import labels_of, portable, unwrapped
+from jaxrisk.learners._model import portable, schema_of, unwrapped
 from jaxrisk.learners._protocol import BaseLearner, checked_learner, checked_sample, predictions
+from jaxrisk.losses._classification import prediction_flags
 from jaxrisk.losses._measure import Loss, Measure, Score
 from jaxrisk.plans._random import shuffled
 from jaxrisk.plans._units import Units, dense
-from jaxrisk.resampling._intervals import Interval, t_interval
-from jaxrisk.resampling._problem import Losses, LossFunction, checked_measures, reported
+from jaxrisk.resampling import _shapes
+from jaxrisk.resampling._intervals import Interval, Shape, t_interval, t_quantile
+from jaxrisk.resampling._moments import Moments
+from jaxrisk.resampling._problem import Losses, LossFunction, bound_measures
+from jaxrisk.resampling._reporting import reported
 
 _PARTS = 200  # A score's jackknife deletes one unit at a time up to this many, and beyond it one part.
 
@@ -62,31 +68,44 @@ class Evaluation(Report):
     units: jax.Array  # The rows, or groups, of positive weight.
     _freedom: jax.Array
     _trials: jax.Array | None  # For 0-1 loss: the size of the binomial sample, or 0 if it is not one.
+    _shape: Shape | None = None
+    _flags: dict[str, jax.Array] | None = None
+    _caption: Caption = static(default=Caption())
 
     _title = "Risk on fresh rows"
     _shown = ("risk", "standard_error", "units")
-    _checks = ("risk_not_finite", "few_rows", "constant_rows")
+    _flagged = "The model"
+    _checks = ("risk_not_finite", "few_rows", "constant_rows", "heavy_tails", *troubles("result"))
 
     def interval(self, level: float = 0.95) -> Interval:
-        """For the risk of this fitted model: exact binomial for 0-1 loss, and otherwise Student's t."""
-        low, high = t_interval(self.risk, self.standard_error, self._freedom, fraction(level, "level"))
+        """For the risk of this fitted model. It is exact for 0-1 loss, and keeps to the range of any built-in loss."""
+        if self._shape is None:  # A pickle of version 1.
+            limits = t_interval(self.risk, self.standard_error, self._freedom, level)
+        else:
+            limits = _limits(self._shape, self.risk, self.standard_error, self._freedom, fraction(level, "level"))
         if self._trials is None:
-            return Interval(low, high)
+            return limits
         exact = _binomial_interval(self.risk, self._trials, level)
         return Interval(
-            *(jnp.where(self._trials > 0, e, jnp.clip(t, 0, 1)) for e, t in zip(exact, (low, high), strict=True))
+            *(jnp.where(self._trials > 0, e, jnp.clip(t, 0, 1)) for e, t in zip(exact, limits, strict=True))
         )
+
+
+@on_host
+def _limits(shape: Shape, risk: jax.Array, error: jax.Array, freedom: jax.Array, level: Number) -> Interval:
+    return shape.interval(risk, error, t_quantile(level, freedom), level)
 
 
 @compiled
 def _of_loss(loss: Loss, prediction: Tree, y: Tree, weight: jax.Array, groups: Ids) -> Evaluation:
-    moments = Moments.of(loss(prediction, y), weight / weight.max(), None if groups is None else dense(groups))
-    trials = None
+    values, unit, trials = loss(prediction, y), None if groups is None else dense(groups), None
+    moments, shape = Moments.of(values, weight / weight.max(), unit), _shapes.of_losses(loss, values, weight, unit)
     if loss._traits.binary:
-        alike = jnp.all((weight == 0) | (weight == weight.max())) & (moments.units == jnp.sum(weight > 0))
+        alike = jnp.all((weight == 0) | (weight == weight.max())) & (moments.units == jnp.sum(weight > 0, dtype=float))
         # With no error at all, t would give 0 ± 0. The units' effective number then stands in for the rows.
-        trials = jnp.where(alike | (moments.mean == 0) | (moments.mean == 1), ratio(moments.w**2, moments.ww), 0)
-    return Evaluation(moments.mean, safe_sqrt(moments.variance), moments.units.astype(int), moments.units - 1, trials)
+        trials = jnp.where(alike | (moments.mean == 0) | (moments.mean == 1), shape.units, 0)
+    error = safe_sqrt(moments.variance)
+    return Evaluation(moments.mean, error, moments.units.astype(int), moments.units - 1, trials, shape)
 
 
 @compiled
@@ -103,11 +122,12 @@ def _without_part(score: Score, prediction: Tree, y: Tree, weight: jax.Array, pa
 
 @compiled
 def _of_score(
-    score: Score, prediction: Tree, y: Tree, weight: jax.Array, deleted: jax.Array, units: jax.Array
+    score: Score, prediction: Tree, y: Tree, weight: jax.Array, groups: Ids, deleted: jax.Array, units: jax.Array
 ) -> Evaluation:
     parts, value = jnp.minimum(units, _PARTS).astype(deleted.dtype), score(prediction, y, weight)
-    error = deviation(deleted - value, jnp.arange(len(deleted)) < parts) * (parts - 1) / jnp.sqrt(parts)
-    return Evaluation(value, error, units, parts - 1, None)
+    error = deviation(deleted - value, jnp.arange(len(deleted), dtype=float) < parts) * (parts - 1) / jnp.sqrt(parts)
+    shape, freedom = _shapes.of_score(score, y, weight, groups)
+    return Evaluation(value, error, units, jnp.minimum(parts - 1, freedom), None, shape)
 
 
 def evaluated(
@@ -120,7 +140,14 @@ def evaluated(
     deleted = replicate(
         Partial(_without_part, measure, prediction, y, weight, part), min(len(weight), _PARTS), run
     ).kept
-    return _of_score(measure, prediction, y, weight, deleted, units)
+    return _of_score(measure, prediction, y, weight, groups, deleted, units)
+
+
+@jax.jit
+def _predict_and_score(
+    data: tuple[Tree, Tree], learner: BaseLearner, model: Tree, measures: tuple[Measure, ...]
+) -> Tree:
+    return [measure(predictions(learner, model, data[0]), data[1]) for measure in measures]
 
 
 class _Options(TypedDict, total=False):
@@ -131,10 +158,10 @@ class _Options(TypedDict, total=False):
 
 def _coding(target: Target, model: Tree, y: Tree) -> Target:
     """Fresh rows may lack a label, so their coding must come from the model and never from `y`."""
-    labels = labels_of(model) or target.labels
+    labels = schema_of(model).labels or target.labels
     if labels is None and target.classes is not None:
         labels = tuple(range(target.classes))
-    if labels is None and target.own and is_array_like(y) and not is_traced(y) and is_text(host_array(y, "y")):
+    if labels is None and target.own and schema_of(model).y is None and is_text_column(y):
         raise ValueError("y holds text, but the model carries no labels. Fit it with jaxrisk.fit, or code y.")
     return target._replace(labels=labels)
 
@@ -161,7 +188,8 @@ def evaluate(
     """A fitted model's mean loss on fresh rows, with its standard error, as an `Evaluation`.
 
     Args:
-        x, y: `n` rows that played no part in fitting or choosing the model. Labels are coded as in its fit.
+        x, y: `n` rows that played no part in fitting or choosing the model. Labels and named columns are
+            lined up with those of its fit.
         loss: a loss, a `Score` (its standard error is a jackknife's), or a dict of them.
         groups: `(n,)` ids of rows that belong together. The variance is then taken over groups.
         weight: `(n,)` importance weights for the losses.
@@ -174,13 +202,18 @@ def evaluate(
     (0.0, 0.1)
     """
     target = _coding(checked_learner(learner)._target, model, y)
-    sample, groups = checked_sample(target, x, y, weight)[0], identifiers(groups, "groups")
+    sample, schema = checked_sample(target, x, y, weight, schema_of(model), indexes(groups=groups))
+    groups = identifiers(groups, "groups")
     if groups is not None and len(groups) != len(sample.weight):
         raise ValueError(
             f"groups has {len(groups)} entries but the data has {len(sample.weight)} rows. Give one for each row."
         )
-    measures, model = checked_measures(loss, target), portable(unwrapped(model))
+    measures, model = bound_measures(loss, target, schema), portable(unwrapped(model))
+    if target.own or any(measure._traits.name is None for measure in measures):
+        check_integers(_predict_and_score, (sample.x, sample.y), learner, model, measures)
     prediction, data = predictions(learner, model, sample.x), (sample.y, sample.weight, groups)
     with running(run, "evaluate", predictions=prediction, data=data, loss=measures) as run:
         results = [evaluated(measure, prediction, sample.y, sample.weight, groups, run) for measure in measures]
-    return reported(loss, results)
+    if target.own:
+        results = [replace(r, _flags=prediction_flags([m], prediction)) for r, m in zip(results, measures, strict=True)]
+    return reported(loss, results, schema, sample.y)

@@ -15,8 +15,8 @@ from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import on_host
 from jaxrisk._numerics.masked import weighted_mean
 from jaxrisk._pytree import Count, Tree, is_traced, pytree, replace, static
-from jaxrisk._report import Columns, Report
-from jaxrisk.data._options import random_key
+from jaxrisk._report import Caption, Columns, Report
+from jaxrisk.data._options import random_key, real_numbers
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
@@ -26,7 +26,8 @@ from jaxrisk.plans._random import seed_of, stream_of
 from jaxrisk.plans._random_split import subset, tested_count
 from jaxrisk.plans._units import Units
 from jaxrisk.resampling._job import Draw, Job
-from jaxrisk.resampling._problem import Losses, LossFunction, Options, Problem, checked_problem, reported
+from jaxrisk.resampling._problem import Losses, LossFunction, Options, Problem, checked_problem
+from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Replicates, Scorer
 
 
@@ -43,6 +44,7 @@ class LearningCurve(Report):
     used: jax.Array  # This and the two below count fits, over all fractions.
     failed: jax.Array
     undefined: jax.Array
+    _caption: Caption = static(default=Caption())
 
     _title = "Learning curve"
     _shown = ("fractions", "sizes", "train_risk", "risk", "std")
@@ -113,7 +115,7 @@ class _Options(Options, total=False):
 def _checked_fractions(fractions: object) -> tuple[float, ...]:
     if is_traced(fractions):
         raise ValueError("fractions fix the training sizes, so they cannot be traced. Pass a list of numbers.")
-    array = np.asarray(fractions, float)
+    array = real_numbers(fractions, "fractions")
     if array.ndim != 1 or not array.size or not np.all((array > 0) & (array <= 1)):
         raise ValueError(f"fractions must list shares above 0 and up to 1, as in [0.2, 0.5, 1]: got {fractions!r}.")
     return tuple(array.tolist())
@@ -153,8 +155,8 @@ def learning_curve(
     ...                fractions=[0.5, 1], plan=plans.KFold(5)).sizes.tolist()
     [8.0, 16.0]
     """
-    key, target, fractions = random_key(key), checked_learner(learner)._target, _checked_fractions(fractions)
-    problem = checked_problem(target, x, y, loss, plan, weight, test_weight, (), on_failure)[0]
+    key, learner, fractions = random_key(key), checked_learner(learner), _checked_fractions(fractions)
+    problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, (), on_failure)
     if plan._is_bootstrap or isinstance(plan, plans.Explicit):  # Rows may repeat, so chance decides the sizes.
         problem = replace(problem, sizes=None)
     else:
@@ -163,4 +165,4 @@ def learning_curve(
         job, seed = _prepare(key, learner, problem.for_fitting())
         job = replace(job, own_draw=_Subsets(job.splitter, seed, problem.sample.weight, fractions))
         tally = replicate(Partial(_score, Scorer.of(problem)), len(fractions) * problem.count, run, job)
-    return reported(loss, _summary(cast(jax.Array, np.array(fractions)), tally))
+    return reported(loss, _summary(cast(jax.Array, np.array(fractions)), tally), schema, problem.sample.y)

@@ -1,7 +1,7 @@
 """Intervals for the risk of a learner, from the data that it trains on."""
 
 from functools import partial
-from typing import Any, Unpack, overload
+from typing import Any, NamedTuple, Unpack, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +10,30 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import REPLICATE_CHECKS
+from jaxrisk._diagnostics import SPLIT_CHECKS
 from jaxrisk._numerics.compiling import deferred
-from jaxrisk._numerics.host import on_host, special
+from jaxrisk._numerics.host import namespace, on_host
+from jaxrisk._numerics.masked import ratio
 from jaxrisk._pytree import Tree, pytree, replace, static
-from jaxrisk._report import Report
+from jaxrisk._report import Caption, Report
 from jaxrisk.data._labels import Ids
 from jaxrisk.data._options import fraction, one_of, random_key, whole_number
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.estimators import _conservative_z, _nested_cv
-from jaxrisk.estimators._moments import unit_sums
 from jaxrisk.learners._protocol import BaseLearner, Fit, checked_learner
 from jaxrisk.losses._measure import Loss, Measure
-from jaxrisk.resampling._intervals import SPLIT_TEST, corrected_t, t_quantile
+from jaxrisk.resampling import _shapes
+from jaxrisk.resampling._intervals import Shape, t_quantile
 from jaxrisk.resampling._job import Draw, Job
-from jaxrisk.resampling._problem import Losses, LossFunction, Options, Problem, checked_problem, reported
-from jaxrisk.resampling._scoring import Replicates, Scorer, Scores
+from jaxrisk.resampling._moments import unit_sums
+from jaxrisk.resampling._overlap import SPLIT_TEST, corrected_t, with_splits
+from jaxrisk.resampling._problem import Losses, LossFunction, Options, Problem, checked_problem
+from jaxrisk.resampling._reporting import reported
+from jaxrisk.resampling._scoring import Replicates, Scorer
 
-_REPEATS = {"nested_cv": 25, "conservative_z": 15, "corrected_t": 25}
+_METHODS = ("nested_cv", "conservative_z", "corrected_t")
 
 
 @pytree
@@ -46,59 +50,86 @@ class RiskInterval(Report):
     failed: jax.Array
     undefined: jax.Array
     method: str = static()
+    monte_carlo_error: jax.Array | None = None  # The deviation of `estimate` over keys.
+    _shape: Shape | None = None
+    _caption: Caption = static(default=Caption())
 
     _title = "Interval for the risk"
-    _shown = ("estimate", "low", "high", "standard_error", "level", "method", "used")
-    _checks = (*REPLICATE_CHECKS, "constant_losses", "few_test_sets")
+    _shown = ("estimate", "low", "high", "standard_error", "level", "method", "used", "monte_carlo_error")
+    _checks = (*SPLIT_CHECKS, "constant_losses", "few_test_sets", "heavy_tails")
+
+
+class _Units(NamedTuple):
+    of_row: jax.Array | None  # Each row's group, if there are groups.
+    total: jax.Array
+    weighted: jax.Array  # Those of positive weight.
 
 
 @deferred
-def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem) -> tuple[Job, jax.Array | None, jax.Array]:
-    """The job; each row's group, if there are groups; and the number of rows or groups of positive weight."""
+def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem) -> tuple[Job, _Units]:
     job = Job.of(key, learner, problem)
     unit = None if problem.plan.groups is None else job.splitter.units.position
-    return job, unit, jnp.sum(unit_sums(problem.test_weight, unit) > 0)
+    return job, _Units(unit, job.splitter.units.total, jnp.sum(unit_sums(problem.test_weight, unit) > 0, dtype=float))
 
 
-_blocks = deferred(_conservative_z.blocks)
+_shape_of_score = deferred(_shapes.of_score)
 
 
 def _score(scorer: Scorer, unit: jax.Array | None, drawn: Draw, fit: Fit) -> Output:
     extra = None if drawn.extra is None else _nested_cv.fold_losses(scorer, unit, drawn, fit)
-    return Output(kept=scorer(drawn, fit).kept._replace(extra=extra))
+    sums, _, kept = scorer(drawn, fit)
+    return Output(sums=sums.rows, kept=kept._replace(extra=extra))
 
 
 @partial(on_host, static_argnums=0)
 def _summary(
-    method: str, level: jax.Array, units: jax.Array, weighted_units: jax.Array, tally: Tally
+    method: str, level: jax.Array, problem: Problem, units: _Units, shapes: list[Tree], luck: jax.Array, tally: Tally
 ) -> list[RiskInterval]:
-    def result(place: int, scores: Scores) -> RiskInterval:
-        quantile = -special(tally.used).ndtri((1 - level) / 2)
-        if method == "nested_cv":
-            centre, error = _nested_cv.estimate(scores, tally.kept.extra[place], weighted_units)
-        elif method == "conservative_z":
-            centre, error = _conservative_z.estimate(scores)
-        else:
-            centre, error, freedom = corrected_t(scores.test, scores.has_value(scores.test), units)
-            quantile = t_quantile(level, freedom)
-        centre, error = scores.unless_failed(centre), scores.unless_failed(error)
-        low, high = centre - quantile * error, centre + quantile * error
-        return RiskInterval(centre, low, high, error, level, method=method, **scores.fields(tally))
+    xp, in_passes = namespace(tally.used), isinstance(problem.plan, plans.KFold)
 
-    return [result(place, scores) for place, scores in enumerate(tally.kept.scores)]
+    def result(place: int, measure: Measure) -> RiskInterval:
+        scores, rows = tally.kept.scores[place], tally.sums[place]
+        if method == "nested_cv":
+            found = _nested_cv.estimate(
+                scores, tally.kept.extra[place], luck[place], units.weighted, measure._traits.range
+            )
+        elif method == "conservative_z":
+            found = _conservative_z.estimate(scores, in_passes)
+        else:
+            found = corrected_t(
+                scores.test, scores.has_value(scores.test), scores.undefined.sum(), units.total, in_passes
+            )
+        if rows is None:
+            shape, freedom = shapes[place]
+        else:
+            weight = xp.where(rows.times > 0, problem.test_weight, 0)
+            shape, freedom = _shapes.of_losses(measure, ratio(rows.loss, rows.times, 0), weight, units.of_row), np.inf
+        centre, error, noise = map(scores.unless_failed, found[:3])
+        if method == "conservative_z":
+            limits = _conservative_z.interval(shape, centre, error, level)
+        else:
+            limits = shape.interval(centre, error, t_quantile(level, xp.minimum(found.freedom, freedom)), level)
+        fields = {"method": method, "monte_carlo_error": noise, "_shape": shape, **scores.fields(tally)}
+        return RiskInterval(centre, limits.low, limits.high, error, level, **fields)
+
+    return [result(place, measure) for place, measure in enumerate(problem.measures)]
 
 
 def _intervals(
-    key: jax.Array, learner: BaseLearner, problem: Problem, method: str, level: jax.Array, run: Run
+    key: jax.Array, learner: BaseLearner, problem: Problem, method: str, by_default: bool, level: jax.Array, run: Run
 ) -> list[RiskInterval]:
-    (job, unit, weighted_units), count, draw = _prepare(key, learner, problem.for_fitting()), problem.count, None
+    (job, units), count, draw = _prepare(key, learner, problem.for_fitting()), problem.count, None
     if method == "nested_cv":
-        draw, count = Partial(_nested_cv.draw, job.splitter), count // _nested_cv.FOLDS * _nested_cv.FITS
+        draw, count = cast(Any, Partial(_nested_cv.draw, job.splitter)), count // _nested_cv.FOLDS * _nested_cv.FITS
     elif method == "conservative_z":
-        draw = Partial(_conservative_z.draw, job.splitter, _blocks(job), np.int32(count))
-        count *= _conservative_z.BLOCKS
-    tally = replicate(Partial(_score, Scorer.of(problem), unit), count, run, replace(job, own_draw=draw))
-    return _summary(method, level, job.splitter.units.total, weighted_units, tally)
+        draw, count = _conservative_z.draws(job, count, isinstance(problem.plan, plans.KFold))
+    data = problem.sample.y, problem.test_weight, units.of_row
+    shapes = [None if isinstance(m, Loss) else _shape_of_score(m, *data) for m in problem.measures]
+    tally = replicate(Partial(_score, Scorer.of(problem), units.of_row), count, run, replace(job, own_draw=draw))
+    luck: Any = np.zeros(len(problem.measures), np.float32)
+    if method == "nested_cv" and by_default:
+        luck = _nested_cv.luck(job.splitter, tally.sums, problem.test_weight)
+    return _summary(method, level, replace(problem, sample=None), units, shapes, luck, tally)
 
 
 class _Options(Options, total=False):
@@ -112,20 +143,19 @@ class _Options(Options, total=False):
 def _method_for(measure: Measure, method: str | None) -> str:
     if method is None:
         return "nested_cv" if isinstance(measure, Loss) else "conservative_z"
-    if one_of(method, "method", tuple(_REPEATS)) == "nested_cv" and not isinstance(measure, Loss):
+    if one_of(method, "method", _METHODS) == "nested_cv" and not isinstance(measure, Loss):
         raise ValueError('nested_cv needs a loss for each row. For a Score use method="conservative_z".')
     return method
 
 
 def _planned(problem: Problem, method: str, repeats: int | None) -> Problem:
     """`problem`, whose plan is a hold-out with the user's strata and groups, with the method's own plan."""
-    ids = {"strata": problem.plan.strata, "groups": problem.plan.groups}
-    repeats = _REPEATS[method] if repeats is None else whole_number(repeats, "repeats", 2)
-    if method == "nested_cv":
-        plan = replace(plans.KFold(_nested_cv.FOLDS, repeats), **ids)
-        return replace(problem, plan=plan).with_sizes(_nested_cv.train_units)
-    problem = replace(problem, plan=replace(plans.MonteCarlo(repeats, SPLIT_TEST), **ids))
-    return problem if method == "corrected_t" else problem.with_sizes(_conservative_z.train_units)
+    if method != "nested_cv":
+        problem = with_splits(problem, repeats)
+        return problem if method == "corrected_t" else _conservative_z.with_halves(problem)
+    plan = plans.KFold(_nested_cv.FOLDS, _nested_cv.REPEATS if repeats is None else whole_number(repeats, "repeats", 2))
+    plan = replace(plan, strata=problem.plan.strata, groups=problem.plan.groups)
+    return replace(problem, plan=plan).with_sizes(_nested_cv.train_units)
 
 
 @overload
@@ -155,12 +185,15 @@ def risk_interval(
 ) -> RiskInterval | dict[Any, RiskInterval]:
     """An interval for the risk that allows for the overlap of training sets, as a `RiskInterval`.
 
+    It keeps to the range of a built-in loss, and reaches further on the side where the losses have a long tail.
+
     Args:
-        method: "nested_cv" (the default for a loss; 375 fits) covers the risk of the model fitted on all
-            `n` rows. "conservative_z" (the default for a `Score`; 315 fits) and "corrected_t" (25 fits)
+        method: "nested_cv" (the default for a loss; 1,500 fits) covers the risk of the model fitted on all
+            `n` rows. "conservative_z" (the default for a `Score`; 1,200 fits) and "corrected_t" (200 fits)
             cover the learner's average risk over samples of 0.9 `n` rows.
         groups, strata: `(n,)` ids, as for a plan. With groups, every variance is taken over groups.
-        repeats: passes of nested cross-validation (25), or random splits (15 for Z, 25 for t).
+        repeats: passes of nested cross-validation (100). The other methods take 20 passes of ten folds, or in their
+            place this many random splits, which vary more with the key.
 
     The other arguments are those of `cross_validate`.
 
@@ -172,16 +205,17 @@ def risk_interval(
     """
     key, level = random_key(key), fraction(level, "level")
     plan = plans.HoldOut(SPLIT_TEST, strata, groups)
-    target = checked_learner(learner)._target
-    problem = checked_problem(target, x, y, loss, plan, weight, test_weight, (), on_failure)[0]
+    problem, schema = checked_problem([checked_learner(learner)], x, y, loss, plan, weight, test_weight, (), on_failure)
     methods = [_method_for(measure, method) for measure in problem.measures]
     problems, results = {name: _planned(problem, name, repeats) for name in methods}, {}
-    # Conservative Z numbers its splits by `repeats`, so more of them make another job.
-    fixed = problems["conservative_z"].count if "conservative_z" in problems else None
+    # Conservative Z numbers its splits by `repeats`, so more of them make another job. So do folds for random splits.
+    fixed = repeats if "conservative_z" in problems else "corrected_t" in problems and repeats is None
     with running(
         run, "risk_interval", key=key, learner=learner, methods=methods, repeats=fixed, **problem.parts()
     ) as run:
         for name, planned in problems.items():
             measures = tuple(m for m, its in zip(problem.measures, methods, strict=True) if its == name)
-            results[name] = _intervals(key, learner, replace(planned, measures=measures), name, level, run)
-    return reported(loss, [results[name].pop(0) for name in methods])
+            results[name] = _intervals(
+                key, learner, replace(planned, measures=measures), name, repeats is None, level, run
+            )
+    return reported(loss, [results[name].pop(0) for name in methods], schema, problem.sample.y)

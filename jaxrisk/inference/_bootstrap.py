@@ -15,7 +15,7 @@ from jaxrisk._diagnostics import announce, announce_precision
 from jaxrisk._numerics.compiling import awaited, deferred
 from jaxrisk._numerics.host import namespace, on_host, special, stop_gradient
 from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
-from jaxrisk._pytree import Flag, Tree, pytree
+from jaxrisk._pytree import Flag, Tree, pytree, replace
 from jaxrisk._report import Report
 from jaxrisk.data._options import fraction, one_of, random_key
 from jaxrisk.engine._replicate import replicate
@@ -67,31 +67,36 @@ class BootstrapStatistic(Report):
         a = _bca.acceleration(self._statistic, self._plan, self._run) if method == "bca" else self.estimate
         limits = _limits(method, level, self.distribution, self.estimate, self.standard_error, a)
         announce(
-            [_Limits(limits.low, self.standard_error)], ["constant_statistic"] + ["bca_undefined"] * (method == "bca")
+            [limits], ["constant_statistic", "limit_extreme"] + ["bca_undefined", "bca_at_bound"] * (method == "bca")
         )
-        return limits
+        return Interval(limits.low, limits.high)
 
 
 class _Limits(NamedTuple):
     low: Tree
+    high: Tree
     standard_error: Tree
+    at_bound: Tree
+    extreme: Tree  # A limit lies beyond all replicates but one.
 
 
 @partial(on_host, static_argnums=0)
-def _limits(method: str, level: Any, distribution: Tree, estimate: Tree, error: Tree, a: Tree) -> Interval:
+def _limits(method: str, level: Any, distribution: Tree, estimate: Tree, error: Tree, a: Tree) -> _Limits:
     xp, tail = namespace(level), (1 - level) / 2
     z = -special(level).ndtri(tail)
 
-    def of(values: jax.Array, estimate: jax.Array, error: jax.Array, a: jax.Array) -> Interval:
+    def of(values: jax.Array, estimate: jax.Array, error: jax.Array, a: jax.Array) -> _Limits:
+        at_bound = xp.zeros_like(error, bool)
         if method == "normal":
-            return Interval(estimate - z * error, estimate + z * error)
-        values = xp.where(xp.isfinite(values), values, np.nan)
-        levels = [tail, 1 - tail]
+            return _Limits(estimate - z * error, estimate + z * error, error, at_bound, at_bound)
+        values, levels = xp.where(xp.isfinite(values), values, np.nan), [tail, 1 - tail]
         if method == "bca":
-            levels = [_bca.adjusted(side, values, estimate, error, a) for side in (-z, z)]
-        ordered = xp.sort(values, axis=0)
+            bias, at_bound = _bca.bias(values, estimate, error)
+            levels = [_bca.adjusted(side, bias, xp.where(at_bound, 0, a)) for side in (-z, z)]
+        ordered, last = xp.sort(values, axis=0), xp.sum(~xp.isnan(values), axis=0, dtype=values.dtype) - 1
         low, high = (xp.where(xp.isnan(error), np.nan, _bca.quantile(ordered, s)) for s in levels)
-        return Interval(2 * estimate - high, 2 * estimate - low) if method == "basic" else Interval(low, high)
+        low, high = (2 * estimate - high, 2 * estimate - low) if method == "basic" else (low, high)
+        return _Limits(low, high, error, at_bound, (xp.minimum(levels[0], 1 - levels[1]) * last < 1) & (error > 0))
 
     return leafwise(of, distribution, estimate, error, a)
 
@@ -163,6 +168,8 @@ def bootstrap(
     >>> float(result.estimate), round(float(result.standard_error), 1)
     (4.0, 0.7)
     """
+    if isinstance(plan, plans.Explicit) and not weighted:  # Deleting its groups would leave samples of several sizes.
+        plan = replace(plan, groups=None)
     checked = checked_statistic(statistic, data, plan, weighted)
     key, drop = random_key(key), drops_failures(on_failure)
     check_tolerance(tolerance, plan)

@@ -16,12 +16,12 @@ from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.masked import safe_sqrt
 from jaxrisk._pytree import Tree, by_row, pytree
 from jaxrisk._report import Report
-from jaxrisk.data._options import random_key, whole_number
+from jaxrisk.data._options import function, random_key, whole_number
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.engine._until import Until
-from jaxrisk.inference._values import checked_function, floats, leafwise, not_finite, table
+from jaxrisk.inference._values import floats, leafwise, not_finite, table
 from jaxrisk.plans._plan import keys
 from jaxrisk.resampling._intervals import Interval, t_quantile
 
@@ -131,8 +131,8 @@ def integrate(
     True
     """
     key, draws = random_key(key), whole_number(draws, "draws", 2)
-    f = checked_function(f, "f", "jnp.square")
-    sample = checked_function(sample, "sample", "jax.random.normal")
+    f = function(f, "f", "jnp.square")
+    sample = function(sample, "sample", "jax.random.normal")
     with running(run, "integrate", key=key, f=f, sample=sample) as run:
         integrand = _prepare(key, f, sample)
         until = Until.of(Partial(_errors, integrand.shift), tolerance)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxrisk._pytree import Tree, as_partial, is_traced
-from jaxrisk.data._options import random_key, whole_number
+from jaxrisk._pytree import Tree, is_traced
+from jaxrisk.data._options import function, random_key, whole_number
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output
@@ -32,7 +32,7 @@ def resample(key: jax.Array, fn: Callable[[jax.Array, Split], Tree], n: int, *, 
     >>> resample(jax.random.key(0), lambda key, split: split.test.sum(), 7, plan=plans.KFold(3)).tolist()
     [3.0, 2.0, 2.0]
     """
-    key, n, fn = random_key(key), whole_number(n, "n"), as_partial(fn)
+    key, n, fn = random_key(key), whole_number(n, "n"), function(fn, "fn", "lambda key, split: split.test.sum()")
     uncounted = checked_plan(plan, n)._uncounted()
     with running(run, "resample", key=key, fn=fn, n=n, plan=uncounted) as run:
         kept = replicate(Partial(_replicate, fn, *_prepare(key, uncounted, n)), plan._count(n), run).kept

@@ -10,10 +10,13 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxrisk import plans, statistics
+from jaxrisk._numerics.integers import check_integers
 from jaxrisk._numerics.jaxprs import depends
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, row_count, static, take
 from jaxrisk.data._arrays import float_type, rows_of
-from jaxrisk.inference._values import checked_function, floats
+from jaxrisk.data._options import function
+from jaxrisk.data._schema import check_order, indexes
+from jaxrisk.inference._values import floats
 from jaxrisk.learners._model import is_array
 from jaxrisk.plans._plan import Plan, Splitter, checked_plan
 
@@ -86,8 +89,8 @@ def unit_count(plan: Plan, n: int) -> int:
 
 
 @jax.jit
-def _apply(fn: Callable[..., Tree], data: Tree, weight: jax.Array) -> Tree:
-    return fn(data, weight)
+def _apply(data: Tree, fn: Callable[..., Tree], *weight: jax.Array) -> Tree:
+    return fn(data, *weight)
 
 
 def _check_takes_weight(fn: Callable[..., Tree], as_tree: Callable[..., Tree], data: Tree, n: int) -> None:
@@ -100,27 +103,32 @@ def _check_takes_weight(fn: Callable[..., Tree], as_tree: Callable[..., Tree], d
         parameters = []
     if "axis" in parameters:
         raise ValueError(f"statistic would take the weights for its axis. {advice}")
-    jaxpr = _apply.trace(as_tree, data, np.ones(n, float_type())).jaxpr.jaxpr
+    jaxpr = _apply.trace(data, as_tree, np.ones(n, float_type())).jaxpr.jaxpr
     is_weight = [False] * (len(jaxpr.invars) - 1) + [True]
     if any(depends(jaxpr, [not flag for flag in is_weight])) and not any(depends(jaxpr, is_weight)):
         raise ValueError(f"statistic ignores weight, so every replicate would be the same. {advice}")
 
 
 def checked_statistic(fn: Callable[..., Tree], data: Tree, plan: Plan, weighted: bool) -> Statistic:
+    # The built-in statistics compute in floats, as the built-in learners do.
+    own, given = getattr(fn, "__module__", None) != statistics.__name__, indexes(data=data)
     if type(data) is tuple and all(isinstance(entry, list) for entry in data):
-        data = tuple(rows_of(entry, f"data[{i}]") for i, entry in enumerate(data))  # Variables, as in SciPy.
-    data = rows_of(data, "data")
+        data = tuple(rows_of(entry, f"data[{i}]", own=own) for i, entry in enumerate(data))  # Variables, as in SciPy.
+    data = rows_of(data, "data", own=own)
     n = row_count(data)
     if not (checked_plan(plan, n)._is_bootstrap or isinstance(plan, plans.Explicit)):
         raise ValueError(
             f"bootstrap needs plans.Bootstrap, BlockBootstrap or Explicit, not {type(plan).__name__}. "
             "For any other plan, use resample."
         )
+    check_order({**given, **plan._indexes})
     if plan._count(n) < 2:
         raise ValueError("A bootstrap needs at least 2 replicates; 9999 is usual.")
     if isinstance(fn, statistics._Quantile):
         return Statistic(fn, data, n, None, True)
-    statistic = checked_function(fn, "statistic", "statistics.mean")
+    statistic = function(fn, "statistic", "statistics.mean")
     if weighted:
         _check_takes_weight(fn, statistic, data, n)
+    if own:
+        check_integers(_apply, data, statistic, *[np.ones(n, float_type())] * weighted)
     return Statistic(statistic, data, n, None if weighted else _width(plan, n), False)

@@ -1,21 +1,16 @@
 """What `integrate` and `bootstrap` have in common: their values are whole trees of numbers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxrisk._pytree import Tree, as_partial
+from jaxrisk._pytree import Tree
 from jaxrisk._report import Columns
 from jaxrisk.data._arrays import float_type
-from jaxrisk.resampling._intervals import Interval
 
-
-def checked_function(fn: object, name: str, example: str) -> Callable[..., Tree]:
-    if not callable(fn):
-        raise ValueError(f"{name} must be a function, such as {example}, but it is {fn!r}.")
-    return as_partial(fn)
+T = TypeVar("T")
 
 
 def floats(values: Tree, name: str) -> Tree:
@@ -30,7 +25,7 @@ def not_finite(values: Tree) -> jax.Array:
     return jnp.stack([~jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(values)]).any()
 
 
-def leafwise(interval: Callable[..., Interval], tree: Tree, *others: Tree) -> Interval:
+def leafwise(interval: Callable[..., T], tree: Tree, *others: Tree) -> T:
     """One interval whose limits are trees, from an interval for each leaf."""
     return jax.tree.transpose(jax.tree.structure(tree), None, jax.tree.map(interval, tree, *others))
 

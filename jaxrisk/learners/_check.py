@@ -11,6 +11,7 @@ from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Report
 from jaxrisk.learners._protocol import BaseLearner, Sample, checked_learner, checked_sample, exact_fit, predictions
+from jaxrisk.losses._classification import log_loss, prediction_flags
 
 _FEWEST = 6
 # Fractions of the predictions' spread. Shared work also moves the start of a solver that stops at a tolerance.
@@ -76,13 +77,6 @@ def _altered(x: Tree, y: Tree, held: np.ndarray) -> Iterator[tuple[Tree, Tree, b
     yield jax.tree.map(beyond, x), jax.tree.map(beyond, y) if (_table(y) % 1).any() else y, False
 
 
-def _looks_like_probabilities(prediction: Tree, y: Tree) -> bool:
-    if len(jax.tree.leaves(prediction)) != 1 or _table(y).shape[1] != 1:
-        return False
-    table = _table(prediction)
-    return table.shape[1] > 1 and table.min() >= 0 and np.allclose(table.sum(axis=1), 1, atol=1e-3)
-
-
 def check_learner(learner: BaseLearner, x: Tree, y: Tree) -> LearnerCheck:
     """Fit with a third of the rows at weight 0, alter those rows, and raise `ValueError` if anything moves.
 
@@ -144,7 +138,8 @@ def check_learner(learner: BaseLearner, x: Tree, y: Tree) -> LearnerCheck:
                     "Rows of weight 0 may leak through it. Standardise the features and check again."
                 )
 
-    announce([_looks_like_probabilities(prediction, y)], ["probabilities"])
+    if _table(y).shape[1] == 1:
+        announce([prediction_flags([log_loss], prediction)], ["fit_probabilities"])
     written_out = np.repeat(np.arange(n), counts)
     # Padding to `n` saves a compilation, but would hide a user's division by the number of rows.
     index = written_out if learner._target.own else np.resize(written_out, n)

@@ -1,5 +1,7 @@
-"""Models that several families return: the linear one, and one that holds labels or other non-array leaves."""
+"""Models that several families return: the linear one, and one that holds a schema or leaves that are no arrays."""
 
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,38 +9,79 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrisk._pytree import Tree, pytree, static
+from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._arrays import columns
-from jaxrisk.data._labels import Labels
+from jaxrisk.data._schema import Header, Labels, Schema
 
 
 @pytree
 class Model:
-    """A fitted model that can pass through `jit` and `vmap`. `.value` is the bare one.
+    """A fitted model with what it remembers of its data: the labels, and the names and number of the columns.
 
-    Its attributes and items can be read straight from here. `labels[k]` is the label of score column `k`.
+    It passes through `jit` and `vmap`, and stands in for the bare model, `.value`, whose attributes, items and
+    arithmetic it has. `labels[k]` is the label of score column `k`.
     """
 
     _arrays: list[Any]
     _others: tuple[Any, ...] = static()
     _structure: Any = static()
     labels: Labels | None = static()
+    _headers: tuple[Header | None, Header | None] = static(default=(None, None))  # Of `x` and of `y`.
+
+    __array_priority__ = 100  # NumPy leaves `array @ model` to this class.
 
     @property
     def value(self) -> Tree:
         leaves = [other if array is None else array for array, other in zip(self._arrays, self._others, strict=True)]
         return jax.tree.unflatten(self._structure, leaves)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Flax, for one, asks whether parameters are a dict."""
+        kind = (self._structure.node_data() or [Model])[0]
+        return kind if issubclass(kind, dict | list | tuple) else Model
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Model, (self._arrays, self._others, self._structure, self.labels, self._headers)
+
+    def __dir__(self) -> list[str]:
+        return dir(Model) + list(vars(self))
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") and name not in ("_asdict", "_fields", "_replace"):
             raise AttributeError(name)
         return getattr(self.value, name)
 
-    def __getitem__(self, item: Any) -> Any:
-        return self.value[item]
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.value, dtype, copy=copy)
+
+    def __jax_array__(self) -> jax.Array:
+        return jnp.asarray(self.value)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
         return f"Model({self.value!r}, labels={self.labels!r})"
+
+
+def _stand_in(name: str, operation: Callable[..., Any] | None = None) -> None:
+    def method(model: Model, *args: Any, **kwargs: Any) -> Any:
+        if operation:
+            return operation(model.value, *args, **kwargs)
+        return getattr(model.value, f"__{name}__", lambda *_: NotImplemented)(*args)
+
+    setattr(Model, f"__{name}__", method)
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow", "matmul", "or"):
+    _stand_in(_name)
+    _stand_in(f"r{_name}")
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _stand_in(_name)
+for _operation in (operator.getitem, operator.contains, operator.call, operator.neg, abs, float, int, len, iter):
+    _stand_in(_operation.__name__, _operation)
+_stand_in("format", format)
 
 
 def is_array(leaf: object) -> bool:
@@ -57,16 +100,19 @@ def portable(model: Tree) -> Tree:
     return model if plain else wrapped(model, None)
 
 
-def with_labels(model: Tree, labels: Labels | None) -> Tree:
-    return model if labels is None or model is None else wrapped(unwrapped(model), labels)
+def with_schema(model: Tree, schema: Schema) -> Tree:
+    """A `Model`, if there is anything to remember."""
+    if model is None or schema == Schema():
+        return model
+    return replace(wrapped(unwrapped(model), schema.labels), _headers=schema[1:])
 
 
 def unwrapped(model: Tree) -> Tree:
     return model.value if isinstance(model, Model) else model
 
 
-def labels_of(model: Tree) -> Labels | None:
-    return model.labels if isinstance(model, Model) else None
+def schema_of(model: Tree) -> Schema:
+    return Schema(model.labels, *model._headers) if isinstance(model, Model) else Schema()
 
 
 class Linear(NamedTuple):

@@ -1,19 +1,24 @@
 """The protocol between learners and estimators, and one fit through it."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrisk._diagnostics import announce, troubles
 from jaxrisk._numerics.branching import fall_back
 from jaxrisk._numerics.compiling import compiled
-from jaxrisk._pytree import Tree, pytree, replace, row_count, static
-from jaxrisk.data._arrays import columns, rows_of, weights
-from jaxrisk.data._labels import Ids, Labels, Target, targets
+from jaxrisk._numerics.integers import check_integers
+from jaxrisk._pytree import Tree, is_traced, pytree, replace, row_count, static
+from jaxrisk.data._arrays import columns, weights
+from jaxrisk.data._labels import Ids, Target, targets
 from jaxrisk.data._options import random_key
-from jaxrisk.learners._model import nan_where, unwrapped, with_labels
+from jaxrisk.data._schema import Labels, Schema, check_order, indexes, read
+from jaxrisk.learners._model import nan_where, schema_of, unwrapped, with_schema
+from jaxrisk.losses._measure import Measure
 
 
 class Affine(NamedTuple):
@@ -39,6 +44,9 @@ class Sample:
     sizes: tuple[int, ...] | None = static(default=None)
     affine: Affine | None = None
     whole: bool = static(default=False)  # These are the very weights that `_prepare` saw.
+    # For plans and losses inside a learner: the rows to leave before a test if they are in time order, and the labels.
+    gap: int | None = static(default=None)
+    labels: Labels | None = static(default=None, repr=False)
 
     @property
     def features(self) -> jax.Array:
@@ -70,7 +78,8 @@ class BaseLearner:
 
     def predict(self, model: Tree, x: Tree) -> Tree:
         """One entry for each row. Classifiers give scores of shape `(rows, classes)`."""
-        return predictions(self, model, rows_of(x, "x"))
+        target = self._target
+        return predictions(self, model, read(x, "x", None, target.own, schema_of(model).x, target.picks_columns)[0])
 
     @property
     def _target(self) -> Target:
@@ -142,12 +151,48 @@ def checked_learner(learner: object, name: str = "learner") -> BaseLearner:
     return learner
 
 
-def checked_sample(target: Target, x: Tree, y: Tree, weight: ArrayLike | None = None) -> tuple[Sample, Labels | None]:
-    """A user's data as a sample, and the labels behind its class codes."""
-    y, labels = targets(y, target)
-    n = row_count(y)
-    sample = Sample(rows_of(x, "x", n), y, weights(weight, "weight", n), None, (n,) if weight is None else None)
-    return sample, labels
+def common_target(learners: Sequence[BaseLearner]) -> Target:
+    return Target.common([learner._target for learner in learners])
+
+
+@jax.jit
+def _fit_and_score(data: tuple[Tree, Tree], learners: Sequence[BaseLearner], losses: Sequence[Callable]) -> Tree:
+    sample = Sample(*data, jnp.ones(row_count(data)), None, (row_count(data),))
+    fits = [plain_fit(learner, jax.random.key(0), sample) for learner in learners]
+    return [loss(fit.prediction, sample.y) for fit in fits for loss in losses]
+
+
+def check_users_integers(learners: Sequence[BaseLearner], sample: Sample, measures: Sequence[Measure] = ()) -> None:
+    """Look at what the user's own learners and losses do with integer data."""
+    own = [learner for learner in learners if learner._target.own]
+    own_measures = [measure for measure in measures if measure._traits.name is None]
+    if own or own_measures:
+        check_integers(_fit_and_score, (sample.x, sample.y), own or learners[:1], own_measures)
+
+
+def checked_sample(
+    target: Target,
+    x: Tree,
+    y: Tree,
+    weight: ArrayLike | None = None,
+    fitted: Schema | None = None,
+    others: Mapping[str, np.ndarray] = {},
+) -> tuple[Sample, Schema]:
+    """A user's data as a sample, lined up with a `fitted` model's, and its own schema.
+
+    `others` are the pandas indexes of the call's other arguments.
+    """
+    arrays, schema = targets(y, target, fitted and fitted.y)
+    n = row_count(arrays)
+    features, header = read(x, "x", n, target.own, fitted and fitted.x, target.picks_columns)
+    sample = Sample(features, arrays, weights(weight, "weight", n), None, (n,) if weight is None else None)
+    check_order({**indexes(x=x, y=y, weight=weight), **others})
+    if target.neighbours and weight is not None and fitted is None and not is_traced(sample.weight):
+        found = np.asarray(sample.weight)
+        announce(
+            [{"k": target.neighbours, "mean": found[found > 0].mean()}], ["weights_too_light", "weights_too_heavy"]
+        )
+    return replace(sample, labels=schema.labels if schema.is_recoded else None), schema._replace(x=header)
 
 
 @jax.jit
@@ -165,14 +210,15 @@ def fit_sample(key: jax.Array, learner: BaseLearner, sample: Sample) -> tuple[Tr
 
 
 def fit(key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
-    """Fit once, with the same input handling as the estimators. A classifier's model carries `.labels`.
+    """Fit once, with the same input handling as the estimators. The model remembers labels and column names.
 
     >>> from jaxrisk import learners
     >>> model = fit(jax.random.key(0), learners.ridge(0.0), [[0], [1], [2]], [1, 3, 5])
     >>> round(float(model.coef[0]), 4), round(float(model.intercept), 4)
     (2.0, 1.0)
     """
-    sample, labels = checked_sample(checked_learner(learner)._target, x, y, weight)
+    sample, schema = checked_sample(checked_learner(learner)._target, x, y, weight)
+    check_users_integers([learner], sample)
     model, info = fit_sample(random_key(key), learner, sample)
     announce([info], troubles("fit"))
-    return with_labels(model, labels)
+    return with_schema(model, schema)

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxrisk._pytree import Tree, as_partial, assign, pytree, row_count, static
+from jaxrisk._pytree import Tree, as_partial, assign, pytree, replace, row_count, static
 from jaxrisk.data._arrays import float_type
+from jaxrisk.data._options import function
+from jaxrisk.data._schema import Labels
 
 
 class Traits(NamedTuple):
@@ -19,10 +21,12 @@ class Traits(NamedTuple):
     name: str | None = None
     takes: Literal["values", "class scores", "logits"] | None = None
     range: tuple[float, float] = (-math.inf, math.inf)
+    range_of_two: tuple[float, float] | None = None  # With two classes, if that is narrower.
     has_gradient: bool = True
     binary: bool = False  # Each row's loss is 0 or 1.
     quadratic: bool = False  # It is the mean squared residual, for which some sums have a closed form.
     needs_several_rows: bool = False
+    normalises: bool = False  # It takes the scores of more than two classes for logits.
     chance: float | None = None  # Its value for predictions that say nothing about the targets, if that is fixed.
 
     @property
@@ -41,6 +45,11 @@ class Loss:
 
     def __post_init__(self) -> None:
         assign(self, fn=as_partial(self.fn))
+
+    def _bind(self, labels: Labels | None) -> "Measure":
+        """On the host, once: this measure for class codes that stand for these labels."""
+        narrower = self._traits.range_of_two if len(labels or ()) == 2 else None
+        return replace(self, _traits=self._traits._replace(range=narrower)) if narrower else self
 
     def __call__(self, prediction: Tree, y: Tree) -> jax.Array:
         values = jnp.asarray(self.fn(prediction, y), float_type())
@@ -71,7 +80,12 @@ class Score:
     _traits: Traits = static(default=Traits(), kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
-        assign(self, fn=as_partial(self.fn))
+        if self.higher_is_better not in (True, False, None):
+            raise ValueError(f"higher_is_better must be True, False or None, but it is {self.higher_is_better!r}.")
+        assign(self, fn=function(self.fn, "fn", "fn(prediction, y, weight)"))
+
+    def _bind(self, labels: Labels | None) -> "Measure":
+        return self
 
     def __call__(self, prediction: Tree, y: Tree, weight: ArrayLike | None = None) -> jax.Array:
         weight = jnp.ones(row_count(y)) if weight is None else jnp.asarray(weight, float_type())

@@ -1,15 +1,22 @@
 """Weighted scores of a whole sample. Each is NaN where it is undefined."""
 
 import math
+from collections.abc import Hashable
+from dataclasses import field
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from jaxrisk._numerics.masked import ratio, weighted_mean, weighted_sum
-from jaxrisk._pytree import Tree
+from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static
 from jaxrisk.data._arrays import columns, single_column
+from jaxrisk.data._options import fraction, hyperparameter
+from jaxrisk.data._schema import Labels
 from jaxrisk.losses._classification import class_scores, predicted_class, usable
 from jaxrisk.losses._measure import Score, Traits
 from jaxrisk.losses._regression import residuals
@@ -19,29 +26,61 @@ def _if_usable(value: jax.Array, scores: jax.Array, is_class: jax.Array, weight:
     return jnp.where(jnp.all(usable(scores, is_class) | (weight == 0)), value, jnp.nan)
 
 
-def _binary_auc(score: jax.Array, positive: jax.Array, weight: jax.Array) -> jax.Array:
+def _log_odds(scores: jax.Array) -> jax.Array:
+    """Of each class against the mean of the others. Tiny differences between logits keep their digits."""
+    count, gaps = scores.shape[1] - 1, scores - jnp.max(scores, axis=1, keepdims=True)
+    is_top, excess = predicted_class(scores)[:, None] == jnp.arange(count + 1), jnp.expm1(gaps)
+    others = (jnp.sum(excess, axis=1, keepdims=True) - excess) / count
+    far_ahead = jax.nn.logsumexp(jnp.where(is_top, -jnp.inf, gaps), axis=1, keepdims=True) - math.log(count)
+    return jnp.clip(gaps - jnp.where(is_top & (others < -0.5), far_ahead, jnp.log1p(others)), -1e30, 1e30)
+
+
+def _rounding(ordered: jax.Array) -> jax.Array:
+    """Up to this gap, neighbouring log odds are equal, as those of votes often are. A chain of gaps stays short."""
+    near = jnp.clip(jnp.nan_to_num(ordered), -20, 20)
+    longest = 0.01 * jnp.mean(jnp.abs(near - near.mean())) / jnp.sum(ordered[1:] != ordered[:-1], dtype=near.dtype)
+    return jnp.minimum(16 * jnp.finfo(near.dtype).eps * (1 + jnp.abs(near[1:])), longest)
+
+
+def _binary_auc(score: jax.Array, positive: jax.Array, weight: jax.Array, rounded: bool = False) -> jax.Array:
     order = jnp.argsort(score)
-    score, hits, misses = score[order], (weight * positive)[order], (weight * ~positive)[order]
-    changes = score[1:] != score[:-1]
+    score, hits, misses = score[order], jnp.where(positive, weight, 0)[order], jnp.where(positive, 0, weight)[order]
+    changes = (
+        ~(score[1:] - score[:-1] <= _rounding(score)) & (score[1:] != score[:-1])
+        if rounded
+        else score[1:] != score[:-1]
+    )
     position = jnp.arange(len(score))
     first = lax.cummax(jnp.where(jnp.append(True, changes), position, 0))
     last = lax.cummin(jnp.where(jnp.append(changes, True), position, len(score)), reverse=True)
-    below = jnp.append(0, jnp.cumsum(misses))
+    below = jnp.append(0.0, jnp.cumsum(misses))
     # Averaging over the two ends of a run of equal scores makes a tie count half.
-    return ratio(jnp.sum(hits * (below[first] + below[last + 1]) / 2), jnp.sum(hits) * below[-1])
+    value = ratio(jnp.sum(hits * (below[first] + below[last + 1]) / 2), jnp.sum(hits) * below[-1])
+    # Sums of weights round, and separable rows must give exactly 1.
+    separable = jnp.min(jnp.where(hits > 0, first, len(score))) > jnp.max(jnp.where(misses > 0, position, -1))
+    return jnp.where(separable & ~jnp.isnan(value), 1, jnp.minimum(value, 1))
 
 
-def _auc(prediction: ArrayLike, y: ArrayLike, weight: jax.Array) -> jax.Array:
+def _checked_column(column: int | None, classes: int) -> int:
+    if column is None and classes > 2:
+        raise ValueError(f"With {classes} classes, a threshold needs the class that it is for: pass positive= too.")
+    if column is not None and column >= classes:
+        raise ValueError(f"positive={column} names no class: the scores are of classes 0 to {classes - 1}.")
+    return 1 if column is None else column
+
+
+def _auc(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, column: int | None = None) -> jax.Array:
     prediction = single_column(jnp.asarray(prediction))
-    if prediction.ndim == 1:  # Only the order matters, so a logit and a probability agree.
-        prediction = jnp.stack([jnp.zeros_like(prediction), prediction], axis=1)
+    if prediction.ndim == 1:  # The positive class's score. Only the order matters, so a logit and a probability agree.
+        sides = [jnp.zeros_like(prediction), prediction]
+        prediction = jnp.stack(sides[::-1] if column == 0 else sides, axis=1)
     scores, is_class = class_scores(prediction, y)
+    chosen = slice(None) if column is None else slice(_checked_column(column, scores.shape[1]), column + 1)
     if scores.shape[1] == 2:
         value = _binary_auc(scores[:, 1] - scores[:, 0], is_class[:, 1], weight)
     else:
-        # Rounding in the softmax must not split rows whose probabilities are equal, as votes often are.
-        log_probability = lax.reduce_precision(jax.nn.log_softmax(scores), exponent_bits=8, mantissa_bits=15)
-        value = jnp.mean(jax.vmap(_binary_auc, (1, 1, None))(log_probability, is_class, weight))
+        each = jax.vmap(partial(_binary_auc, weight=weight, rounded=True), 1)
+        value = jnp.mean(each(_log_odds(scores)[:, chosen], is_class[:, chosen]))
     return _if_usable(value, scores, is_class, weight)
 
 
@@ -52,28 +91,96 @@ def _r2(prediction: Tree, y: Tree, weight: jax.Array) -> jax.Array:
     return jnp.mean(1 - ratio(weighted_sum(residuals(prediction, y).T ** 2, weight), total))
 
 
-def _tallies(prediction: ArrayLike, y: ArrayLike, weight: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each class, the weight that is rightly predicted, that belongs to it, and that is predicted."""
+def _tallies(
+    prediction: ArrayLike, y: ArrayLike, weight: jax.Array, column: int | None = None, threshold: Number | None = None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each class, the weight that is rightly predicted, that belongs to it, and that is predicted.
+
+    With a `column` or a `threshold` there are two classes: the rest, and the positive one.
+    """
     scores, is_class = class_scores(prediction, y)
-    said = predicted_class(scores) == jnp.arange(scores.shape[1])[:, None]
-    right = _if_usable(jnp.sum(weight * (said & is_class.T), axis=1), scores, is_class, weight)
-    return right, jnp.sum(weight * is_class.T, axis=1), jnp.sum(weight * said, axis=1)
+    said, actual = predicted_class(scores) == jnp.arange(scores.shape[1])[:, None], is_class.T
+    if column is not None or threshold is not None:
+        column = _checked_column(column, scores.shape[1])
+        # A share of votes that equals the threshold reaches it, however the softmax rounds.
+        says = said[column] if threshold is None else jax.nn.softmax(scores)[:, column] >= threshold * (1 - 1e-6)
+        said, actual = jnp.stack([~says, says]), jnp.stack([~actual[column], actual[column]])
+    right, belongs, predicted = (jnp.sum(jnp.where(rows, weight, 0), axis=1) for rows in (said & actual, actual, said))
+    return _if_usable(right, scores, is_class, weight), belongs, predicted
 
 
-def _f1(prediction: ArrayLike, y: ArrayLike, weight: jax.Array) -> jax.Array:
-    right, actual, said = _tallies(prediction, y, weight)
+def _f1(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+    right, actual, said = _tallies(prediction, y, weight, **options)
     each = ratio(2 * right, actual + said)
     return each[1] if len(each) == 2 else weighted_mean(each, actual + said > 0)
 
 
-def _balanced_accuracy(prediction: ArrayLike, y: ArrayLike, weight: jax.Array) -> jax.Array:
-    right, actual, _ = _tallies(prediction, y, weight)
+def _balanced_accuracy(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+    right, actual, _ = _tallies(prediction, y, weight, **options)
     return jnp.where(jnp.sum(actual > 0) > 1, weighted_mean(ratio(right, actual), actual > 0), jnp.nan)
+
+
+@pytree
+class ClassScore(Score):
+    """A score of class scores. Of two classes the second in sorted order is positive, unless `using` names one."""
+
+    _positive: Hashable = static(default=None, kw_only=True)  # A label,
+    _column: int | None = static(default=None, kw_only=True)  # and its code once the labels are known.
+    _threshold: Number | None = field(default=None, kw_only=True)
+
+    def using(self, positive: Any = None, threshold: ArrayLike | None = None) -> "ClassScore":
+        """This score for one class against the rest.
+
+        Args:
+            positive: the label of that class.
+            threshold: a row is predicted positive if its probability reaches this; by default, if that class has
+                the highest score. `auc` has no threshold.
+
+        >>> scores, y = jnp.log(jnp.array([[0.8, 0.2], [0.6, 0.4]])), jnp.array([0, 1])
+        >>> float(f1(scores, y)), float(f1.using(threshold=0.3)(scores, y))
+        (0.0, 1.0)
+        """
+        score = self
+        if positive is not None:
+            if np.ndim(positive) or is_traced(positive):
+                raise ValueError(f"positive must be one concrete label, but it is {positive!r}.")
+            score = replace(score, _positive=np.asarray(positive).item(), _column=None)
+        if threshold is not None:
+            if self._traits.normalises:
+                raise ValueError(f"{self._traits.name} ranks the rows, so it takes no threshold.")
+            threshold = hyperparameter(fraction(threshold, "threshold"), "threshold")
+            score = replace(score, _threshold=threshold, _traits=self._traits._replace(takes="logits"))
+        return score
+
+    def _bind(self, labels: Labels | None) -> "ClassScore":
+        positive: Any = self._positive
+        if positive is None:
+            return self
+        if labels is None and isinstance(positive, int | float) and positive >= 0 and positive % 1 == 0:
+            return replace(self, _column=int(positive))
+        if positive not in (labels or ()):
+            raise ValueError(f"positive={positive!r} is not among the labels {labels or '0, 1, ...'}.")
+        return replace(self, _column=(labels or ()).index(positive))
+
+    def _describe(self, labels: Labels | None) -> str:
+        """What follows the name in a caption."""
+        positive = labels[1] if self._positive is None and labels and len(labels) == 2 else self._positive
+        parts = [] if positive is None else [f"positive class {positive!r}"]
+        if self._threshold is not None and not is_traced(self._threshold):
+            parts.append(f"threshold {self._threshold:g}")
+        return f" ({', '.join(parts)})" if parts else ""
+
+    def __call__(self, prediction: Tree, y: Tree, weight: ArrayLike | None = None) -> jax.Array:
+        column = self._bind(None)._column if self._column is None else self._column
+        options = {
+            name: value for name, value in (("column", column), ("threshold", self._threshold)) if value is not None
+        }
+        return Score.__call__(replace(self, fn=partial(self.fn, **options)), prediction, y, weight)
 
 
 _OF_RANKS = Traits(takes="class scores", range=(0, 1), has_gradient=False, needs_several_rows=True)
 
-auc = Score(_auc, True, _traits=_OF_RANKS._replace(name="auc", chance=0.5))
+auc = ClassScore(_auc, True, _traits=_OF_RANKS._replace(name="auc", normalises=True, chance=0.5))
 r2 = Score(_r2, True, _traits=Traits("r2", "values", (-math.inf, 1), needs_several_rows=True))
-f1 = Score(_f1, True, _traits=_OF_RANKS._replace(name="f1"))
-balanced_accuracy = Score(_balanced_accuracy, True, _traits=_OF_RANKS._replace(name="balanced_accuracy"))
+f1 = ClassScore(_f1, True, _traits=_OF_RANKS._replace(name="f1"))
+balanced_accuracy = ClassScore(_balanced_accuracy, True, _traits=_OF_RANKS._replace(name="balanced_accuracy"))

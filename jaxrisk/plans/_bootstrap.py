@@ -105,6 +105,10 @@ class BlockBootstrap(Plan):
     def __post_init__(self) -> None:
         assign(self, replicates=whole_number(self.replicates, "replicates"), length=whole_number(self.length, "length"))
 
+    @property
+    def _gap(self) -> int:
+        return 0
+
     def _count(self, n: int) -> int:
         return self.replicates
 

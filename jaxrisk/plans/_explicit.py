@@ -15,6 +15,8 @@ from jaxrisk.plans._units import Units
 
 def _padded(lists: Iterable[Any], name: str) -> tuple[Any, list[int]]:
     """Index arrays as the rows of one matrix, filled up with -1, and their lengths."""
+    if not isinstance(lists, Iterable):
+        raise ValueError(f"{name} must be a list with an array of row numbers for each replicate, but it is {lists!r}.")
     rows = []
     for b, entry in enumerate(lists):
         row = entry if is_traced(entry) else np.asarray(entry)
@@ -34,6 +36,20 @@ def _padded(lists: Iterable[Any], name: str) -> tuple[Any, list[int]]:
     return xp.stack([xp.pad(row, (0, width - len(row)), constant_values=-1) for row in rows]), lengths
 
 
+def _time_gap(train: Any, test: Any) -> int | None:
+    """If training moves on from split to split, and always ends before testing begins: the fewest rows between."""
+    if is_traced((train, test)) or np.ptp(last := train.max(axis=1)) == 0:
+        return None
+    if test is None:
+        return (
+            0
+            if all(len(np.unique(rows[rows >= 0])) == end + 1 for rows, end in zip(train, last, strict=True))
+            else None
+        )
+    gap = np.min(np.where(test < 0, np.iinfo(test.dtype).max, test).min(axis=1) - last) - 1
+    return int(gap) if gap >= 0 else None
+
+
 @pytree
 class Explicit(Plan):
     """Given splits. Make one with `from_indices` or `from_splitter`."""
@@ -41,12 +57,16 @@ class Explicit(Plan):
     _train: Any
     _test: Any
     _lengths: tuple[int, ...] = static()
+    groups: Ids = None
+    _gap: int | None = static(default=None)
 
     _takes_groups = False
 
     @staticmethod
-    def from_indices(train: Iterable[Any], test: Iterable[Any] | None = None) -> "Explicit":
+    def from_indices(train: Iterable[Any], test: Iterable[Any] | None = None, groups: Ids = None) -> "Explicit":
         """One array of row numbers for each replicate. Repeats count; `test` defaults to the other rows.
+
+        `groups` are those that the splits keep whole. Plans inside a learner then keep them whole too.
 
         >>> Explicit.from_indices([[0, 0, 2]]).splits(jax.random.key(0), 4).test.tolist()
         [[0.0, 1.0, 0.0, 1.0]]
@@ -57,12 +77,17 @@ class Explicit(Plan):
         tests = None if test is None else _padded(test, "test")[0]
         if tests is not None and len(tests) != len(trains):
             raise ValueError(f"train has {len(trains)} replicates but test has {len(tests)}.")
-        return Explicit(trains, tests, tuple(sorted(set(lengths))))
+        plan = Explicit(trains, tests, tuple(sorted(set(lengths))), groups, _time_gap(trains, tests))
+        plan._code_ids()
+        return plan
 
     @staticmethod
     def from_splitter(splitter: Any, x: Any, y: Any = None, groups: Ids = None) -> "Explicit":
         """The splits of anything with scikit-learn's `split(x, y, groups)`."""
-        return Explicit.from_indices(*zip(*splitter.split(x, y, groups), strict=True))
+        if isinstance(splitter, str) or not hasattr(splitter, "split"):
+            raise ValueError(f"splitter must have a split method, as scikit-learn's KFold() does: got {splitter!r}.")
+        splits = list(splitter.split(x, y, groups))
+        return Explicit.from_indices([train for train, _ in splits], [test for _, test in splits], groups)
 
     def _count(self, n: int) -> int:
         return len(self._train)

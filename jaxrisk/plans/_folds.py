@@ -16,8 +16,9 @@ from jaxrisk.plans._units import Units
 class KFold(Plan):
     """`folds` parts of nearly equal size, each tested once; all of it `repeats` times.
 
-    With `strata`, every fold gets its share of each stratum. With `groups`, folds hold nearly equal numbers
-    of whole groups, and a group counts towards the stratum that most of its rows have.
+    With `strata`, every fold gets its share of each stratum; a quantity is cut into bins. With `groups`, folds hold
+    nearly equal numbers of whole groups, and a group counts towards the stratum that most of its rows have. A class
+    that leads in no group is shared out by its number of rows.
 
     >>> KFold(3).splits(jax.random.key(0), 7).test.sum(axis=1).tolist()
     [3.0, 2.0, 2.0]
@@ -28,6 +29,7 @@ class KFold(Plan):
     shuffle: bool = static(default=True)
     strata: Ids = None
     groups: Ids = None
+    _is_default: bool = static(default=False, init=False, repr=False)
 
     _count_field = "repeats"
 
@@ -35,7 +37,12 @@ class KFold(Plan):
         assign(self, folds=whole_number(self.folds, "folds", 2), repeats=whole_number(self.repeats, "repeats"))
         if self.repeats > 1 and not self.shuffle:
             raise ValueError("With shuffle=False all repeats would be the same. Shuffle, or set repeats=1.")
+        assign(self, _is_default=False)
         self._code_ids()
+
+    @property
+    def _parts(self) -> int:
+        return self.folds
 
     def _count(self, n: int) -> int:
         return self.folds * self.repeats
@@ -46,7 +53,11 @@ class KFold(Plan):
         return {units - units // self.folds, units + -units // self.folds}
 
     def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
-        repeat, fold = jnp.divmod(replicate, self.folds)
+        test = self._tests(seed, units, *jnp.divmod(replicate, self.folds))
+        return ~test, test
+
+    def _tests(self, seed: jax.Array, units: Units, repeat: jax.Array, fold: jax.Array) -> jax.Array:
+        """The rows of a fold, or for a column of folds those of each."""
         rank = shuffled(stream_of(seed, repeat), units.rank, units.size, units.start) if self.shuffle else units.rank
 
         def before(fold: jax.Array) -> jax.Array:
@@ -55,8 +66,7 @@ class KFold(Plan):
             first, last = (end // self.folds * fold + jnp.minimum(end % self.folds, fold) for end in ends)
             return last - first
 
-        test = (before(fold) <= rank) & (rank < before(fold + 1))
-        return ~test, test
+        return (before(fold) <= rank) & (rank < before(fold + 1))
 
 
 @pytree

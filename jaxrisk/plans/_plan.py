@@ -1,5 +1,6 @@
 """What all plans have in common."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import chex
@@ -12,7 +13,9 @@ from jaxrisk._pytree import assign, is_traced, pytree, replace
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._labels import Ids, identifiers
 from jaxrisk.data._options import random_key, whole_number
+from jaxrisk.data._schema import indexes
 from jaxrisk.plans._random import seed_of
+from jaxrisk.plans._strata import checked_strata
 from jaxrisk.plans._units import Units, dense
 
 
@@ -32,11 +35,23 @@ class Plan:
 
     strata: Ids = None
     groups: Ids = None
+    _indexes: Mapping[str, np.ndarray] = {}  # Of strata and groups that came from pandas. They stay on the host.
     # Replicates are independent draws, so their spread measures the Monte-Carlo error.
     _independent: ClassVar[bool] = False
     _is_bootstrap: ClassVar[bool] = False
     _takes_groups: ClassVar[bool] = True
     _count_field: ClassVar[str | None] = None  # The field that only says how many replicates there are.
+    _is_default = False  # See `as_default`.
+
+    @property
+    def _gap(self) -> int | None:
+        """If the plan takes the rows to be in time order: how many lie between training and testing."""
+        return None
+
+    @property
+    def _parts(self) -> int | None:
+        """About how many test sets the units make, if the plan deals them out."""
+        return None
 
     def splits(self, key: jax.Array, n: int) -> Split:
         """Weights of shape `(replicates, n)`: exactly those that an entry point uses with this key.
@@ -48,6 +63,9 @@ class Plan:
         plan = checked_plan(self, whole_number(n, "n"))
         memory.require(16 * plan._count(n) * n, "The table of all splits", "resample visits them in batches.")
         return _all_splits(random_key(key), plan, n)
+
+    def _units(self, n: int, active: jax.Array | None = None) -> Units:
+        return Units.of(n, self.strata, self.groups, active, self._parts)
 
     def _count(self, n: int) -> int:
         """The number of replicates."""
@@ -72,7 +90,9 @@ class Plan:
         return dense(self.groups).max() + 1 if is_traced(self.groups) else len(np.unique(self.groups))
 
     def _code_ids(self) -> None:
-        assign(self, strata=identifiers(self.strata, "strata"), groups=identifiers(self.groups, "groups"))
+        assign(self, _indexes=indexes(strata=self.strata, groups=self.groups))
+        groups = identifiers(self.groups, "groups")
+        assign(self, strata=checked_strata(self.strata, groups, bins=not self._is_bootstrap), groups=groups)
 
     def _too_few(self, units: int, needs: str) -> ValueError:
         found = f"{units} {'rows' if self.groups is None else 'groups'}"
@@ -120,13 +140,9 @@ class Splitter:
     units: Units
 
     @staticmethod
-    def of(plan: Plan, key: jax.Array, n: int, active: jax.Array | None = None, groups: Ids = None) -> "Splitter":
-        """Inside a learner, `active` marks the rows to split and `groups` are the outer plan's."""
-        if plan.groups is None and groups is not None:
-            if not plan._takes_groups:
-                raise ValueError(f"{type(plan).__name__} cannot keep the outer plan's groups together. Use KFold.")
-            plan = replace(plan, groups=groups)
-        return Splitter(plan, seed_of(key), Units.of(n, plan.strata, plan.groups, active))
+    def of(plan: Plan, key: jax.Array, n: int, active: jax.Array | None = None) -> "Splitter":
+        """Inside a learner, `active` marks the rows to split."""
+        return Splitter(plan, seed_of(key), plan._units(n, active))
 
     def __call__(self, replicate: jax.Array) -> Split:
         return as_weights(self.counts(replicate))

@@ -37,6 +37,11 @@ def _train_units(plan: Plan, test: float, units: int) -> set[int]:
     return {units - tested_count(test, units)}
 
 
+def _parts(plan: Any) -> int:
+    """Where `test` is a count, the share that it makes is not known here."""
+    return 5 if plan.test >= 1 else max(round(1 / plan.test), 2)
+
+
 def subset(stream: jax.Array, units: Units, count: Count) -> jax.Array:
     """The rows of `count` random active units, each stratum giving its share. `count` may be traced."""
     if jnp.ndim(units.size):
@@ -67,9 +72,12 @@ class HoldOut(Plan):
     test: float = static(default=0.25)
     strata: Ids = None
     groups: Ids = None
+    _is_default: bool = static(default=False, init=False, repr=False)
+
+    _parts = property(_parts)
 
     def __post_init__(self) -> None:
-        assign(self, test=_checked_test(self.test))
+        assign(self, test=_checked_test(self.test), _is_default=False)
         self._code_ids()
 
     def _count(self, n: int) -> int:
@@ -97,6 +105,7 @@ class MonteCarlo(Plan):
 
     _independent = True
     _count_field = "replicates"
+    _parts = property(_parts)
 
     def __post_init__(self) -> None:
         assign(self, replicates=whole_number(self.replicates, "replicates"), test=_checked_test(self.test))

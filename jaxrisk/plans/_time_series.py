@@ -30,6 +30,10 @@ class TimeSeries(Plan):
         window = None if self.window is None else whole_number(self.window, "window")
         assign(self, folds=whole_number(self.folds, "folds"), gap=whole_number(self.gap, "gap", 0), window=window)
 
+    @property
+    def _gap(self) -> int:
+        return self.gap
+
     def _count(self, n: int) -> int:
         return self.folds
 
@@ -44,4 +48,6 @@ class TimeSeries(Plan):
     def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
         start, stop = (self._test_start(units.total, fold) for fold in (replicate, replicate + 1))
         age = start - self.gap - units.rank
-        return (age > 0) & (age <= (self.window or units.total)), (start <= units.rank) & (units.rank < stop)
+        # Inside a learner, the gap may leave an early fold nothing to train on. It then tests nothing.
+        test = (start <= units.rank) & (units.rank < stop) & (start > self.gap)
+        return (age > 0) & (age <= (self.window or units.total)), test

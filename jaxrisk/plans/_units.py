@@ -26,6 +26,25 @@ def _commonest(strata: jax.Array, group: jax.Array) -> jax.Array:
     return jnp.minimum(jax.ops.segment_min(jnp.where(wins, strata, n), group, n), n - 1)
 
 
+def _with_minorities(strata: jax.Array, group: jax.Array, parts: int) -> jax.Array:
+    """`_commonest`, split further by the classes that are the commonest in no group, or nothing would balance those.
+
+    Groups line up by the rarest such class that they hold, and by its number of rows. Each run of `parts` groups is
+    a stratum, so each part gets one of them. Equal groups stay in one stratum, where they can trade places.
+    """
+    n, commonest = len(group), _commonest(strata, group)
+    leads, rarity = (
+        jnp.zeros(n, bool).at[commonest[group]].set(True),
+        dense(strata, jnp.bincount(strata, length=n)[strata]),
+    )
+    minority = jnp.minimum(jax.ops.segment_min(jnp.where(leads[strata], n, rarity), group, n), n)
+    rows = jax.ops.segment_sum((rarity == minority[group]).astype(jnp.int32), group, n)
+    kind = dense(-rows, commonest, minority)
+    sizes = jnp.bincount(kind, length=n)
+    stop = jnp.cumsum(sizes)[kind]
+    return dense((stop - 1) // parts, (stop - sizes[kind]) // parts, commonest, minority)
+
+
 @pytree
 class Units:
     """For each row: its unit is number `rank` among the `size` units of a stratum that begins at `start`.
@@ -41,7 +60,8 @@ class Units:
     plain: bool = static()  # Row i is unit i, and all rows form one stratum.
 
     @staticmethod
-    def of(n: int, strata: Ids, groups: Ids, active: jax.Array | None) -> "Units":
+    def of(n: int, strata: Ids, groups: Ids, active: jax.Array | None, parts: int | None = None) -> "Units":
+        """`parts` is the number of test sets among which the units will be dealt, if they will."""
         unit = jnp.arange(n, dtype=jnp.int32) if groups is None else dense(jnp.asarray(groups))
         if strata is None and groups is None and active is None:
             return Units(unit, 0, n, n, None, True)
@@ -51,7 +71,7 @@ class Units:
             return Units(jnp.maximum(jnp.cumsum(present) - 1, 0)[unit], 0, total, total, active, False)
         stratum = dense(jnp.asarray(strata))
         if groups is not None:
-            stratum = _commonest(stratum, unit)
+            stratum = _commonest(stratum, unit) if parts is None else _with_minorities(stratum, unit, parts)
         order = jnp.argsort(stratum)
         position = jnp.zeros(n, jnp.int32).at[order].set(jnp.cumsum(present[order]) - 1)
         sizes = jax.ops.segment_sum(present, stratum, n)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxrisk._pytree import is_traced
+from jaxrisk._report import Report
 
 try:
     from matplotlib.axes import Axes
@@ -29,6 +30,12 @@ def check(result: Any, kind: Any, source: str, count: str) -> None:
         raise ValueError(f"This picture takes the result of {source}, but got a {type(result).__name__}.")
     if is_traced(result) or np.ndim(getattr(result, count)):
         raise ValueError("A picture shows one result, outside jit and vmap. Index a stack of them with jax.tree.map.")
+
+
+def measured(*results: Any) -> str:
+    """The label of an axis that shows these results or bare numbers."""
+    captions = [result._caption.text for result in results if isinstance(result, Report)]
+    return "; ".join(dict.fromkeys(filter(None, captions))) or "risk"
 
 
 def legend(ax: Axes, **options: Any) -> Axes:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxrisk.estimators._learning_curve import LearningCurve
-from jaxrisk.plot._canvas import PLAIN, Axes, canvas, check, legend
+from jaxrisk.plot._canvas import PLAIN, Axes, canvas, check, legend, measured
 from jaxrisk.selection._select import Selection
 
 
@@ -66,7 +66,7 @@ def selection(result: Selection, *, against: str | None = None, ax: Axes | None 
         ax.plot(x[failed], top, "x", color="C3", transform=ax.get_xaxis_transform(), label="failed")
     ax.plot(x[best], risks[best], "o", color="black", markersize=13, fillstyle="none", label=f"chosen: {names[best]}")
     ax.axhline(float(result.risk), color="grey", linestyle="--", label="corrected for choosing")
-    ax.set_ylabel("risk")
+    ax.set_ylabel(measured(result), **PLAIN)
     return legend(ax)
 
 
@@ -79,5 +79,6 @@ def learning_curve(result: LearningCurve, *, ax: Axes | None = None) -> Axes:
     ax.plot(sizes, train, "s-", color="C0", label="training")
     if np.isfinite(std).any():
         ax.fill_between(sizes, test - std, test + std, color="C1", alpha=0.2, linewidth=0, label="test ± std")
-    ax.set(xlabel="training rows", ylabel="risk")
+    ax.set_xlabel("training rows")
+    ax.set_ylabel(measured(result), **PLAIN)
     return legend(ax)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
 from jaxrisk.estimators._evaluate import Evaluation
 from jaxrisk.estimators._risk_interval import RiskInterval
-from jaxrisk.plot._canvas import PLAIN, Axes, canvas, check
+from jaxrisk.plot._canvas import PLAIN, Axes, canvas, check, measured
 from jaxrisk.selection._holdout import Holdout
 
 _BOOTSTRAP = {
@@ -42,7 +42,9 @@ def estimators(results: Any, *, level: float = 0.95, ax: Axes | None = None) -> 
     """
     if not isinstance(results, Mapping) or not results:
         check(results, BootstrapRisk, "bootstrap_risk, or a dict of results by name", "used")
-        results = {name: getattr(results, field) for name, field in _BOOTSTRAP.items()}
+        label, results = measured(results), {name: getattr(results, field) for name, field in _BOOTSTRAP.items()}
+    else:
+        label = measured(*results.values())
     points, ax = [_point(name, result, level) for name, result in results.items()], canvas(ax)
     ax.plot([value for value, _ in points], range(len(points)), "o", color="C0")
     for row, (value, interval) in enumerate(points):
@@ -52,7 +54,8 @@ def estimators(results: Any, *, level: float = 0.95, ax: Axes | None = None) -> 
         at, system = ((value, row), "data") if np.isfinite(value) else ((0.5, row), ("axes fraction", "data"))
         ax.annotate(f"{value:.4g}", at, (0, 7), xycoords=system, textcoords="offset points", ha="center")
     ax.set_yticks(range(len(points)), list(map(str, results)), **PLAIN)
-    ax.set(xlabel="risk", ylim=(len(points) - 0.5, -0.7))
+    ax.set_xlabel(label, **PLAIN)
+    ax.set_ylim(len(points) - 0.5, -0.7)
     ax.margins(x=0.1)
     ax.grid(axis="y", alpha=0.3)
     return ax

@@ -1,4 +1,4 @@
-"""Intervals, Student's distribution, and the t statistic of overlapping splits."""
+"""Student's distribution, and intervals that keep to the range of what they estimate."""
 
 from typing import Any, NamedTuple
 
@@ -9,13 +9,10 @@ import scipy.special
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxrisk._numerics.host import namespace
-from jaxrisk._numerics.masked import deviation, weighted_mean
-from jaxrisk._pytree import Count, Tree, is_traced
+from jaxrisk._numerics.host import namespace, special
+from jaxrisk._numerics.masked import ratio
+from jaxrisk._pytree import Tree, is_traced, pytree
 from jaxrisk.data._options import fraction
-from jaxrisk.plans._random_split import tested_count
-
-SPLIT_TEST = 0.1  # The fraction of the rows, or groups, that each of the corrected t's random splits tests.
 
 
 class Interval(NamedTuple):
@@ -43,7 +40,9 @@ def t_quantile(level: ArrayLike, freedom: ArrayLike) -> Any:
     fraction(level, "level")
     if not is_traced((level, freedom)):
         return scipy.special.stdtrit(np.asarray(freedom, float), (1 + np.asarray(level, float)) / 2)
-    level, freedom = jnp.broadcast_arrays(*lax.stop_gradient((jnp.asarray(level, float), jnp.asarray(freedom, float))))
+    level, freedom = jnp.broadcast_arrays(
+        *lax.stop_gradient((jnp.asarray(level, float), jnp.minimum(jnp.asarray(freedom, float), 1e9)))
+    )
 
     def halve(step: jax.Array, log_t: jax.Array) -> jax.Array:
         return log_t + jnp.where(t_tail(jnp.exp(log_t), freedom) > 1 - level, 8.0, -8.0) / 2.0**step
@@ -56,8 +55,37 @@ def t_interval(centre: jax.Array, error: jax.Array, freedom: ArrayLike, level: A
     return Interval(centre - margin, centre + margin)
 
 
-def corrected_t(values: jax.Array, present: jax.Array, units: Count) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The mean over random splits, its standard error and degrees of freedom (Nadeau and Bengio 2003)."""
-    tested, splits = tested_count(SPLIT_TEST, units), present.sum()
-    error = deviation(values, present) * (1 / splits + tested / (units - tested)) ** 0.5
-    return weighted_mean(values, present), error, splits - 1
+def _skewed(quantile: jax.Array, skewness: jax.Array) -> jax.Array:
+    """A quantile of the t statistic of skewed terms, by Hall's (1992) cubic transformation."""
+    shifted = quantile - skewness / 6
+    root = namespace(shifted).cbrt(1 + skewness * shifted)
+    return 3 * shifted / (root**2 + root + 1)
+
+
+@pytree
+class Shape:
+    """What makes the interval round an estimate asymmetric."""
+
+    least: jax.Array  # The range of the measure.
+    most: jax.Array
+    skewness: jax.Array  # Of the estimate.
+    units: jax.Array  # One more row or group could move a bounded measure by its range over this.
+    heaviest: jax.Array  # The fraction of an unbounded loss that one unit holds, if that is too much to trust; else 0.
+
+    def interval(self, centre: jax.Array, error: jax.Array, quantile: jax.Array, level: ArrayLike) -> Interval:
+        """The widest of three: Student's on a scale without ends, Hall's, and room for rows of a kind not seen."""
+        xp = namespace(centre, error, quantile)
+        # The scale is log(x - least) - log(most - x), without the term of an end that is infinite.
+        below, above = (ratio(xp.ones_like(centre), gap, 0) for gap in (centre - self.least, self.most - centre))
+        margin = xp.minimum(quantile * error * (below + above), 30)
+        squared = special(centre).ndtri((1 - level) / 2) ** 2
+        unseen = xp.where(xp.isfinite(self.most - self.least), squared / (self.units + squared), 0)
+
+        def reach(side: int, end: jax.Array) -> jax.Array:
+            scaled = side * ratio(xp.expm1(side * margin), above * xp.exp(side * margin) + below, 0)
+            # Without skewness Hall's is the symmetric interval, which serves only if the range has no end.
+            skewed = xp.where((self.skewness == 0) & (margin > 0), 0, error * _skewed(quantile, side * -self.skewness))
+            return xp.maximum(xp.maximum(scaled, skewed), unseen * xp.where(unseen > 0, side * (end - centre), 0))
+
+        low, high = centre - reach(-1, self.least), centre + reach(1, self.most)
+        return Interval(xp.maximum(low, self.least), xp.minimum(high, self.most))

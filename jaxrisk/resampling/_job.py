@@ -40,10 +40,10 @@ class Job:
     def of(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree = None) -> "Job":
         """A given `state` is shared work that was done beforehand, on these rows and more."""
         plan_key, fit_key, state_key, spare_key = keys(key)
-        sample = problem.sample
+        sample, plan = problem.sample, problem.plan
         active = sample.weight > 0 if problem.inner else None
-        splitter = Splitter.of(problem.plan, plan_key, len(sample.weight), active, sample.groups)
-        sample = replace(sample, groups=splitter.plan.groups)
+        splitter = Splitter.of(plan, plan_key, len(sample.weight), active)
+        sample = replace(sample, groups=plan.groups, gap=sample.gap if plan._gap is None else plan._gap)
         if state is None:
             sample = replace(sample, affine=None, whole=True)
             state = learner._prepare(state_key, replace(sample, whole=False))

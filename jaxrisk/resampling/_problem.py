@@ -1,26 +1,29 @@
 """The checked inputs of a method that refits learners."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import announce
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
-from jaxrisk._report import Report
 from jaxrisk.data._arrays import weights
-from jaxrisk.data._labels import Labels, Target
+from jaxrisk.data._labels import Target
 from jaxrisk.data._options import one_of
+from jaxrisk.data._schema import Schema, indexes
 from jaxrisk.engine._run import Run
-from jaxrisk.learners._protocol import Sample, checked_sample
+from jaxrisk.learners._protocol import BaseLearner, Sample, check_users_integers, checked_sample, common_target
 from jaxrisk.losses._measure import Measure, as_measure
+from jaxrisk.plans._inner import inner_plan
 from jaxrisk.plans._plan import Plan, checked_plan
 
 LossFunction = Callable[..., jax.Array]  # One of `jaxrisk.losses`, a user's function of rows, or a `Score`.
 Losses = Mapping[Any, LossFunction]
+
+_TRACED_CLASSES = 100  # Traced labels cannot be counted, so there is room for this many.
 
 
 class Options(TypedDict, total=False):
@@ -51,11 +54,13 @@ class Problem:
     keeps_models: bool = static(default=False)
     drop: bool = static(default=False)  # Failed replicates are left out of the estimate.
     inner: bool = static(default=False)  # The plan splits only the rows of positive weight.
+    own: bool = static(default=False)  # A user's code predicts, and may give probabilities or labels.
+    classes: jax.Array | None = None  # If such predictions are kept: the values of `y`, among which they vote.
 
     @staticmethod
     def inside(sample: Sample, measure: Measure, plan: Plan) -> "Problem":
         """Resampling within one fit's own training rows."""
-        plan = checked_plan(plan, len(sample.weight))
+        plan, measure = inner_plan(plan, len(sample.weight), sample.groups, sample.gap), measure._bind(sample.labels)
         return Problem(replace(sample, sizes=None, whole=False), sample.weight, (measure,), plan, inner=True)
 
     @property
@@ -65,7 +70,9 @@ class Problem:
 
     def for_fitting(self) -> "Problem":
         """Without the measures and the count, so that new ones compile no solver."""
-        return replace(self, measures=(), plan=self.plan._uncounted(), keeps_predictions=False, drop=False)
+        return replace(
+            self, measures=(), plan=self.plan._uncounted(), keeps_predictions=False, drop=False, classes=None
+        )
 
     def parts(self) -> dict[str, Tree]:
         """By the names that a checkpoint's refusal uses."""
@@ -106,8 +113,26 @@ def checked_measures(loss: LossFunction | Losses, target: Target, plan: Plan | N
     return measures
 
 
+def bound_measures(
+    loss: LossFunction | Losses, target: Target, schema: Schema, plan: Plan | None = None
+) -> tuple[Measure, ...]:
+    """`checked_measures`, for the labels of this data. Traced labels are their own codes."""
+    labels = schema.labels or tuple(range(target.classes or 0)) or None
+    return tuple(measure._bind(labels) for measure in checked_measures(loss, target, plan))
+
+
+def _classes(y: Tree) -> Any:
+    """The sorted values of `y`, unless it is plainly a quantity."""
+    if getattr(y, "ndim", None) != 1:
+        return None
+    if is_traced(y):
+        return jnp.unique(y, size=min(len(y), _TRACED_CLASSES), fill_value=y.max())
+    values = np.unique(y)
+    return None if len(values) > max(len(y) // 2, 2) or (values % 1).any() else values
+
+
 def checked_problem(
-    target: Target,
+    learners: Sequence[BaseLearner],
     x: Tree,
     y: Tree,
     loss: LossFunction | Losses,
@@ -116,23 +141,28 @@ def checked_problem(
     test_weight: ArrayLike | None = None,
     keep: str | Iterable[str] = (),
     on_failure: str = "nan",
-) -> tuple[Problem, Labels | None]:
-    """An entry point's arguments, checked, and the labels behind the class codes."""
-    sample, labels = checked_sample(target, x, y, weight)
+) -> tuple[Problem, Schema]:
+    """An entry point's arguments, checked, and what its models are to remember of the data."""
+    target, others = common_target(learners), indexes(test_weight=test_weight) | getattr(plan, "_indexes", {})
+    sample, schema = checked_sample(target, x, y, weight, others=others)
     n = len(sample.weight)
     plan = checked_plan(plan, n)
-    keep = [one_of(name, "keep", ("predictions", "models")) for name in ([keep] if isinstance(keep, str) else keep)]
+    keep = () if keep is None else keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+    keep = [one_of(name, "keep", ("predictions", "models")) for name in keep]
     problem = Problem(
         sample,
         sample.weight if test_weight is None else weights(test_weight, "test_weight", n),
-        checked_measures(loss, target, plan),
+        bound_measures(loss, target, schema, plan),
         plan,
         plan._sizes(n) if weight is None else None,
         "predictions" in keep,
         "models" in keep,
         drops_failures(on_failure),
+        own=target.own,
+        classes=_classes(sample.y) if target.own and "predictions" in keep else None,
     )
-    return problem, labels
+    check_users_integers(learners, sample, problem.measures)
+    return problem, schema
 
 
 def drops_failures(on_failure: str) -> bool:
@@ -144,12 +174,3 @@ def check_tolerance(tolerance: ArrayLike | None, plan: Plan) -> None:
         raise ValueError(
             f"tolerance needs independent replicates: MonteCarlo or a bootstrap, not {type(plan).__name__}."
         )
-
-
-R = TypeVar("R", bound=Report)
-
-
-def reported(loss: LossFunction | Losses, results: Sequence[R]) -> R | dict[Any, R]:
-    """One result for each measure, with their warnings given, in the shape of the user's `loss` argument."""
-    announce(results, results[0]._checks)
-    return dict(zip(loss, results, strict=True)) if isinstance(loss, Mapping) else results[0]

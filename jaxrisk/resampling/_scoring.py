@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrisk._diagnostics import merged
 from jaxrisk._numerics.host import namespace
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import count_true, deviation, ratio, weighted_mean
 from jaxrisk._pytree import Number, Tree, by_row, pytree, static
 from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.learners._protocol import Fit
+from jaxrisk.losses._classification import prediction_flags
 from jaxrisk.losses._measure import Loss, Measure, Score
 from jaxrisk.plans._plan import Split
 from jaxrisk.resampling._job import Draw
@@ -82,6 +84,25 @@ class RowSums(NamedTuple):
     times: jax.Array
 
 
+class _Votes(NamedTuple):
+    """Predicted labels have no mean. For each row and class: how often it was predicted, and the labels' sum."""
+
+    times: jax.Array
+    total: jax.Array
+
+    @staticmethod
+    def of(labels: jax.Array, classes: jax.Array, times: jax.Array) -> "_Votes":
+        labels, classes = labels.astype(times.dtype), classes.astype(times.dtype)
+        place = jnp.minimum(jnp.searchsorted(classes, labels), len(classes) - 1)
+        votes = jax.nn.one_hot(place, len(classes), dtype=times.dtype) * by_row(times, labels)[..., None]
+        return _Votes(votes, votes * labels[..., None])
+
+    def winners(self) -> jax.Array:
+        xp = namespace(*self)
+        times, total = (xp.take_along_axis(a, self.times.argmax(axis=-1)[..., None], -1)[..., 0] for a in self)
+        return xp.round(ratio(total, times))
+
+
 class Kept(NamedTuple):
     scores: tuple[Scores, ...]  # For each measure.
     info: dict[str, jax.Array]
@@ -92,12 +113,16 @@ class Kept(NamedTuple):
 class Sums(NamedTuple):
     rows: tuple[RowSums | None, ...]  # For each measure; None for a score.
     tested: jax.Array | None  # None if a loss's `times` say the same.
-    held_out: Tree  # The terms of the held-out predictions' mean, if they are kept.
+    held_out: Tree  # If predictions are kept: their sums or `_Votes`, and how often each row was tested.
 
     def fields(self, weight: jax.Array) -> dict[str, Any]:
         """Those of the results that report on single rows."""
         held_out, tested = self.held_out, next(filter(None, self.rows)).times if self.tested is None else self.tested
-        predictions = held_out and jax.tree.map(lambda total: ratio(total, by_row(held_out[1], total)), held_out[0])
+
+        def combined(terms: Any) -> jax.Array:
+            return terms.winners() if isinstance(terms, _Votes) else ratio(terms, by_row(held_out[1], terms))
+
+        predictions = held_out and jax.tree.map(combined, held_out[0], is_leaf=lambda node: isinstance(node, _Votes))
         return {"never_tested": count_true((tested == 0) & (weight > 0)), "predictions": predictions}
 
 
@@ -116,11 +141,15 @@ class Scorer:
     drop: bool = static()
     keeps_predictions: bool = static()
     full: bool = static()  # Also score each fit on all rows.
+    own: bool = static()
+    classes: jax.Array | None
 
     @staticmethod
     def of(problem: Problem, full: bool = False) -> "Scorer":
         y, weight = problem.sample.y, problem.test_weight
-        return Scorer(problem.measures, y, weight, problem.drop, problem.keeps_predictions, full)
+        return Scorer(
+            problem.measures, y, weight, problem.drop, problem.keeps_predictions, full, problem.own, problem.classes
+        )
 
     def _of_loss(self, loss: Loss, prediction: Tree, split: Split) -> tuple[Scores, RowSums]:
         values, weight = loss(prediction, self.y), self.weight
@@ -140,6 +169,11 @@ class Scorer:
         mass = parts[1].any().astype(test.dtype)
         return Scores(train, test, full[0] if full else None, failed, mass, mass, self.drop), None
 
+    def _held_out(self, prediction: jax.Array, times: jax.Array) -> Tree:
+        if self.classes is not None and prediction.dtype.kind in "biu" and prediction.size == len(times):
+            return _Votes.of(prediction, self.classes, times)
+        return jnp.where(by_row(times, prediction) > 0, prediction, 0).astype(times.dtype) * by_row(times, prediction)
+
     def __call__(self, drawn: Draw, fit: Fit) -> Output:
         split, prediction, held_out = drawn.split, fit.prediction, None
         each = [
@@ -148,10 +182,8 @@ class Scorer:
         ]
         if self.keeps_predictions:
             times = split.test * _finite_rows(prediction) if self.drop else split.test
-            held_out = (
-                jax.tree.map(lambda p: jnp.where(by_row(times, p) > 0, p, 0) * by_row(times, p), prediction),
-                times,
-            )
+            held_out = jax.tree.map(lambda leaf: self._held_out(leaf, times), prediction), times
+        info = merged(fit.info, prediction_flags(self.measures, prediction)) if self.own else fit.info
         scores, rows = zip(*each, strict=True)
         tested = None if any(rows) and not self.drop else split.test
-        return Output(sums=Sums(rows, tested, held_out), kept=Kept(scores, fit.info, fit.model))
+        return Output(sums=Sums(rows, tested, held_out), kept=Kept(scores, info, fit.model))

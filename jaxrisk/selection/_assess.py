@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 
 from jaxrisk import plans
 from jaxrisk._diagnostics import HEALTHY, flag
-from jaxrisk._numerics.masked import deviation
+from jaxrisk._numerics.masked import deviation, weighted_mean
 from jaxrisk._pytree import Number, Tree, by_row, replace
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import one_of
@@ -18,6 +18,7 @@ from jaxrisk.estimators._bootstrap_risk import BootstrapRisk, bootstrapped
 from jaxrisk.estimators._cross_validation import CrossValidation, cross_validated
 from jaxrisk.learners._protocol import BaseLearner
 from jaxrisk.losses._measure import Measure, as_measure, sign
+from jaxrisk.plans._inner import as_default
 from jaxrisk.plans._random_split import tested_count
 from jaxrisk.plans._units import Units
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_measures
@@ -43,6 +44,9 @@ class Assessment(NamedTuple):
         finite = [jnp.isfinite(leaf).reshape(*leaf.shape[:2], -1).all(axis=2) for leaf in jax.tree.leaves(table)]
         tested = jnp.all(jnp.stack(finite) | ~usable, axis=(0, 1))
         return jax.tree.map(lambda leaf: jnp.where(by_row(usable & tested, leaf), leaf, 0), table), tested
+
+
+FIVE_FOLDS = as_default(plans.KFold(5))  # For learners that resample within their training rows.
 
 
 def checked_criterion(loss: LossFunction, target: Target, plan: plans.Plan) -> Measure:
@@ -74,8 +78,7 @@ def _folds(problem: Problem) -> Number:
     """How many of the plan's test sets the data holds. Further replicates reuse rows, and add no evidence."""
     plan, weight = problem.plan, problem.sample.weight
     if isinstance(plan, plans.MonteCarlo):
-        groups = problem.sample.groups if plan.groups is None else plan.groups
-        units = Units.of(len(weight), None, groups, weight > 0 if problem.inner else None).total
+        units = Units.of(len(weight), None, plan.groups, weight > 0 if problem.inner else None).total
         return units / tested_count(plan.test, units)
     return plan.folds if isinstance(plan, plans.KFold) else math.e if plan._is_bootstrap else math.inf
 
@@ -116,3 +119,14 @@ def winner(risks: jax.Array, errors: jax.Array, rule: str) -> jax.Array:
         near = risks <= risks[best] + jnp.nan_to_num(errors[best])
         best = jnp.argmax(near | (jnp.arange(len(risks)) == best))
     return best.astype(jnp.int32)
+
+
+def rule_flags(found: Assessment, measure: Measure, rule: str) -> dict[str, jax.Array]:
+    """The one-standard-error rule needs the simplest candidate first, and that one fits its training rows worst."""
+    if rule != "one_se":
+        return {}
+    train, usable = found.replicates.train, jnp.isfinite(found.risk)
+    risks = sign(measure) * weighted_mean(train, jnp.isfinite(train))
+    first, last = risks[jnp.argmax(usable)], risks[::-1][jnp.argmax(usable[::-1])]
+    # A measure that counts rows is not quite monotone in the penalty.
+    return {"misordered": last - first > (1e-6 if measure._traits.has_gradient else 0.02) * jnp.abs(last)}

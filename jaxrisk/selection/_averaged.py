@@ -17,9 +17,10 @@ from jaxrisk._pytree import Tree, by_row, choose, is_traced, pytree, replace, st
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._labels import Target
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, exact_fit
+from jaxrisk.losses._classification import are_probabilities
 from jaxrisk.losses._measure import Loss, Measure, sign
 from jaxrisk.resampling._problem import LossFunction, Problem
-from jaxrisk.selection._assess import assess_inside, checked_criterion
+from jaxrisk.selection._assess import FIVE_FOLDS, assess_inside, checked_criterion
 from jaxrisk.selection._candidates import Candidates, Family, Names, States
 from jaxrisk.selection._tune import has_gradient
 
@@ -145,7 +146,7 @@ class Averaged(BaseLearner):
         found = assess_inside(key, self.candidates, state, replace(problem, keeps_predictions=True))
         usable = jnp.isfinite(found.risk)
         predictions, tested = found.known(found.predictions)
-        measure, one = self.measure, jax.tree.map(lambda leaf: leaf[0], predictions)
+        measure, one = problem.measures[0], jax.tree.map(lambda leaf: leaf[0], predictions)
         if not has_gradient(measure, one, sample.y):
             if not self.classifies:
                 raise ValueError("The loss has no gradient to learn weights from. Use a smooth one, or weights=.")
@@ -166,6 +167,8 @@ class Averaged(BaseLearner):
                 flags = candidates.in_order([f.info.get(name, np.full(len(family), healthy)) for f, family in pairs])
                 info[name] = healthy ^ jnp.any((flags != healthy) & (weights > 0))
         prediction = self._mix(weights, [f.prediction for f in fits])
+        if self._target.own and self._of_logits:
+            info["probabilities"] = jnp.stack([jax.vmap(are_probabilities)(f.prediction).any() for f in fits]).any()
         return Fit(Average(weights, tuple(f.model for f in fits)), prediction, info)
 
     def _prepare(self, key: jax.Array, sample: Sample) -> States:
@@ -189,7 +192,7 @@ def averaged(
     candidates: Mapping[Any, BaseLearner],
     *,
     loss: LossFunction | None = None,
-    plan: plans.Plan = plans.KFold(5),
+    plan: plans.Plan = FIVE_FOLDS,
     weights: ArrayLike | Sequence[float] | Mapping[Any, float] | None = None,
 ) -> BaseLearner:
     """A learner that fits every candidate and averages their predictions; class scores as probabilities.

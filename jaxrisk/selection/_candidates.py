@@ -92,6 +92,11 @@ class Candidates:
     def __len__(self) -> int:
         return sum(map(len, self.families))
 
+    @property
+    def kinds(self) -> list[BaseLearner]:
+        """The first member of each family."""
+        return [jax.tree.map(lambda leaf: leaf[0], f.learners) if len(f) > 1 else f.learners for f in self.families]
+
     def member(self, place: int) -> BaseLearner:
         family = next(family for family in self.families if place in family.places)
         return family.member(family.places.index(place))

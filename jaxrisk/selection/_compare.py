@@ -1,24 +1,32 @@
 """Two learners on the same splits: the corrected t test (Nadeau and Bengio 2003)."""
 
+from functools import partial
 from typing import Any, Unpack, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import REPLICATE_CHECKS, announce
+from jaxrisk._diagnostics import SPLIT_CHECKS, announce
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.host import namespace, on_host, stop_gradient
 from jaxrisk._numerics.masked import ratio
-from jaxrisk._pytree import Count, Tree, pytree
-from jaxrisk._report import Report
-from jaxrisk.data._labels import Ids, Target
-from jaxrisk.data._options import random_key, whole_number
+from jaxrisk._pytree import Count, Number, Tree, pytree, static
+from jaxrisk._report import Caption, Report
+from jaxrisk.data._labels import Ids
+from jaxrisk.data._options import random_key
 from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators._cross_validation import CrossValidation, cross_validated
 from jaxrisk.learners._protocol import BaseLearner, checked_learner
-from jaxrisk.resampling._intervals import SPLIT_TEST, Interval, corrected_t, t_interval, t_tail
-from jaxrisk.resampling._problem import Losses, LossFunction, Options, checked_problem, reported
+from jaxrisk.losses._measure import Measure
+from jaxrisk.losses._scores import ClassScore
+from jaxrisk.resampling import _shapes
+from jaxrisk.resampling._intervals import Interval, t_interval, t_tail
+from jaxrisk.resampling._overlap import SPLIT_TEST, corrected_t, with_splits
+from jaxrisk.resampling._problem import Losses, LossFunction, Options, checked_problem
+from jaxrisk.resampling._reporting import captioned, reported
 
 
 @pytree
@@ -31,9 +39,12 @@ class Comparison(Report):
     a: CrossValidation
     b: CrossValidation
     _freedom: jax.Array
+    monte_carlo_error: jax.Array | None = None  # The deviation of `difference` over keys.
+    _span: jax.Array | float = np.inf  # Of the loss's range.
+    _caption: Caption = static(default=Caption())
 
     _title = "Comparison (a − b)"
-    _shown = ("difference", "standard_error", "p_value")
+    _shown = ("difference", "standard_error", "p_value", "monte_carlo_error")
     _checks = ("few_pairs",)
 
     @property
@@ -42,27 +53,40 @@ class Comparison(Report):
 
     def interval(self, level: float = 0.95) -> Interval:
         """For the difference of the learners' average risks over samples of 0.9 `n` rows."""
-        return t_interval(self.difference, self.standard_error, self._freedom, level)
+        limits = t_interval(self.difference, self.standard_error, self._freedom, level)
+        return Interval(*(jnp.clip(limit, -self._span, self._span) for limit in limits))
 
     def _notes(self) -> list[str]:
         sides = {"a": self.a, "b": self.b}
         return [f"{name}: {note}" for name, side in sides.items() for note in side._notes()] + super()._notes()
 
 
-@on_host
-def _paired(units: Count, a: CrossValidation, b: CrossValidation) -> Comparison:
+@compiled
+def _class_freedom(score: Measure, y: Tree, weight: jax.Array, groups: Ids) -> jax.Array:
+    return _shapes.of_score(score, y, weight, groups)[1]
+
+
+@partial(on_host, static_argnums=0)
+def _paired(
+    in_passes: bool, units: Count, most: Number, span: Number, a: CrossValidation, b: CrossValidation
+) -> Comparison:
+    """`most` caps the degrees of freedom."""
     xp, gaps = namespace(a.risk, b.risk), a.replicates.test - b.replicates.test
-    difference, error, freedom = corrected_t(gaps, xp.isfinite(gaps), units)
-    valid = xp.where(xp.isfinite(a.risk + b.risk), 1, np.nan)
-    difference, error = difference * valid, error * valid
-    p_value = xp.where(error == 0, difference == 0, t_tail(stop_gradient(ratio(difference, error, 0)), freedom))
-    return Comparison(difference, error, p_value, a, b, freedom)
+    found, valid = (
+        corrected_t(gaps, xp.isfinite(gaps), xp.maximum(a.undefined, b.undefined), units, in_passes),
+        xp.where(xp.isfinite(a.risk + b.risk), 1, np.nan),
+    )
+    (difference, error, noise), freedom = (value * valid for value in found[:3]), xp.minimum(found.freedom, most)
+    p_value = t_tail(stop_gradient(ratio(difference, error, 0)), freedom)
+    return Comparison(
+        difference, error, xp.where(error == 0, xp.where(difference == 0, 1, 0.0), p_value), a, b, freedom, noise, span
+    )
 
 
 class _Options(Options, total=False):
     groups: Ids
     strata: Ids
-    repeats: int
+    repeats: int | None
 
 
 @overload
@@ -83,7 +107,7 @@ def compare(
     loss: LossFunction | Losses,
     groups: Ids = None,
     strata: Ids = None,
-    repeats: int = 25,
+    repeats: int | None = None,
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
     on_failure: str = "nan",
@@ -91,9 +115,9 @@ def compare(
 ) -> Comparison | dict[Any, Comparison]:
     """Whether two learners differ in average risk, by the corrected t test, as a `Comparison`.
 
-    Both train on the same `repeats` random splits, which test a tenth of the rows, or of the `groups`. The
-    variance of the paired differences is widened for the overlap of the training sets. The other arguments are
-    those of `cross_validate`.
+    Both train on the same splits, which test a tenth of the rows, or of the `groups`: 20 passes of ten folds, or in
+    their place `repeats` random splits, which vary more with the key. The variance of the paired differences is
+    widened for the overlap of the training sets. The other arguments are those of `cross_validate`.
 
     >>> from jaxrisk import learners, losses
     >>> x = np.arange(20.0)
@@ -101,12 +125,18 @@ def compare(
     >>> float(result.difference), float(result.p_value)
     (0.0, 1.0)
     """
-    key, target = random_key(key), Target.common([checked_learner(a, "a")._target, checked_learner(b, "b")._target])
-    plan = plans.MonteCarlo(whole_number(repeats, "repeats", 2), SPLIT_TEST, strata, groups)
-    problem = checked_problem(target, x, y, loss, plan, weight, test_weight, (), on_failure)[0]
+    key, learners = random_key(key), [checked_learner(a, "a"), checked_learner(b, "b")]
+    plan = plans.HoldOut(SPLIT_TEST, strata, groups)
+    problem, schema = checked_problem(learners, x, y, loss, plan, weight, test_weight, (), on_failure)
+    problem, y = with_splits(problem, repeats), problem.sample.y
     with running(run, "compare", key=key, learners=(a, b), **problem.parts()) as run:
         # Not as one family: separate runs of one program give a learner exactly no difference from itself.
         each = [cross_validated(key, learner, problem, run) for learner in (a, b)]
-    announce(each[0] + each[1], REPLICATE_CHECKS)
-    units = plan._unit_count(len(problem.test_weight))
-    return reported(loss, [_paired(units, *pair) for pair in zip(*each, strict=True)])
+    announce(each[0] + each[1], SPLIT_CHECKS)
+    units, results = plan._unit_count(len(problem.test_weight)), []
+    for measure, *sides in zip(problem.measures, *(captioned(loss, side, schema, y) for side in each), strict=True):
+        most = (
+            _class_freedom(measure, y, problem.test_weight, plan.groups) if isinstance(measure, ClassScore) else np.inf
+        )
+        results.append(_paired(repeats is None, units, most, float(np.ptp(measure._traits.range)), *sides))
+    return reported(loss, results, schema, y)

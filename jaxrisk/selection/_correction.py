@@ -60,8 +60,8 @@ def corrected(key: jax.Array, problem: Problem, found: Assessment, best: jax.Arr
     offsets = sign(measure) * found.held_out - table.risks(1)
     plan = problem.plan
     blocks = isinstance(plan, plans.BlockBootstrap)
-    rows = replace(plan, replicates=_RESAMPLES) if blocks else plans.Bootstrap(_RESAMPLES)
-    resample = Partial(_resample, table, Splitter.of(rows, key, n, None, plan.groups), offsets, best)
+    rows = replace(plan, replicates=_RESAMPLES) if blocks else replace(plans.Bootstrap(_RESAMPLES), groups=plan.groups)
+    resample = Partial(_resample, table, Splitter.of(rows, key, n), offsets, best)
     # As differences from the actual winner, whose mean is known: that cancels most of the resampling noise.
     gaps = replicate(resample, _RESAMPLES, Run()).kept
     return found.held_out[best] + sign(measure) * weighted_mean(gaps, jnp.isfinite(gaps))

@@ -3,7 +3,7 @@
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -43,10 +43,38 @@ def _labelled(name: str, values: Any) -> list[tuple[str, Any]]:
     return [(f"{name}={label}", value) for label, value in zip(labels, values, strict=True)]
 
 
+@jax.tree_util.register_pytree_with_keys_class
+class Grid(OrderedDict[Any, BaseLearner]):
+    """Candidates by name. Joined with others, one whose name is taken gets a number, as in "C=1.0 (2)"."""
+
+    def update(self, others: Any = (), /, **named: BaseLearner) -> None:  # type: ignore[override]
+        for name, learner in dict(others, **named).items():
+            names = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
+            self[next(free for free in names if self.get(free, learner) is learner)] = learner
+
+    def __ior__(self, others: Any) -> Self:  # type: ignore[override]
+        self.update(others)
+        return self
+
+    def __or__(self, others: Any) -> "Grid":  # type: ignore[override]
+        return Grid(self).__ior__(others)
+
+    def __ror__(self, others: Any) -> "Grid":  # type: ignore[override]
+        return Grid(others).__ior__(self)
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
+        return [(jax.tree_util.DictKey(name), learner) for name, learner in self.items()], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[Any, ...], learners: Iterable[Any]) -> "Grid":
+        return cls(zip(names, learners, strict=True))
+
+
 def grid(make_learner: Callable[..., BaseLearner], /, **settings: Any) -> OrderedDict[str, BaseLearner]:
     """`make_learner` for every combination of the settings, by name. The last setting varies fastest.
 
     Names show six digits. A value that cannot be shown, such as a traced one, goes by its position: `alpha=#0`.
+    Join grids with `|`, which loses no candidate: a name that is taken gets a number, as in `C=1.0 (2)`.
 
     >>> from jaxrisk import learners
     >>> list(grid(learners.logistic, C=[0.1, 1.0], classes=[3]))
@@ -54,7 +82,7 @@ def grid(make_learner: Callable[..., BaseLearner], /, **settings: Any) -> Ordere
     """
     if not callable(make_learner) or not settings:
         raise ValueError("grid takes a function and lists of its arguments: grid(learners.ridge, alpha=[1, 10]).")
-    candidates = OrderedDict()
+    candidates = Grid()
     for combination in itertools.product(*itertools.starmap(_labelled, settings.items())):
         labels, values = zip(*combination, strict=True)
         learner = make_learner(**dict(zip(settings, values, strict=True)))

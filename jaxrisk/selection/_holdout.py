@@ -15,12 +15,13 @@ from jaxrisk import plans
 from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce, flags, troubles
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
-from jaxrisk._report import Columns, Report
-from jaxrisk.data._labels import Ids, Labels
-from jaxrisk.data._options import random_key
+from jaxrisk._report import Caption, Columns, Report
+from jaxrisk.data._labels import Ids
+from jaxrisk.data._options import random_key, real_numbers
+from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators._evaluate import Evaluation, evaluated
-from jaxrisk.learners._model import with_labels
+from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner
 from jaxrisk.losses._measure import sign
 from jaxrisk.plans._plan import Splitter, keys
@@ -28,6 +29,7 @@ from jaxrisk.plans._random_split import tested_count
 from jaxrisk.plans._units import Units
 from jaxrisk.resampling._intervals import Interval
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
+from jaxrisk.resampling._reporting import reported
 from jaxrisk.selection._assess import Assessment, assess, checked_criterion, winner
 from jaxrisk.selection._candidates import Candidates, Names, by_name, concrete_index
 from jaxrisk.selection._tuned import Choice, refitted
@@ -42,13 +44,15 @@ class Holdout(Report):
     _evaluation: Evaluation
     _found: Assessment
     _choice: Choice
-    _flags: dict[str, jax.Array]  # Of the winner's refit.
+    _flags: dict[str, jax.Array]
     _candidates: Candidates
     _names: Names = static()
-    _labels: Labels | None = static()
+    _schema: Schema = static()
+    _caption: Caption = static(default=Caption())
 
+    _flagged = "The winner's refit"
     _title = "Train, choose, assess"
-    _checks = ("no_candidate", *CANDIDATE_CHECKS, *troubles("refit"))
+    _checks = ("no_candidate", *CANDIDATE_CHECKS, *troubles("result"))
 
     @property
     def risk(self) -> jax.Array:
@@ -80,7 +84,7 @@ class Holdout(Report):
     @property
     def model(self) -> Tree:
         """The winner, fitted on the first two parts."""
-        return with_labels(self._choice.model, self._labels)
+        return with_schema(self._choice.model, self._schema)
 
     def _table(self) -> Columns:
         return {"candidate": list(map(str, self._names)), "risk": list(self.risks.values())}
@@ -128,7 +132,7 @@ def _chosen(key: jax.Array, candidates: Candidates, problem: Problem, parts: lis
 
 def _shares(fractions: Any) -> tuple[float, float]:
     """The third part's share of all, and the second's share of the rest."""
-    shares = np.zeros(0) if is_traced(fractions) else np.asarray(fractions, float)
+    shares = np.zeros(0) if is_traced(fractions) else real_numbers(fractions, "fractions")
     if shares.shape != (3,) or not (shares > 0).all() or not abs(shares.sum() - 1) < 1e-6:
         raise ValueError(f"fractions must be three positive numbers that sum to 1, but it is {fractions!r}.")
     return float(shares[2]), float(shares[1] / shares[:2].sum())
@@ -162,7 +166,7 @@ def holdout(
     key, (stacked, names), (third, second) = random_key(key), Candidates.of(candidates), _shares(fractions)
     plan = plans.HoldOut(third, strata, groups)
     measure = checked_criterion(loss, stacked.target, plan)
-    problem, labels = checked_problem(stacked.target, x, y, measure, plan, weight, test_weight)
+    problem, schema = checked_problem(stacked.kinds, x, y, measure, plan, weight, test_weight)
     n, both, sizes = len(problem.test_weight), problem.sizes, None
     if not is_traced(plan.groups):
         units = plan._unit_count(n)
@@ -174,9 +178,9 @@ def holdout(
         problem = _choosing(key, problem, second, sizes, both)
         each = stacked.each(Partial(assess, key, problem), run)
         best, found, fit, assessed = _chosen(key, stacked, problem, each)
-        evaluation = evaluated(measure, fit.prediction, problem.sample.y, assessed, plan.groups, run)
+        evaluation = evaluated(problem.measures[0], fit.prediction, problem.sample.y, assessed, plan.groups, run)
     parts = cast(_FirstTwo, problem.plan).parts
-    result = Holdout(best, parts, evaluation, found, fit.model, flags(fit.info), stacked, names, labels)
-    announce([result], result._checks)
+    result = Holdout(best, parts, evaluation, found, fit.model, flags(fit.info), stacked, names, schema)
+    result = reported(loss, [result], schema, problem.sample.y)
     announce([evaluation], evaluation._checks)
     return result

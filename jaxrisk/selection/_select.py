@@ -15,17 +15,18 @@ from jaxrisk import plans
 from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce, troubles
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._pytree import Tree, assign, is_traced, pytree, replace, static
-from jaxrisk._report import Columns, Report
-from jaxrisk.data._labels import Labels
+from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._options import random_key
+from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run, running
-from jaxrisk.learners._model import with_labels
+from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner, Sample, fit_sample
 from jaxrisk.losses._measure import Score, sign
 from jaxrisk.plans._plan import keys
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
+from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Replicates
-from jaxrisk.selection._assess import Assessment, assess, checked_criterion, checked_rule, winner
+from jaxrisk.selection._assess import Assessment, assess, checked_criterion, checked_rule, rule_flags, winner
 from jaxrisk.selection._candidates import Candidates, Names, by_name, concrete_index
 from jaxrisk.selection._correction import corrected
 
@@ -46,10 +47,13 @@ class Selection(Report):
     _sample: Sample
     _key_kind: Any = static()
     _names: Names = static()
-    _labels: Labels | None = static()
+    _schema: Schema = static()
+    _flags: dict[str, jax.Array] | None = None
+    _caption: Caption = static(default=Caption())
 
+    _flagged = "The selection"
     _title = "Selection"
-    _checks = ("no_candidate", *CANDIDATE_CHECKS, "uncorrected")
+    _checks = ("no_candidate", *CANDIDATE_CHECKS, "uncorrected", *troubles("result"))
 
     @property
     def risks(self) -> OrderedDict[Any, Any]:
@@ -81,7 +85,7 @@ class Selection(Report):
         key = jax.random.wrap_key_data(self._key, impl=self._key_kind)
         model, info = fit_sample(key, self.learner, self._sample)
         announce([info], troubles("winner"))
-        return with_labels(model, self._labels)
+        return with_schema(model, self._schema)
 
     def _table(self) -> Columns:
         return {
@@ -108,7 +112,7 @@ def _decided(rule: str, key: jax.Array, candidates: Candidates, problem: Problem
     risk = corrected(jax.random.fold_in(keys(key)[3], 1), problem, found, best, rule)
     risk *= jnp.where(jnp.isfinite(found.risk[best]), 1, jnp.nan)
     own = found.risk, found.standard_error, found.failed, found.undefined
-    return best, risk, found.replicates, *own, jax.random.key_data(key)
+    return best, risk, found.replicates, *own, jax.random.key_data(key), rule_flags(found, problem.measures[0], rule)
 
 
 def select(
@@ -144,14 +148,14 @@ def select(
     key, (stacked, names) = random_key(key), Candidates.of(candidates)
     measure = checked_criterion(loss, stacked.target, plan)
     rule, keep = checked_rule(rule, plan), ["predictions"] * isinstance(measure, Score)
-    problem, labels = checked_problem(stacked.target, x, y, measure, plan, weight, test_weight, keep, on_failure)
+    problem, schema = checked_problem(stacked.kinds, x, y, measure, plan, weight, test_weight, keep, on_failure)
     with running(run, "select", key=key, candidates=stacked, **problem.parts()) as run:
-        decided = _decided(rule, key, stacked, problem, stacked.each(Partial(assess, key, problem), run))
+        *decided, flags = _decided(rule, key, stacked, problem, stacked.each(Partial(assess, key, problem), run))
     # The caller may write to a NumPy array before the winner is refitted.
     sample = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, problem.sample)
-    sample = replace(sample, groups=plan.groups)
-    result = Selection(*decided, stacked, sample, jax.random.key_impl(key), names, labels)  # type: ignore[call-arg]
+    sample = replace(sample, groups=plan.groups, gap=plan._gap)
+    result = Selection(*decided, stacked, sample, jax.random.key_impl(key), names, schema, flags)  # type: ignore[call-arg]
+    result = reported(loss, [result], schema, problem.sample.y)
     if not is_traced(decided):
-        announce([result], result._checks)
         assign(result, learner=candidates[result.best])
     return result

@@ -11,10 +11,10 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import HEALTHY, announce, flags, merged, troubles
+from jaxrisk._diagnostics import HEALTHY, flags, merged, troubles
 from jaxrisk._numerics.jaxprs import depends
 from jaxrisk._pytree import Tree, as_partial, choose, is_traced, pytree, replace, static
-from jaxrisk._report import Columns, Report
+from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import random_key, whole_number
@@ -24,7 +24,8 @@ from jaxrisk.learners._model import nan_where
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, checked_learner, plain_fit
 from jaxrisk.losses._measure import Measure, sign
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
-from jaxrisk.selection._assess import checked_criterion, estimated
+from jaxrisk.resampling._reporting import reported
+from jaxrisk.selection._assess import FIVE_FOLDS, checked_criterion, estimated
 
 _ADAM = optax.adam(0.1, eps_root=1e-16)  # Without eps_root it could not be differentiated.
 _NO_GRADIENT = (
@@ -133,9 +134,11 @@ class Tuning(Report):
     failed: jax.Array  # Steps lost because the risk or its gradient was no longer finite.
     _flat: jax.Array
     _flags: dict[str, jax.Array]
+    _caption: Caption = static(default=Caption())
 
+    _flagged = "Gradients may be off: some fits"
     _title = "Tuning by gradient"
-    _checks = ("descent_failed", "descent_flat", *troubles("descent"))
+    _checks = ("descent_failed", "descent_flat", *troubles("result"))
 
     def _table(self) -> Columns:
         return {
@@ -177,15 +180,14 @@ def tune(
     """
     key, (descent, learner) = random_key(key), _Descent.of(make_learner, start, optimizer, steps)
     measure = _checked_measure(loss, learner, plan)
-    problem = checked_problem(learner._target, x, y, measure, plan, weight, test_weight)[0]
+    problem, schema = checked_problem([learner], x, y, measure, plan, weight, test_weight)
     # More steps extend a run. More replicates would change every step.
     job = problem.parts() | {"plan": plan, "learner": (descent.make_learner, learner), "start": descent.start}
     with running(run, "tune", key=key, optimizer=descent.optimizer, **job) as run:
         params, trail = descent.descend(key, problem, run)
     found = {name: HEALTHY[name] ^ jnp.any(steps & ~trail.failed) for name, steps in trail.troubled.items()}
     result = Tuning(params, make_learner(params), trail.risk, trail.failed.sum(), trail.flat.all(), found)
-    announce([result], result._checks)
-    return result
+    return reported(loss, [result], schema, problem.sample.y)
 
 
 class Descended(NamedTuple):
@@ -223,7 +225,7 @@ def gradient_tuned(
     start: Tree,
     *,
     loss: LossFunction,
-    plan: plans.Plan = plans.KFold(5),
+    plan: plans.Plan = FIVE_FOLDS,
     optimizer: optax.GradientTransformation | None = None,
     steps: int = 100,
 ) -> BaseLearner:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import HEALTHY
+from jaxrisk._diagnostics import HEALTHY, merged
 from jaxrisk._numerics.branching import when
 from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.data._labels import Target
@@ -16,7 +16,7 @@ from jaxrisk.learners._model import nan_where
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, exact_fit
 from jaxrisk.losses._measure import Measure, sign
 from jaxrisk.resampling._problem import LossFunction, Problem
-from jaxrisk.selection._assess import assess_inside, checked_criterion, checked_rule, winner
+from jaxrisk.selection._assess import FIVE_FOLDS, assess_inside, checked_criterion, checked_rule, rule_flags, winner
 from jaxrisk.selection._candidates import Candidates, Family, States, check_alike, concrete_index
 
 
@@ -107,17 +107,19 @@ class Tuned(BaseLearner):
         usable = jnp.isfinite(found.risk)
         chosen = jnp.where(usable.any(), winner(sign(self.measure) * found.risk, found.standard_error, self.rule), -1)
         fitted = refitted(key, self.candidates, state, chosen, sample)
-        return fitted._replace(info=fitted.info | {"failed_candidates": jnp.sum(~usable)})
+        info = merged(fitted.info, rule_flags(found, self.measure, self.rule))
+        return fitted._replace(info=info | {"failed_candidates": jnp.sum(~usable)})
 
 
 def tuned(
-    candidates: Mapping[Any, BaseLearner], *, loss: LossFunction, plan: plans.Plan = plans.KFold(5), rule: str = "best"
+    candidates: Mapping[Any, BaseLearner], *, loss: LossFunction, plan: plans.Plan = FIVE_FOLDS, rule: str = "best"
 ) -> BaseLearner:
     """A learner that selects a candidate on its training rows, and refits it on them.
 
     Resampling it is nested resampling: the risk is that of the whole procedure. `plan` keeps copies of a row
-    together, and takes the outer plan's groups if it has none. The model has `.chosen`, the winner's index, and
-    `.model`. Each replicate's info has "chosen" and "failed_candidates", those without a finite risk.
+    together, and takes the outer plan's groups if it has none. If the outer plan is in time order, the default
+    is `TimeSeries(5)`. The model has `.chosen`, the winner's index, and `.model`.
+    Each replicate's info has "chosen" and "failed_candidates", those without a finite risk.
 
     >>> from jaxrisk import learners, losses
     >>> x = jnp.arange(20.0)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import scipy.sparse
 from sklearn.model_selection import KFold
@@ -41,8 +42,14 @@ def frame(**types):
         np.vectorize(Decimal)(X),
         jnp.asarray(X, jnp.bfloat16),
         frame(),
-        frame(a="Int64", b="Float32", c="category", d="boolean"),
+        frame(a="Int64", b="Float32", d="boolean"),
         pl.DataFrame(X, list("abcd")).cast({"a": pl.Int8, "d": pl.Boolean}),
+        pl.LazyFrame(X, list("abcd")),
+        pl.DataFrame({"ab": X[:, :2], "cd": X[:, 2:].tolist()}),
+        pa.table(dict(zip("abcd", X.astype(np.uint64).T, strict=True))),
+        frame(a=int, d=bool).to_records(index=False),
+        frame(a=np.uint32, b=np.int8, c=int, d="category"),
+        frame(a=int).set_axis(list("aabb"), axis=1),
         X.reshape(24, 2, 2),
         {"first": frame().iloc[:, :3], "second": X[:, 3] > 0},
     ],
@@ -80,7 +87,91 @@ def share_of_first_class(prediction, y, weight):
 
 @pytest.mark.parametrize("y", [Y[:, None], pd.DataFrame({"y": Y}), pl.Series(Y), pd.Series(Y, INDEX, "Float64")])
 def test_targets_weights_and_keys_in_any_form(y):
-    assert risk(y=y, test_weight=pd.Series(np.full(24, 2)), key=jax.random.PRNGKey(0)) == pytest.approx(risk(), 1e-5)
+    assert risk(y=y, test_weight=pl.Series(np.full(24, 2)), key=jax.random.PRNGKey(0)) == pytest.approx(risk(), 1e-5)
+
+
+def test_a_seed_is_a_key_and_none_keeps_nothing():
+    assert risk(key=0, keep=None) == risk() != risk(key=1)
+
+
+@pytest.mark.parametrize("make", [learners.logistic, learners.lda, learners.svm, learners.knn, learners.mlp])
+@pytest.mark.parametrize("form", [np.array, pd.Series, set, pd.Index, pl.Series])
+def test_classes_in_any_form(make, form):
+    assert make(classes=form(["b", "a", "c"]))._target.labels == ("a", "b", "c")
+
+
+def test_levels_that_are_numbers_are_one_term_with_a_warning():
+    with pytest.warns(jaxrisk.RiskWarning, match="categorical 'c' are numbers"):
+        assert risk(frame(c="category")) == pytest.approx(risk(), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["y", "weight", "test_weight", "strata", "groups"])
+def test_an_index_in_another_order_is_matched_by_position_with_a_warning(name):
+    def with_index(index):
+        values = {"y": Y, "strata": Y, "groups": np.arange(24) // 2}.get(name, 1.0 + Y)
+        given = {name: pd.Series(values, index)}
+        return risk(frame(), **({"plan": plans.KFold(3, **given)} if name in ("strata", "groups") else given))
+
+    with pytest.warns(jaxrisk.RiskWarning, match=f"x and {name} have the same pandas index in different orders"):
+        shuffled = with_index(np.arange(24))
+    assert shuffled == with_index(INDEX) == with_index(INDEX + 100)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [2**63 + 1, 2**63 + 2, 5],
+        [2**63 + 1, 2**63 + 2, -5],
+        [2**100 + 1, 2**100 + 2, 5],
+        [Decimal("123456789012345678"), Decimal("123456789012345679"), Decimal(5)],
+        pd.Series([Decimal("0.123456789012345678"), Decimal("0.123456789012345679"), Decimal(5)]),
+        pd.Series([2**62 + 1, 2**62 + 2, 5], dtype="Int64"),
+        pd.DataFrame({"id": [2**100 + 1, 2**100 + 2, 5]}),
+        pl.Series([2**100 + 1, 2**100 + 2, 5], dtype=pl.Int128),
+        pa.chunked_array([[2**63 + 1, 2**63 + 2, 5]], pa.uint64()),
+    ],
+    ids=lambda ids: type(ids).__name__,
+)
+def test_long_ids_stay_apart(ids):
+    assert plans.LeaveOneOut(groups=ids).splits(KEY, 3).test.sum(axis=1).tolist() == [1, 1, 1]
+    assert len(set(learners.constant(3).fit(KEY, [0, 0, 0], ids).labels)) == 3
+
+
+def test_ids_that_came_as_floats_are_warned_of():
+    with pytest.warns(jaxrisk.RiskWarning, match="may have merged"):
+        plans.KFold(2, groups=np.array([2**63 + 1, 2**63 + 2, 5], float))
+
+
+@pytest.mark.parametrize(("scale", "message"), [(1 / 24, "far more than k rows"), (300, "nearest row alone")])
+def test_knn_warns_of_weights_that_are_no_counts(scale, message):
+    learner = learners.pipeline(learners.standardize(), learners.knn(3))
+    with pytest.warns(jaxrisk.RiskWarning, match=message):
+        learner.fit(KEY, X, Y, np.full(24, scale))
+    learner.fit(KEY, X, Y, 1 + Y)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: learners.ridge("strong"), "alpha must hold numbers"),
+        (lambda: learners.ridge(None), "alpha must be"),
+        (lambda: learners.logistic(classes=None), "classes must be"),
+        (lambda: learners.svm(kernel=["rbf"]), "kernel must be one of"),
+        (lambda: plans.HoldOut("0.2"), "test must lie"),
+        (lambda: plans.HoldOut(None), "test must lie"),
+        (lambda: plans.Explicit.from_indices(3), "train must be a list"),
+        (lambda: plans.Explicit.from_splitter(5, X), "must have a split method"),
+        (lambda: losses.pinball([0.1, 0.9]), "q must lie"),
+        (lambda: losses.Score("auc", True), "fn must be a function"),
+        (lambda: losses.Score(max, "yes"), "higher_is_better must be"),
+        (lambda: jaxrisk.Learner(None, max), "fit must be a function"),
+        (lambda: jaxrisk.resample(KEY, 3, 9, plan=plans.KFold(3)), "fn must be a function"),
+        (lambda: jaxrisk.risk_interval(KEY, learners.ridge(), X, Y, loss=losses.squared, level="95%"), "level must"),
+    ],
+)
+def test_a_wrong_option_is_a_value_error(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
 
 
 def test_a_users_learner_gets_numbers_unchanged_and_text_as_codes():
@@ -143,7 +234,13 @@ def test_the_first_bad_place_is_named(seed):
         ({"weight": np.zeros(24)}, "Every entry of weight is 0"),
         ({"weight": np.ones(5)}, "weight must be 24 numbers"),
         ({"plan": KFold()}, "from_splitter"),
-        ({"key": 0}, "JAX key"),
+        ({"key": "seed"}, "JAX key"),
+        ({"keep": 3}, "keep must be one of"),
+        ({"weight": np.full(24, 1e60)}, "too large for float32"),
+        ({"weight": pd.date_range("2020", periods=24)}, "weight must be 24 numbers"),
+        ({"x": frame().assign(b=np.nan)}, r"x\['b'\]\[0\] is NaN"),
+        ({"x": frame().assign(day=1.7e9 + np.arange(24.0))}, r"float32 would ruin x\['day'\]"),
+        ({"x": pa.table({"a": ["1"] * 24})}, r"x\['a'\]\[0\] is '1', not a number"),
         ({"keep": ("scores",)}, "keep must be one of"),
         ({"on_failure": "skip"}, "on_failure must be one of"),
         ({"tolerance": 0.1}, "independent replicates"),

@@ -9,7 +9,7 @@ from sklearn.metrics import r2_score
 
 import jaxrisk
 from jaxrisk import RiskWarning, evaluate, learners, losses
-from tests.helpers import KEY, compilations, finite_difference, regression
+from tests.helpers import KEY, compilations, finite_difference, regression, skewed_limits
 
 X, Y = regression()
 GROUPS = np.random.default_rng(0).integers(0, 9, 40)
@@ -30,18 +30,57 @@ def with_errors(model, wrong, **options):
     return evaluate(MAJORITY, model, X, y, loss=losses.zero_one, **options)
 
 
-def test_interval_is_students():
-    result = evaluate(LINEAR, COEF, X, Y, loss=losses.squared)
+def test_the_interval_of_a_mean_loss():
+    result, t = evaluate(LINEAR, COEF, X, Y, loss=losses.squared), stats.t.ppf(0.95, 39)
     assert_allclose([result.risk, result.standard_error], [LOSSES.mean(), stats.sem(LOSSES)], rtol=1e-5)
-    assert_allclose(result.interval(0.9), stats.ttest_1samp(LOSSES, 0).confidence_interval(0.9), rtol=1e-5)
+    expected = skewed_limits(LOSSES.mean(), t * stats.sem(LOSSES), stats.skew(LOSSES) / 40**0.5, t)
+    assert_allclose(result.interval(0.9), expected, rtol=1e-4)
+    assert_allclose(jax.jit(lambda result: result.interval(0.9))(result), expected, rtol=1e-3)
     assert "standard_error" in repr(result)
 
 
-def test_groups_and_weights_give_the_cluster_robust_interval():
+def test_without_ends_or_skew_it_is_students():
+    y = np.linspace(-1, 3, 40)
+    result = evaluate(LINEAR, COEF, X, y, loss=lambda prediction, y: y)
+    assert_allclose(result.interval(), stats.ttest_1samp(y, 0).confidence_interval(), rtol=1e-5)
+
+
+def test_groups_and_weights_give_the_cluster_robust_error():
     result = evaluate(LINEAR, COEF, X, Y, loss=losses.squared, groups=GROUPS, weight=WEIGHT)
     fit = sm.WLS(LOSSES, np.ones(40), WEIGHT).fit(cov_type="cluster", cov_kwds={"groups": GROUPS}, use_t=True)
-    assert_allclose(result.interval(), fit.conf_int()[0], rtol=1e-5)
+    t, skewness = stats.t.ppf(0.975, 8), stats.skew(np.bincount(GROUPS, WEIGHT * fit.resid)) / 3
+    assert_allclose(result.interval(), skewed_limits(fit.params[0], t * fit.bse[0], skewness, t), rtol=1e-4)
     assert result.units == 9
+
+
+def intervals(predictions, ys, loss):
+    """For each sample, of the model whose prediction is `x`."""
+    identity = jaxrisk.Learner(lambda *_: (), lambda model, x: x)
+    each = jax.jit(lambda data: jax.lax.map(lambda pair: evaluate(identity, (), *pair, loss=loss).interval(), data))
+    return map(np.asarray, each((predictions, ys)))
+
+
+def test_auc_holds_its_level_and_its_range_with_six_positives():
+    y = np.tile(np.arange(200) < 6, (400, 1))
+    low, high = intervals(np.random.default_rng(0).normal(size=y.shape) + 1.5 * y, y, losses.auc)
+    truth = stats.norm.cdf(1.5 / 2**0.5)
+    assert np.mean((low < truth) & (truth < high)) > 0.93 and np.mean(high - low) < 0.5
+    assert low.min() >= 0 and high.max() <= 1
+
+
+def test_a_perfect_score_still_has_an_interval():
+    result = evaluate(LINEAR, COEF, X, np.quantile(X @ COEF, 0.85) < X @ COEF, loss=losses.auc)
+    assert result.risk == 1 and result.interval().high == 1 and 0.5 < result.interval().low < 0.8
+
+
+def test_heavy_tails_get_a_wider_interval_and_a_warning():
+    noise = np.random.default_rng(0).lognormal(size=(1000, 100)) - np.exp(0.5)
+    (low, high), truth = intervals(0 * noise, noise, losses.squared), np.e * (np.e - 1)
+    assert np.mean((low < truth) & (truth < high)) > 0.85 and low.min() >= 0  # Student's covers 66%.
+    with pytest.warns(RiskWarning, match="heavy tails: one row or group holds 72%"):
+        result = evaluate(LINEAR, 0 * COEF, X, np.r_[10.0, np.ones(39)], loss=losses.squared)
+    low, high = result.interval()
+    assert high - result.risk > 2 * (result.risk - low)
 
 
 @pytest.mark.parametrize("wrong", [0, 1, 13, 40])
@@ -63,8 +102,9 @@ def test_grouped_errors_count_groups_not_rows(says_yes):
     assert_allclose(
         with_errors(says_yes, 0, groups=groups).interval(), stats.binomtest(0, 10).proportion_ci(), rtol=1e-5
     )
-    expected = stats.ttest_1samp(np.arange(10) < 4, 0).confidence_interval()
-    assert_allclose(with_errors(says_yes, 16, groups=groups).interval(), expected, rtol=1e-4)
+    result = with_errors(says_yes, 16, groups=groups)
+    assert_allclose(result.standard_error, stats.sem(np.arange(10) < 4), rtol=1e-4)
+    assert_allclose(result.interval(), stats.binomtest(4, 10).proportion_ci(), atol=0.08)
 
 
 def test_rows_of_weight_zero_are_absent(says_yes):

@@ -115,7 +115,8 @@ def test_failures_are_counted_and_can_be_dropped():
     spoiled, dropped = run(), run(on_failure="drop")
     assert np.isnan([spoiled.bias, spoiled.standard_error, *spoiled.interval(0.5, "percentile")]).all()
     assert_allclose(dropped.standard_error, expected.std(ddof=1), rtol=1e-5)
-    assert_allclose(dropped.interval(0.5, "percentile"), np.quantile(expected, [0.25, 0.75]), rtol=1e-5)
+    with pytest.warns(RiskWarning, match="most extreme"):
+        assert_allclose(dropped.interval(0.5, "percentile"), np.quantile(expected, [0.25, 0.75]), rtol=1e-5)
 
 
 def test_tolerance_keeps_a_prefix_and_nothing_compiles_twice():
@@ -156,3 +157,18 @@ def test_monte_carlo_error_and_gradient_under_vmap():
 def test_bad_input(message, statistic, options):
     with pytest.raises(ValueError, match=message):
         bootstrap(KEY, statistic, DATA, **options)
+
+
+def test_bca_at_a_bound_of_the_statistic():
+    data = np.random.default_rng(0).normal(size=30)
+    result = bootstrap(KEY, lambda d, w: jnp.maximum(w @ d / w.sum(), 0), data - data.mean() - 0.1)
+    with pytest.warns(RiskWarning, match="at a bound of the statistic"):
+        limits = result.interval()
+    assert_allclose(limits, [0, 1.96 * data.std() / 30**0.5 - 0.1], atol=0.015)
+
+
+def test_a_limit_at_the_most_extreme_replicate_is_warned_of():
+    result = bootstrap(KEY, statistics.mean, np.r_[np.arange(19.0), 1000], plan=plans.Bootstrap(199))
+    result.interval(0.9, "percentile")
+    with pytest.warns(RiskWarning, match="most extreme replicate"):
+        result.interval(0.99)

@@ -14,11 +14,23 @@ RELEASE = Path(__file__).parent / "v1"
 READINGS, SIGNATURES, SPLITS = (
     json.loads((RELEASE / f"{name}.json").read_text()) for name in ("readings", "signatures", "splits")
 )
+# Wrong results that have been corrected. These limits were symmetric, and could leave the range of the loss.
+CORRECTED = {
+    "evaluate": ("[a].interval",),
+    "holdout": (".interval",),
+    **dict.fromkeys(
+        ("nested_cv", "conservative_z", "corrected_t"), (".low", ".high", ".to_dict[value][1]", ".to_dict[value][2]")
+    ),
+}
+SIGNATURES["jaxrisk.compare"][8][2] = "None"  # The default of 25 `repeats` left the answer to the key.
 
 
-def assert_reads_as_recorded(name, value):
+def assert_reads_as_recorded(name, value, corrected=()):
     found = program.read(name, value)
     for path, recorded in READINGS[name].items():
+        if path.startswith(corrected):
+            assert found[path]["type"] == recorded["type"], path
+            continue
         if not isinstance(recorded, dict):
             assert found[path] == recorded, path
             continue
@@ -43,7 +55,7 @@ def test_a_key_gives_the_splits_that_it_gave():
 
 @pytest.mark.parametrize("name", READINGS)
 def test_the_program_gives_the_numbers_that_it_gave(name):
-    assert_reads_as_recorded(name, program.outcome(name))
+    assert_reads_as_recorded(name, program.outcome(name), CORRECTED.get(name, ()))
 
 
 @pytest.mark.parametrize("name", READINGS)

@@ -15,7 +15,7 @@ GROUPS = np.arange(40) % 5
 
 def test_matches_the_corrected_t_formula_over_groups():
     x, y = regression()
-    result = compare(KEY, learners.constant(), column(0), x, y, loss=losses.squared, groups=GROUPS)
+    result = compare(KEY, learners.constant(), column(0), x, y, loss=losses.squared, groups=GROUPS, repeats=25)
     splits = plans.MonteCarlo(25, groups=GROUPS).splits(KEY, 40)
     gaps = [
         np.average((fit.predict(x) - y) ** 2 - (x[:, 0] - y) ** 2, weights=test)
@@ -27,6 +27,21 @@ def test_matches_the_corrected_t_formula_over_groups():
     np.testing.assert_allclose(result.p_value, 2 * scipy.stats.t.sf(abs(mean) / error, 24), rtol=1e-3)
 
 
+def test_by_default_it_takes_passes_of_ten_folds_and_hardly_depends_on_the_key():
+    x, y = regression()
+    results = [compare(key, learners.constant(), column(0), x, y, loss=losses.squared) for key in range(20)]
+    splits = plans.KFold(10, 20).splits(KEY, 40)
+    gaps = [
+        np.average((fit.predict(x) - y) ** 2 - (x[:, 0] - y) ** 2, weights=test)
+        for fit, test in zip(sklearn_fits(DummyRegressor(), x, y, splits), np.asarray(splits.test), strict=True)
+    ]
+    error = np.std(gaps, ddof=1) * np.sqrt(1 / 25 + 1 / 9)
+    np.testing.assert_allclose(results[0].interval(), scipy.stats.t.interval(0.95, 39, np.mean(gaps), error), rtol=1e-3)
+    spread = np.std([result.difference for result in results], ddof=1)
+    np.testing.assert_allclose(np.mean([result.monte_carlo_error for result in results]), spread, rtol=0.5)
+    assert spread < error / 4
+
+
 def test_no_spread():
     x, y = regression()
     same = compare(KEY, learners.constant(), learners.constant(), x, y, loss=losses.squared, groups=GROUPS)
@@ -36,10 +51,10 @@ def test_no_spread():
 
 
 def test_a_failure_is_not_hidden():
-    with pytest.warns(RiskWarning, match="25 of 25"):
+    with pytest.warns(RiskWarning, match="200 of 200"):
         result = compare(KEY, column(0), column(0, np.nan), *regression(), loss=losses.squared, groups=GROUPS)
     assert np.isnan([result.difference, result.p_value]).all()
-    assert result.failed == 25
+    assert result.failed == 200
 
 
 def _slope(j, key, x, y, weight):
@@ -56,7 +71,9 @@ def test_size_and_power():
         def p_value(key, x, y):
             return compare(key, a, b, x, y, loss=losses.squared).p_value
 
-        return jnp.mean(jax.vmap(p_value)(jax.random.split(KEY, 1000), x, x @ coef + error) < 0.05)
+        return jnp.mean(
+            jax.lax.map(lambda data: p_value(*data), (jax.random.split(KEY, 1000), x, x @ coef + error)) < 0.05
+        )
 
     size, power = rejected(np.array([0.5, 0.5])), rejected(np.array([1.0, 0.0]))
     assert size < 0.07  # 0.05 and three standard errors of this simulation.

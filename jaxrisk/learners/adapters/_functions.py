@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrisk._numerics.jaxprs import depends
-from jaxrisk._pytree import Tree, as_partial, assign, pytree, row_count, static, take
+from jaxrisk._pytree import Tree, assign, pytree, row_count, static, take
 from jaxrisk.data._labels import Target
+from jaxrisk.data._options import function
 from jaxrisk.learners._model import portable, unwrapped
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 
@@ -45,7 +46,8 @@ class Learner(BaseLearner):
     _takes_rows: bool = static()
 
     def __init__(self, fit: Callable[..., Tree], predict: Callable[..., Tree]) -> None:
-        assign(self, _fit_with=as_partial(fit), _predict_with=as_partial(predict), _takes_rows=False)
+        fit = function(fit, "fit", "fit(key, x, y, weight)")
+        assign(self, _fit_with=fit, _predict_with=function(predict, "predict", "predict(model, x)"), _takes_rows=False)
 
     @staticmethod
     def from_rows(fit: Callable[..., Tree], predict: Callable[..., Tree]) -> "Learner":

@@ -15,6 +15,7 @@ from jaxrisk.data._arrays import float_type
 from jaxrisk.data._options import hyperparameter, whole_number
 from jaxrisk.learners._model import nan_where, unwrapped
 from jaxrisk.learners.neural._epochs import as_carry, repeat
+from jaxrisk.plans._inner import as_default
 
 Info = dict[str, jax.Array]
 
@@ -25,12 +26,13 @@ class EarlyStopping:
 
     Each replicate stops by itself and returns its best epoch's model. `validation` splits the replicate's
     training rows; of a plan with several splits the last is used, so `TimeSeries` validates on the latest rows.
+    So does the default, if the outer plan is in time order.
 
     >>> EarlyStopping(plans.HoldOut(0.1), patience=5).patience
     5
     """
 
-    validation: plans.Plan = plans.HoldOut(0.2)
+    validation: plans.Plan = as_default(plans.HoldOut(0.2))
     patience: Count = 10
     min_delta: Number = 0.0
 

@@ -9,9 +9,9 @@ import optax
 from jax import lax
 
 from jaxrisk._numerics.masked import ratio, weighted_sum
-from jaxrisk._pytree import Tree, as_partial, choose, pytree, static, take
+from jaxrisk._pytree import Tree, choose, pytree, static, take
 from jaxrisk.data._labels import Target
-from jaxrisk.data._options import whole_number
+from jaxrisk.data._options import function, whole_number
 from jaxrisk.learners._model import is_float, unwrapped
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners.neural._early_stopping import EarlyStopping
@@ -152,9 +152,7 @@ def gradient_descent(
     >>> round(float(line.fit(jax.random.key(0), [1.0, 2.0], [3.0, 6.0])), 3)
     3.0
     """
-    for name, fn in (("init", init), ("apply", apply)):
-        if not callable(fn):
-            raise ValueError(f"{name} must be a function, but it is {fn!r}.")
+    init, apply = function(init, "init", "init(key, x)"), function(apply, "apply", "apply(params, x)")
     measure = as_measure(loss)
     if not isinstance(measure, Loss) or not measure._traits.has_gradient:
         raise ValueError(
@@ -164,8 +162,8 @@ def gradient_descent(
     if not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(f"optimizer must come from optax, as optax.adam(1e-3) does, but it is {optimizer!r}.")
     return GradientDescent(
-        as_partial(init),
-        as_partial(apply),
+        init,
+        apply,
         measure,
         checked_stopping(early_stopping),
         optimizer,

@@ -13,7 +13,8 @@ from jaxrisk.learners._model import is_float, nan_where
 from jaxrisk.learners._protocol import Sample
 from jaxrisk.learners.neural._early_stopping import EarlyStopping, Info, stop_early
 from jaxrisk.learners.neural._epochs import repeat
-from jaxrisk.plans._plan import Splitter, checked_plan
+from jaxrisk.plans._inner import inner_plan
+from jaxrisk.plans._plan import Splitter
 from jaxrisk.plans._random_split import tested_count
 
 
@@ -57,8 +58,8 @@ class Schedule(NamedTuple):
         if stopping is None:
             return Schedule(sample.weight, epochs)
         n, size = len(sample.weight), most_rows(sample)
-        splitter = Splitter.of(checked_plan(stopping.validation, n), key, n, sample.weight > 0, sample.groups)
-        split, plan = splitter(jnp.int32(splitter.plan._count(n) - 1)), splitter.plan
+        plan = inner_plan(stopping.validation, n, sample.groups, sample.gap)
+        split = Splitter.of(plan, key, n, sample.weight > 0)(jnp.int32(plan._count(n) - 1))
         if isinstance(plan, plans.HoldOut) and plan.groups is None:
             size = min(size, tested_count(plan.test, size))
         rows = Rows.of(split.test * sample.weight, size)

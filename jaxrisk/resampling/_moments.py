@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrisk._numerics.host import namespace
 from jaxrisk._numerics.masked import ratio, weighted_mean
@@ -11,7 +12,10 @@ from jaxrisk._numerics.masked import ratio, weighted_mean
 
 def unit_sums(values: jax.Array, unit: jax.Array | None) -> jax.Array:
     """`unit` codes each row's group as a number below `n`; None makes every row a unit."""
-    return values if unit is None else jax.ops.segment_sum(values, unit, len(unit))
+    if unit is None:
+        return values
+    xp = namespace(values, unit)
+    return xp.bincount(unit, values, len(unit)) if xp is np else jax.ops.segment_sum(values, unit, len(unit))
 
 
 class Moments(NamedTuple):

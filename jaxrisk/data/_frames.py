@@ -1,0 +1,102 @@
+"""Frames and series of any library, read through narwhals."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from jaxrisk._diagnostics import listed
+
+Names = tuple[Hashable, ...]
+
+
+def _opened(value: Any) -> Any:
+    """A frame or series as narwhals's own, and anything else as it is."""
+    if isinstance(value, np.ndarray | list | tuple | Table):
+        return value
+    value = nw.from_native(value, pass_through=True, allow_series=True)
+    return value.collect() if isinstance(value, nw.LazyFrame) else value
+
+
+@dataclass(frozen=True)
+class Table:
+    """Named columns: a frame, a record array, or a dict of columns."""
+
+    names: Names
+    _columns: Any  # A narwhals frame, or a list.
+
+    @staticmethod
+    def of(value: Any) -> Any:
+        """`value` as a table if it is a frame or a record array, else as it is."""
+        if isinstance(value, np.ndarray) and value.dtype.names:
+            return Table(value.dtype.names, [value[name] for name in value.dtype.names])
+        if nw.dependencies.is_pandas_dataframe(value) and not value.columns.is_unique:  # Narwhals refuses those.
+            return Table(tuple(value.columns), [column for _, column in value.items()])
+        frame = _opened(value)
+        return Table(tuple(frame.columns), frame) if isinstance(frame, nw.DataFrame) else value
+
+    @staticmethod
+    def of_dict(columns: Mapping[Any, Any]) -> "Table":
+        return Table(tuple(columns), list(columns.values()))
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether the names are only the numbers that pandas gives to the columns of an array."""
+        return self.names == tuple(range(len(self.names)))
+
+    def items(self) -> Iterator[tuple[Hashable, Any]]:
+        columns = self._columns if isinstance(self._columns, list) else self._columns.iter_columns()
+        return zip(self.names, columns, strict=True)
+
+    def floats(self) -> np.ndarray | None:
+        """All columns in one step, if all are floating. A wide table is slow to read column by column."""
+        if isinstance(self._columns, list) or not all(dtype.is_float() for dtype in self._columns.schema.values()):
+            return None
+        return self._columns.to_numpy()
+
+    def categorical(self) -> dict[Hashable, int]:
+        """The number of levels that occur in each categorical column."""
+        if isinstance(self._columns, list):
+            return {}
+        coded = [name for name, dtype in self._columns.schema.items() if isinstance(dtype, nw.Categorical | nw.Enum)]
+        return {name: len(np.unique(self._columns.get_column(name).to_numpy())) for name in coded}
+
+    def select(self, names: Sequence[Hashable], argument: str) -> "Table":
+        """The columns that a model was fitted on, in its order."""
+        if tuple(names) == self.names:
+            return self
+        places = {name: place for place, name in enumerate(self.names)}
+        if missing := [name for name in names if name not in places]:
+            others = set(self.names).difference(names)
+            instead = f" It has {listed(name for name in self.names if name in others)} instead." if others else ""
+            raise ValueError(f"{argument} lacks {listed(missing)}, which the model was fitted on.{instead}")
+        wanted, given = Counter(names), Counter(self.names)
+        if twice := [name for name in wanted if max(wanted[name], given[name]) > 1]:
+            raise ValueError(f"{argument} cannot be matched to the model: several columns are named {listed(twice)}.")
+        chosen = [places[name] for name in names]
+        is_list = isinstance(self._columns, list)
+        return Table(tuple(names), [self._columns[place] for place in chosen] if is_list else self._columns[:, chosen])
+
+
+def unframed(value: Any) -> Any:
+    """The values of a frame or series, in a form that NumPy reads without losing a digit. Others stay as they are."""
+    if isinstance(table := Table.of(value), Table):
+        columns = [unframed(column) for _, column in table.items()]
+        return columns[0] if len(columns) == 1 else np.array(columns, object).T
+    if not isinstance(series := _opened(value), nw.Series):
+        return value
+    return series.to_list() if isinstance(series.dtype, nw.Int128 | nw.UInt128) else series.to_numpy()
+
+
+def is_categorical(value: Any) -> bool:
+    series = _opened(value)
+    return isinstance(series, nw.Series) and isinstance(series.dtype, nw.Categorical | nw.Enum)
+
+
+def row_labels(value: Any) -> np.ndarray | None:
+    """The index of a pandas frame or series."""
+    has_index = nw.dependencies.is_pandas_dataframe(value) or nw.dependencies.is_pandas_series(value)
+    return np.asarray(value.index) if has_index else None

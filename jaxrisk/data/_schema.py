@@ -1,0 +1,117 @@
+"""What a model remembers of its data, and new data lined up with that."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrisk._diagnostics import announce, listed
+from jaxrisk._pytree import Tree
+from jaxrisk.data._arrays import is_array_like, rows_of
+from jaxrisk.data._frames import Names, Table, row_labels
+
+Labels = tuple[Any, ...]
+
+
+class Header(NamedTuple):
+    """The arrays of `x` or of `y`, in JAX's order."""
+
+    structure: Any
+    paths: tuple[str, ...]
+    names: tuple[Names | None, ...]  # Of each array's columns, if it was a table.
+    widths: tuple[int, ...]
+
+    def lined_up(self, value: Tree, argument: str, rows: int | None) -> Tree:
+        """Whatever has names goes by them. The rest goes by position."""
+        found, keys = _parts(value, rows)[0], self.structure.unflatten(self.paths)
+        if self.paths == ("",):
+            if self.names[0] is None or not (isinstance(value, Mapping) or list(found) == [""]):
+                return value
+            found = {"": Table.of_dict(value)} if isinstance(value, Mapping) else found
+        elif list(found) == [""]:
+            table = found[""]
+            if not isinstance(table, Table) or not isinstance(keys, Mapping) or _goes_by_position(table, tuple(keys)):
+                return table
+            found = _parts(dict(table.select(tuple(keys), argument).items()), rows)[0]
+        if missing := [argument + path for path in self.paths if path not in found]:
+            given = listed(argument + path for path in found)
+            raise ValueError(f"The model was fitted on {', '.join(missing)} too, but was given only {given}.")
+        parts = [found[path] for path in self.paths]
+        for place, (path, names, part) in enumerate(zip(self.paths, self.names, parts, strict=True)):
+            if names is not None and isinstance(part, Table) and not _goes_by_position(part, names):
+                parts[place] = part.select(names, argument + path)
+        return self.structure.unflatten(parts)
+
+    def check_widths(self, new: "Header", argument: str, own: bool) -> None:
+        """A user's code may take arrays of another width, such as longer sequences, but not such tables."""
+        if new.paths != self.paths:
+            widths = [("", sum(self.widths), sum(new.widths))] * (not own)
+        else:
+            each = zip(self.paths, self.widths, new.widths, self.names, strict=True)
+            widths = [(path, old, now) for path, old, now, names in each if names is not None or not own]
+        for path, old, now in widths:
+            if old != now:
+                raise ValueError(f"{argument}{path} has {now} columns, but the model was fitted on {old}.")
+
+
+class Schema(NamedTuple):
+    """A header is kept only if the model could not tell other columns from its own without it."""
+
+    labels: Labels | None = None  # Those that the class codes stand for.
+    x: Header | None = None
+    y: Header | None = None
+
+    @property
+    def is_recoded(self) -> bool:
+        return self.labels is not None and self.labels != tuple(range(len(self.labels)))
+
+
+def _goes_by_position(table: Table, names: Names) -> bool:
+    return table.is_numbered and set(names) != set(table.names)
+
+
+def _parts(value: Tree, rows: int | None) -> tuple[dict[str, Any], Any]:
+    """The arrays and tables by their paths, and the structure that holds them."""
+    found, structure = jax.tree.flatten_with_path(value, is_leaf=lambda node: is_array_like(node, rows))
+    return {jax.tree_util.keystr(path): Table.of(part) for path, part in found}, structure
+
+
+def read(
+    value: Tree, argument: str, rows: int | None, own: bool, fitted: Header | None = None, always: bool = False
+) -> tuple[Tree, Header | None]:
+    """`value` as a tree of arrays, lined up with a `fitted` model's, and its header if it has names (or `always`).
+
+    `own`: it goes to a user's code, which reads a dict by its keys.
+    """
+    parts, structure = _parts(value if fitted is None else fitted.lined_up(value, argument, rows), rows)
+    arrays = rows_of(structure.unflatten(parts.values()), argument, rows, own=own)
+    tables = [part for part in parts.values() if isinstance(part, Table)]
+    names = tuple(part.names if isinstance(part, Table) else None for part in parts.values())
+    header = Header(structure, tuple(parts), names, tuple(math.prod(a.shape[1:]) for a in jax.tree.leaves(arrays)))
+    if fitted is not None:
+        fitted.check_widths(header, argument, own and not always)
+    elif argument == "x" and not own:
+        announce([[name for t in tables for name, levels in t.categorical().items() if levels > 2]], ["categorical"])
+    return arrays, header if always or tables or (header.paths != ("",) and not own) else None
+
+
+def indexes(**arguments: Tree) -> dict[str, np.ndarray]:
+    """The row labels of every pandas object in these arguments."""
+    return {
+        name + jax.tree_util.keystr(path): labels
+        for name, value in arguments.items()
+        for path, part in jax.tree.leaves_with_path(value, is_leaf=is_array_like)
+        if (labels := row_labels(part)) is not None
+    }
+
+
+def check_order(indexes: dict[str, np.ndarray]) -> None:
+    """Rows are matched by position, which is suspect if one index is another's in a new order."""
+    if not indexes:
+        return
+    (first, labels), *others = indexes.items()
+    for name, other in others:
+        if not np.array_equal(labels, other) and set(labels.tolist()) == set(other.tolist()):
+            announce([(first, name)], ["index_reordered"])

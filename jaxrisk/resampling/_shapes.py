@@ -1,0 +1,46 @@
+"""The shape of an interval: from the rows' losses, or from the classes' counts."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxrisk._numerics.host import namespace, stop_gradient
+from jaxrisk._numerics.masked import ratio, weighted_mean
+from jaxrisk._pytree import Tree
+from jaxrisk.losses._measure import Measure
+from jaxrisk.losses._scores import ClassScore
+from jaxrisk.plans._units import dense
+from jaxrisk.resampling._intervals import Shape
+from jaxrisk.resampling._moments import unit_sums
+
+
+def of_losses(loss: Measure, values: jax.Array, weight: jax.Array, unit: jax.Array | None) -> Shape:
+    """`unit` codes each row's group as a number below `n`; None makes every row a unit."""
+    xp, (least, most) = namespace(values, weight), loss._traits.range
+    values, weight = xp.where(weight > 0, values, 0), weight / weight.max()
+    residual, mass = unit_sums(weight * (values - weighted_mean(values, weight)), unit), unit_sums(weight, unit)
+    residual = ratio(residual, stop_gradient(xp.abs(residual).max()), 0)  # Or its cube might overflow.
+    skewness = xp.sum(residual**3) / xp.maximum(xp.sum(residual**2), 1) ** 1.5
+    units, sizes = mass.sum() ** 2 / xp.sum(mass**2), unit_sums(weight * xp.abs(values), unit)
+    # Under normal noise, one squared loss passes this in about one sample of 200. It is 15% for 100 rows.
+    heaviest, usual = ratio(sizes.max(), sizes.sum(), 0), xp.maximum((2 * xp.log(units) + 6) / units, 1.5 / units**0.5)
+    heaviest = xp.where((heaviest > usual) & math.isinf(most - least), heaviest, 0)
+    return Shape(xp.full_like(units, least), xp.full_like(units, most), skewness, units, heaviest)
+
+
+def of_score(score: Measure, y: Tree, weight: jax.Array, unit: jax.Array | None) -> tuple[Shape, jax.Array]:
+    """Also the degrees of freedom that the classes allow: a score that weighs them alike rests on the rarest."""
+    infinite, zero, n = jnp.array(jnp.inf, float), jnp.zeros(()), len(weight)
+    least, most = jnp.array(score._traits.range, float)
+    if not isinstance(score, ClassScore):
+        return Shape(least, most, zero, infinite, zero), infinite
+    codes = (y if score._column is None else y == score._column).astype(jnp.int32)
+    counted = (weight > 0).astype(float)
+    if unit is not None:  # A group counts once for each class that it holds.
+        pair = dense(codes, unit)
+        counted = ratio(counted, unit_sums(counted, pair)[pair], 0)
+    counts = jax.ops.segment_sum(counted, codes, n)
+    variances = ratio(jnp.ones(n), counts, 0)
+    freedom = variances.sum() ** 2 / jnp.sum(variances**2 / jnp.maximum(counts - 1, 1))  # Satterthwaite's.
+    return Shape(least, most, zero, jnp.sum(counts > 0, dtype=float) / variances.max(), zero), freedom
