@@ -1,5 +1,6 @@
 """Compiling in the background, so that the programs of one call compile side by side while the next is traced."""
 
+import math
 import os
 import sys
 from collections.abc import Callable, Hashable
@@ -14,7 +15,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr
 from jax.stages import Traced, Wrapped
 
+from jaxrisk._numerics.interrupts import interruptible
 from jaxrisk._numerics.jaxprs import cost
+from jaxrisk._numerics.modes import current_device
 from jaxrisk._pytree import Tree, is_traced
 
 P = ParamSpec("P")
@@ -28,6 +31,7 @@ if jax.__version_info__ < (0, 11):  # Later jaxlibs have no such flag.
     _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 # This cuts a further quarter, but a gather can take ten times as long. So it is for little `work` that is done once.
 _QUICK, _LITTLE_WORK = {"xla_backend_optimization_level": 1}, 2**27
+_MUCH_WORK = 2**32  # Some tenths of a second.
 
 _compiler = ThreadPoolExecutor(thread_name_prefix="jaxrisk-compiler")
 _programs: WeakKeyDictionary[Jaxpr, dict[tuple, "Program"]] = WeakKeyDictionary()  # They go when JAX drops the trace.
@@ -37,14 +41,26 @@ class Program:
     """A compiled function, or one that soon will be. Any thread may call it, with the arguments that are not static."""
 
     def __init__(self, traced: Traced, placed: bool, runs_once: bool) -> None:
-        options = _CPU_OPTIONS | (_QUICK if runs_once and cost(traced.jaxpr.jaxpr).work < _LITTLE_WORK else {})
+        work = cost(traced.jaxpr.jaxpr).work if runs_once else math.inf
+        options, self.is_long = _CPU_OPTIONS | (_QUICK if work < _LITTLE_WORK else {}), work > _MUCH_WORK
         # Lowered here, because JAX's settings belong to this thread.
-        self.executable = _compiler.submit(traced.lower().compile, options if jax.default_backend() == "cpu" else None)
+        self.executable = _compiler.submit(
+            traced.lower().compile, options if current_device().platform == "cpu" else None
+        )
         # Only the compiler knows where it will put the results of arguments that are tied to devices.
         self.shapes = (self.executable.result() if placed else traced).out_info
 
     def __call__(self, *args: Tree) -> Tree:
         return self.executable.result()(*args)
+
+    def run_once(self, *args: Tree) -> Tree:
+        """A long program runs in another thread, so that this one can hear Ctrl-C."""
+        if not self.is_long:
+            return self(*args)
+        args = as_arguments(args)  # Here, since whether x64 is on may differ in that thread.
+        task = _compiler.submit(lambda: jax.block_until_ready(self(*args)))
+        with interruptible([task]):
+            return task.result()
 
 
 class _Pending:
@@ -59,8 +75,15 @@ def shapes_of(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf.shape if isinstance(leaf, _Pending) else leaf, tree)
 
 
+def as_arguments(tree: T) -> T:
+    """With NumPy's arrays as JAX's, which is what `jit` makes of its arguments."""
+    return jax.tree.map(lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf, tree)
+
+
 def awaited(tree: T) -> T:
     """`tree` with the arrays that `deferred` functions still owe."""
+    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        return as_arguments(tree)
     return jax.tree.map(lambda leaf: leaf.results()[leaf.index] if isinstance(leaf, _Pending) else leaf, tree)
 
 
@@ -92,7 +115,7 @@ def program_of(traced: Traced, args: Tree, outer: Wrapped | None = None, *fixed:
     Or that of the jitted loop `outer(*fixed, *args)`, which is built round the traced function and known by it.
     """
     placements = tuple(map(_placement, jax.tree.leaves(args)))
-    known, name = _programs.setdefault(traced.jaxpr.jaxpr, {}), (outer, fixed, placements)
+    known, name = _programs.setdefault(traced.jaxpr.jaxpr, {}), (outer, fixed, placements, current_device())
     if name not in known:
         known[name] = Program(outer.trace(*fixed, *args) if outer else traced, any(placements), not outer)
     return known[name]
@@ -113,8 +136,8 @@ def deferred(fn: Callable[P, T], static_argnums: int | tuple[int, ...] = ()) -> 
         program = program_of(traced, abstract)
         args = tuple(arg for place, arg in enumerate(args) if place not in fixed)
         if program.executable.done():
-            return program(*awaited(args))
-        results = cache(lambda: jax.tree.leaves(program(*awaited(args))))
+            return program.run_once(*awaited(args))
+        results = cache(lambda: jax.tree.leaves(program.run_once(*awaited(args))))
         shapes, structure = jax.tree.flatten(program.shapes)
         return jax.tree.unflatten(structure, [_Pending(shape, results, index) for index, shape in enumerate(shapes)])
 

@@ -2,12 +2,12 @@
 
 import os
 
-import jax
+from jaxrisk._numerics.modes import current_device
 
 
 def capacity() -> int:
-    """Bytes of memory on the first device."""
-    stats = jax.local_devices()[0].memory_stats()
+    """Bytes of memory on the device that does the work."""
+    stats = current_device().memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"]
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**35

@@ -44,6 +44,13 @@ class Target(NamedTuple):
         raise ValueError(f"classes must be a count of 2 or more, or a tuple of distinct labels: got {classes!r}.")
 
     @staticmethod
+    def of_classifier(classes: Any) -> "Target":
+        """For a learner that cannot regress."""
+        if classes is None:
+            raise ValueError("classes must be a count of 2 or more, or a tuple of distinct labels: got None.")
+        return Target.of(classes)
+
+    @staticmethod
     def common(targets: list["Target"]) -> "Target":
         """The target of several learners that see the same `y`."""
         counts = {t.classes for t in targets if not t.own or t.classes}

@@ -68,7 +68,8 @@ def random_key(key: Any) -> jax.Array:
     if dtype is not None and shape == () and jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return key
     if dtype == np.uint32 and shape in ((2,), (4,)):
-        return jax.random.wrap_key_data(key)
+        by_default = jax.eval_shape(jax.random.PRNGKey, 0).shape == shape
+        return jax.random.wrap_key_data(key, impl=None if by_default else "rbg" if shape == (4,) else "threefry2x32")
     raise ValueError(
         f"The first argument must be one JAX key, such as jax.random.key(0), or an integer seed, but it is {key!r}."
     )

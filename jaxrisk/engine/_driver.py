@@ -7,7 +7,7 @@ nor an interruption changes a result.
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -20,6 +20,8 @@ from jax.stages import Traced, Wrapped
 
 from jaxrisk._numerics.compiling import Program, awaited, is_sharded, program_of, shapes_of
 from jaxrisk._numerics.host import to_host
+from jaxrisk._numerics.interrupts import interruptible
+from jaxrisk._numerics.modes import current_device, lenient
 from jaxrisk._pytree import Tree, is_key
 from jaxrisk.engine._stages import Fitted, Fitting, Layout, fit_one, refit_one, score_one
 from jaxrisk.engine._tally import Output, Tally, Totals, add_batch, empty_totals, written, zeros
@@ -106,6 +108,7 @@ class Driver:
     def __init__(
         self, layout: Layout, threads: int, traces: list[Traced], score: Callable[..., Output], fitting: Fitting | None
     ) -> None:
+        self.device = current_device()
         if layout.devices:
             score, fitting = _on_every_device(layout, awaited((score, fitting)))
         self.layout, self.threads, self.traces, self.fitted = layout, threads, traces, None
@@ -128,13 +131,14 @@ class Driver:
     def _program(self, stage: Wrapped, one: Traced, context: Tree, fitted: Fitted | None) -> Program:
         return program_of(one, (shapes_of(context), np.zeros(2, np.int32), fitted), stage, self.layout)
 
+    @lenient()
     def _tally_of(self, ends: np.ndarray) -> Tally:
         if self.fitting is None:
             return to_host(self.score_range(self.score, ends, None))
         try:
             room = self.spent.pop()
         except IndexError:
-            with jax.enable_x64():  # The caller's setting does not reach this thread.
+            with jax.enable_x64(), jax.default_device(self.device):  # The caller's settings do not reach this thread.
                 room = jax.device_put(zeros(self.room, xp=np))
         fitted = self.fit_range(self.fitting, ends, room)
         if fitted.inexact is not None and np.ravel(np.asarray(fitted.inexact))[: ends[1] - ends[0]].any():
@@ -150,6 +154,7 @@ class Driver:
             wait([self.tasks[0], cast(Any, self.refit_wanted)], return_when=FIRST_COMPLETED)
             if self.refit_wanted.done():
                 self.refit_range.set_result(self._program(_refit_range, self.traces[0], self.fitting, self.fitted))
+        self.tasks[0].result()  # Until it is done, it stays among those to call off.
         return self.tasks.popleft().result()
 
     def tallies(self, first: int, done: int, stop: int, most: int) -> Iterator[Tally]:
@@ -165,6 +170,11 @@ class Driver:
         while tasks:
             yield self._next()
 
-    def close(self) -> None:
-        self.refit_range.cancel()
-        wait([task for task in self.tasks if not task.cancel()])
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """However the block ends, the ranges that are left are called off."""
+        with interruptible(self.tasks):
+            try:
+                yield
+            finally:
+                self.refit_range.cancel()

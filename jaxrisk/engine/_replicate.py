@@ -1,7 +1,6 @@
 """The engine's two loops: over replicates, which are independent, and over steps, which follow one another."""
 
 from collections.abc import Callable
-from contextlib import closing
 
 import jax
 import numpy as np
@@ -69,7 +68,7 @@ def replicate(
         layout = layout._replace(batches=min(layout.batches, -(-count // (size * threads))))
     most = min(layout.batches, batches_in_range(size, sum(stage.work for stage in costs)))
     driver = Driver(layout, threads, traces, score, fitting)
-    with closing(driver), progress_bar(run, count, tally.used, "replicates") as bar:
+    with driver.working(), progress_bar(run, count, tally.used, "replicates") as bar:
         for first, stop in stretches(count, until):
             for part in driver.tallies(first, tally.used, stop, most):
                 tally = add_range(tally, part)

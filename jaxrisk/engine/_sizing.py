@@ -2,12 +2,12 @@
 
 import math
 
-import jax
 import numpy as np
 
 from jaxrisk._numerics import memory
 from jaxrisk._numerics.compiling import CORES
 from jaxrisk._numerics.jaxprs import Cost
+from jaxrisk._numerics.modes import current_device
 from jaxrisk.engine._run import Run
 
 _CACHE = 2**17, 2**19  # Bytes of a batch's largest array on CPU: the least that is aimed for, and the most.
@@ -26,7 +26,7 @@ _ROUND = (1, 2, 5, 10, 25, 50, *(size * 10**power for power in range(7) for size
 
 
 def _on_cpu(run: Run) -> bool:
-    return (run.devices[0].platform if run.devices else jax.default_backend()) == "cpu"
+    return (run.devices[0] if run.devices else current_device()).platform == "cpu"
 
 
 def thread_count(run: Run, costs: list[Cost]) -> int:

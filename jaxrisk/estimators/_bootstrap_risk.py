@@ -13,6 +13,7 @@ from jaxrisk._diagnostics import REPLICATE_CHECKS, announce_precision, flags, tr
 from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._options import random_key
@@ -82,6 +83,7 @@ class BootstrapRisk(Report):
         """The estimate to report: .632+."""
         return self.e632_plus
 
+    @public
     def optimism_interval(self, level: float = 0.95) -> Interval:
         """Where `optimism` would end up with endless replicates. It shows Monte-Carlo error only."""
         return t_interval(self.optimism, self._optimism_error, self._optimism_count - 1, level)
@@ -227,6 +229,7 @@ def bootstrap_risk(
 def bootstrap_risk(
     key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[PlanOptions]
 ) -> dict[Any, BootstrapRisk]: ...
+@public
 def bootstrap_risk(
     key: jax.Array,
     learner: BaseLearner,

@@ -13,6 +13,7 @@ from jaxrisk._diagnostics import REPLICATE_CHECKS, announce_precision
 from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.masked import count_true, ratio, safe_sqrt, weighted_mean, weighted_sum
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._options import random_key
@@ -133,6 +134,7 @@ def cross_validate(
 def cross_validate(
     key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[PlanOptions]
 ) -> dict[Any, CrossValidation]: ...
+@public
 def cross_validate(
     key: jax.Array,
     learner: BaseLearner,

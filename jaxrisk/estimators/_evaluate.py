@@ -15,6 +15,7 @@ from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.host import on_host
 from jaxrisk._numerics.integers import check_integers
 from jaxrisk._numerics.masked import deviation, safe_sqrt
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._labels import Ids, Target, identifiers, is_text_column
@@ -77,6 +78,7 @@ class Evaluation(Report):
     _flagged = "The model"
     _checks = ("risk_not_finite", "few_rows", "constant_rows", "heavy_tails", *troubles("result"))
 
+    @public
     def interval(self, level: float = 0.95) -> Interval:
         """For the risk of this fitted model. It is exact for 0-1 loss, and keeps to the range of any built-in loss."""
         if self._shape is None:  # A pickle of version 1.
@@ -174,6 +176,7 @@ def evaluate(
 def evaluate(
     learner: BaseLearner, model: Tree, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, Evaluation]: ...
+@public
 def evaluate(
     learner: BaseLearner,
     model: Tree,

@@ -14,6 +14,7 @@ from jaxrisk._diagnostics import REPLICATE_CHECKS
 from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import on_host
 from jaxrisk._numerics.masked import weighted_mean
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Count, Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._options import random_key, real_numbers
@@ -129,6 +130,7 @@ def learning_curve(
 def learning_curve(
     key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, LearningCurve]: ...
+@public
 def learning_curve(
     key: jax.Array,
     learner: BaseLearner,

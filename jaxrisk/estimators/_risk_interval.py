@@ -14,6 +14,7 @@ from jaxrisk._diagnostics import SPLIT_CHECKS
 from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.masked import ratio
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._labels import Ids
@@ -166,6 +167,7 @@ def risk_interval(
 def risk_interval(
     key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, RiskInterval]: ...
+@public
 def risk_interval(
     key: jax.Array,
     learner: BaseLearner,

@@ -15,6 +15,7 @@ from jaxrisk._diagnostics import announce, announce_precision
 from jaxrisk._numerics.compiling import awaited, deferred
 from jaxrisk._numerics.host import namespace, on_host, special, stop_gradient
 from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Flag, Tree, pytree, replace
 from jaxrisk._report import Report
 from jaxrisk.data._options import fraction, one_of, random_key
@@ -50,6 +51,7 @@ class BootstrapStatistic(Report):
     _table = table
     _checks = ("estimate_failed", "statistic_failed", "constant_statistic")
 
+    @public
     def interval(self, level: float = 0.95, method: str = "bca") -> Interval:
         """For the statistic's value in the population, entry by entry.
 
@@ -141,6 +143,7 @@ def _summary(drop: Flag, estimate: Tree, tally: Tally) -> tuple[Tree, ...]:
     return estimate, *_moments(drop, estimate, tally), tally.kept, tally.used, tally.sums.astype(np.int32)
 
 
+@public
 def bootstrap(
     key: jax.Array,
     statistic: Callable[..., Tree],

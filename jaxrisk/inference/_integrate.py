@@ -14,6 +14,7 @@ from jaxrisk._diagnostics import announce, announce_precision
 from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.masked import safe_sqrt
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, by_row, pytree
 from jaxrisk._report import Report
 from jaxrisk.data._options import function, random_key, whole_number
@@ -48,6 +49,7 @@ class Integral(Report):
         """The same as `standard_error`: the draws are the only source of error."""
         return self.standard_error
 
+    @public
     def interval(self, level: float = 0.95) -> Interval:
         """Student's interval for the integral, entry by entry."""
         t = jnp.asarray(t_quantile(level, self.used - 1), float)
@@ -110,6 +112,7 @@ def _errors(shift: Tree, tally: Tally) -> Tree:
     return _integral(shift, tally).standard_error
 
 
+@public
 def integrate(
     key: jax.Array,
     f: Callable[[Tree], Tree],

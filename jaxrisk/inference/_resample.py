@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced
 from jaxrisk.data._options import function, random_key, whole_number
 from jaxrisk.engine._replicate import replicate
@@ -25,6 +26,7 @@ def _replicate(fn: Callable[..., Tree], splitter: Splitter, key: jax.Array, b: j
     return Output(kept=jax.tree.map(jnp.asarray, fn(jax.random.fold_in(key, b), splitter(b))))
 
 
+@public
 def resample(key: jax.Array, fn: Callable[[jax.Array, Split], Tree], n: int, *, plan: Plan, run: Run = Run()) -> Tree:
     """Stack `fn(key, split)` over the plan's replicates; `split.train` and `split.test` have shape `(n,)`.
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrisk._diagnostics import announce
 from jaxrisk._numerics.compiling import compiled
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Report
 from jaxrisk.learners._protocol import BaseLearner, Sample, checked_learner, checked_sample, exact_fit, predictions
@@ -77,6 +78,7 @@ def _altered(x: Tree, y: Tree, held: np.ndarray) -> Iterator[tuple[Tree, Tree, b
     yield jax.tree.map(beyond, x), jax.tree.map(beyond, y) if (_table(y) % 1).any() else y, False
 
 
+@public
 def check_learner(learner: BaseLearner, x: Tree, y: Tree) -> LearnerCheck:
     """Fit with a third of the rows at weight 0, alter those rows, and raise `ValueError` if anything moves.
 

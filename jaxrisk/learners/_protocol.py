@@ -12,6 +12,7 @@ from jaxrisk._diagnostics import announce, troubles
 from jaxrisk._numerics.branching import fall_back
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.integers import check_integers
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, row_count, static
 from jaxrisk.data._arrays import columns, weights
 from jaxrisk.data._labels import Ids, Target, targets
@@ -76,6 +77,7 @@ class BaseLearner:
         """The model of these rows. Weight 0: the row is absent. Weight 2: it is there twice."""
         return fit(key, self, x, y, weight)
 
+    @public
     def predict(self, model: Tree, x: Tree) -> Tree:
         """One entry for each row. Classifiers give scores of shape `(rows, classes)`."""
         target = self._target
@@ -209,6 +211,7 @@ def fit_sample(key: jax.Array, learner: BaseLearner, sample: Sample) -> tuple[Tr
     return model, info
 
 
+@public
 def fit(key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
     """Fit once, with the same input handling as the estimators. The model remembers labels and column names.
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrisk._numerics import memory
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import assign, is_traced, pytree, replace
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._labels import Ids, identifiers
@@ -53,6 +54,7 @@ class Plan:
         """About how many test sets the units make, if the plan deals them out."""
         return None
 
+    @public
     def splits(self, key: jax.Array, n: int) -> Split:
         """Weights of shape `(replicates, n)`: exactly those that an entry point uses with this key.
 
@@ -126,9 +128,12 @@ def checked_plan(plan: object, n: int) -> Plan:
     return plan
 
 
-def keys(key: jax.Array) -> jax.Array:
+def keys(key: jax.Array) -> list[jax.Array]:
     """An entry point's key, split by purpose: the plan, the replicates' fits, shared work, the summary."""
-    return jax.random.split(key, 4)
+    plan, fits, shared, summary = jax.random.split(key, 4)
+    if "rbg" in str(jax.random.key_impl(key)):  # Under `vmap`, these draw for a whole batch from its first key.
+        fits = jax.random.wrap_key_data(jax.random.bits(fits, (2,), jnp.uint32), impl="threefry2x32")
+    return [plan, fits, shared, summary]
 
 
 @pytree

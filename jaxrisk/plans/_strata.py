@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrisk._diagnostics import announce
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import is_traced
 from jaxrisk.data._arrays import host_array
 from jaxrisk.data._frames import is_categorical
@@ -17,6 +18,7 @@ _ROWS_IN_BIN = 20
 _LONELY = {"f": 0.1, "i": 0.5, "u": 0.5}
 
 
+@public
 def checked_strata(strata: Ids, groups: Any, bins: bool) -> Any:
     """Codes of the strata. A quantity gives bins of equal counts, or without `bins` is refused if it is concrete."""
     codes = identifiers(strata, "strata")

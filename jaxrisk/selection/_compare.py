@@ -13,6 +13,7 @@ from jaxrisk._diagnostics import SPLIT_CHECKS, announce
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.host import namespace, on_host, stop_gradient
 from jaxrisk._numerics.masked import ratio
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Count, Number, Tree, pytree, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._labels import Ids
@@ -51,6 +52,7 @@ class Comparison(Report):
     def failed(self) -> jax.Array:
         return self.a.failed + self.b.failed
 
+    @public
     def interval(self, level: float = 0.95) -> Interval:
         """For the difference of the learners' average risks over samples of 0.9 `n` rows."""
         limits = t_interval(self.difference, self.standard_error, self._freedom, level)
@@ -97,6 +99,7 @@ def compare(
 def compare(
     key: jax.Array, a: BaseLearner, b: BaseLearner, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, Comparison]: ...
+@public
 def compare(
     key: jax.Array,
     a: BaseLearner,

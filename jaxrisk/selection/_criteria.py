@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxrisk._diagnostics import HEALTHY, announce, flag, troubles
 from jaxrisk._numerics.compiling import compiled
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Number, Tree, pytree, static
 from jaxrisk._report import Columns, Report
 from jaxrisk.data._options import random_key
@@ -75,6 +76,7 @@ def _criteria(candidates: Candidates, parts: list[Tree], weight: jax.Array) -> t
     return values | {"weights": weights}, flags, n
 
 
+@public
 def information_criteria(
     key: jax.Array,
     candidates: Mapping[Any, BaseLearner],

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxrisk import plans
 from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce, flags, troubles
 from jaxrisk._numerics.compiling import compiled
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._labels import Ids
@@ -138,6 +139,7 @@ def _shares(fractions: Any) -> tuple[float, float]:
     return float(shares[2]), float(shares[1] / shares[:2].sum())
 
 
+@public
 def holdout(
     key: jax.Array,
     candidates: Mapping[Any, BaseLearner],

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxrisk import plans
 from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce, troubles
 from jaxrisk._numerics.compiling import compiled
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, assign, is_traced, pytree, replace, static
 from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._options import random_key
@@ -80,6 +81,7 @@ class Selection(Report):
         return self._candidates.member(concrete_index(self.best_index, "learner"))
 
     @cached_property
+    @public
     def model(self) -> Tree:
         """The winner, fitted on all rows with the key that `select` got."""
         key = jax.random.wrap_key_data(self._key, impl=self._key_kind)
@@ -115,6 +117,7 @@ def _decided(rule: str, key: jax.Array, candidates: Candidates, problem: Problem
     return best, risk, found.replicates, *own, jax.random.key_data(key), rule_flags(found, problem.measures[0], rule)
 
 
+@public
 def select(
     key: jax.Array,
     candidates: Mapping[Any, BaseLearner],

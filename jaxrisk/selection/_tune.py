@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxrisk import plans
 from jaxrisk._diagnostics import HEALTHY, flags, merged, troubles
 from jaxrisk._numerics.jaxprs import depends
+from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, as_partial, choose, is_traced, pytree, replace, static
 from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._arrays import float_type
@@ -151,6 +152,7 @@ class Tuning(Report):
         return [honest, *super()._notes()]
 
 
+@public
 def tune(
     key: jax.Array,
     make_learner: Callable[[Tree], BaseLearner],

@@ -135,4 +135,4 @@ def svm(
     ([[0.5]], [-1.0])
     """
     C = hyperparameter(C, "C", positive=True)
-    return Svm(C, Kernel.of(kernel, gamma, degree, coef0), Target.of(classes or 0)._replace(margins=True))
+    return Svm(C, Kernel.of(kernel, gamma, degree, coef0), Target.of_classifier(classes)._replace(margins=True))

@@ -134,4 +134,4 @@ def lda(classes: Classes = 2) -> BaseLearner:
     >>> int(lda().predict(model, [[3]]).argmax())
     1
     """
-    return Lda(Target.of(classes or 0))
+    return Lda(Target.of_classifier(classes))

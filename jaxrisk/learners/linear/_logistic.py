@@ -140,4 +140,4 @@ def logistic(C: ArrayLike = 1.0, classes: Classes = 2) -> BaseLearner:
     >>> model.labels[int(logistic().predict(model, [[2.5]]).argmax())]
     'yes'
     """
-    return Logistic(hyperparameter(C, "C", positive=True), Target.of(classes or 0))
+    return Logistic(hyperparameter(C, "C", positive=True), Target.of_classifier(classes))

@@ -1,0 +1,84 @@
+"""JAX's own modes and placements, which a public call settles before its work begins."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar, cast
+
+import jax
+import numpy as np
+
+from jaxrisk._pytree import Tree, is_key
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def current_device() -> jax.Device:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+@contextmanager
+def lenient() -> Iterator[None]:
+    """The library mixes counts with floats, broadcasts, takes NumPy arrays, and has NaN stand for "no value"."""
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        yield
+
+
+def _is_on_mesh(leaf: object) -> bool:
+    """Whether it is a tracer whose type names a mesh."""
+    return isinstance(leaf, jax.core.Tracer) and not jax.typeof(leaf).sharding.mesh.empty
+
+
+def _is_committed(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
+
+
+def _released(leaf: Any) -> Any:
+    """Whole, since any replicate may need any row, and free to meet arrays from other devices."""
+    if _is_on_mesh(leaf) and any(jax.typeof(leaf).sharding.spec):
+        return jax.sharding.reshard(leaf, jax.NamedSharding(jax.typeof(leaf).sharding.mesh, jax.P()))
+    if not _is_committed(leaf) or not leaf.is_fully_addressable:
+        return leaf
+    if is_key(leaf):
+        return jax.random.wrap_key_data(_released(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
+    return jax.device_put(np.asarray(leaf))
+
+
+def _leaves(argument: Tree) -> list[Any]:
+    """Without walking data in Python's own types, or sorting names that may be of any type."""
+    if isinstance(argument, dict):
+        return [leaf for value in argument.values() for leaf in _leaves(value)]
+    return jax.tree.leaves(argument, lambda node: isinstance(node, list) and len(node) > 1000)
+
+
+def _settled(argument: Tree) -> Tree:
+    if not any(_is_committed(leaf) or _is_on_mesh(leaf) for leaf in _leaves(argument)):
+        return argument
+    if type(argument) is dict:  # JAX would sort it, and the order of candidates matters.
+        return {name: _settled(value) for name, value in argument.items()}
+    return jax.tree.map(_released, argument)
+
+
+def public(fn: Callable[P, T]) -> Callable[P, T]:
+    """`fn` as users call it: lenient, and on the device of its largest committed array if there is one."""
+
+    @wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        leaves = [leaf for argument in (*args, *kwargs.values()) for leaf in _leaves(argument)]
+        with lenient(), ExitStack() as modes:
+            if committed := list(filter(_is_committed, leaves)):
+                devices = max(committed, key=lambda leaf: leaf.size).sharding.addressable_devices
+                modes.enter_context(jax.default_device(min(devices, key=lambda device: device.id)))
+            if jax.sharding.get_abstract_mesh().empty and (on_mesh := list(filter(_is_on_mesh, leaves))):
+                modes.enter_context(jax.sharding.use_abstract_mesh(jax.typeof(on_mesh[0]).sharding.mesh))
+            return cast(Any, fn)(*map(_settled, args), **_settled(kwargs))
+
+    return cast(Callable[P, T], call)
