@@ -276,7 +276,7 @@ def test_what_cannot_be_saved(path, tmp_path):
 
 
 def test_a_stored_file_of_version_1_resumes(path, worked):
-    """`version_1.ckpt` holds 137 replicates of this call. It is never recorded again."""
+    """`version_1.ckpt` holds 137 replicates of this call. Once released, it is never recorded again."""
     x = np.arange(60).reshape(30, 2) ** 2 % 17
     learner = learners.pipeline(learners.standardize(), learners.logistic())
 
