@@ -21,13 +21,18 @@ def current_device() -> jax.Device:
 
 @contextmanager
 def lenient() -> Iterator[None]:
-    """The library mixes counts with floats, broadcasts, takes NumPy arrays, and has NaN stand for "no value"."""
+    """Without the checks that forbid what the library does on purpose.
+
+    It mixes counts with floats, broadcasts, takes NumPy arrays, has NaN stand for "no value", and gives candidates
+    the same key.
+    """
     with (
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
         jax.transfer_guard("allow"),
         jax.debug_nans(False),
         jax.debug_infs(False),
+        jax.debug_key_reuse(False),
     ):
         yield
 

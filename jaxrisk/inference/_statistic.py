@@ -113,7 +113,7 @@ def checked_statistic(fn: Callable[..., Tree], data: Tree, plan: Plan, weighted:
     # The built-in statistics compute in floats, as the built-in learners do.
     own, given = getattr(fn, "__module__", None) != statistics.__name__, indexes(data=data)
     if type(data) is tuple and all(isinstance(entry, list) for entry in data):
-        data = tuple(rows_of(entry, f"data[{i}]", own=own) for i, entry in enumerate(data))  # Variables, as in SciPy.
+        data = tuple(rows_of(entry, f"data[{i}]", own=own) for i, entry in enumerate(data))  # Each is a variable.
     data = rows_of(data, "data", own=own)
     n = row_count(data)
     if not (checked_plan(plan, n)._is_bootstrap or isinstance(plan, plans.Explicit)):

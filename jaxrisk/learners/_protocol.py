@@ -197,7 +197,7 @@ def checked_sample(
     return replace(sample, labels=schema.labels if schema.is_recoded else None), schema._replace(x=header)
 
 
-@jax.jit
+@compiled
 def predictions(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
     return learner._predict(unwrapped(model), x)
 

@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxrisk._numerics import memory
+from jaxrisk._numerics.interrupts import pause
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.data._arrays import columns
@@ -16,6 +17,7 @@ from jaxrisk.data._options import hyperparameter, one_of, whole_number
 from jaxrisk.learners._model import Linear, predict_linear
 
 _BLOCK = 2**22  # The most differences between features that a block of queries makes.
+_MANY_BLOCKS, _BETWEEN_PAUSES = 2**11, 2**5  # Some seconds of work, and some tenths of one.
 _COPIES = 4  # About how many matrices of the kernel's size a fit holds at once.
 
 
@@ -29,7 +31,11 @@ def in_blocks(fn: Callable[[jax.Array], Tree], x: Tree, rows: jax.Array) -> Tree
     if blocks == 1:
         return fn(queries)
     padded = jnp.pad(queries, ((0, -n % blocks), (0, 0))).reshape(blocks, -1, d)
-    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:n], lax.map(jax.checkpoint(fn), padded))
+    if blocks < _MANY_BLOCKS:
+        results = lax.map(jax.checkpoint(fn), padded)
+    else:
+        results = lax.map(lambda turn: jax.checkpoint(fn)(padded[pause(turn, _BETWEEN_PAUSES)]), jnp.arange(blocks))
+    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:n], results)
 
 
 def squared_distances(queries: jax.Array, rows: jax.Array) -> jax.Array:
