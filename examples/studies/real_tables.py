@@ -97,17 +97,15 @@ def logistic(C, x, member, weight, cutoff):
         return np.where(present, np.inf, scores)
 
     def objective(u):
-        return penalty @ np.sum(u**2, axis=1) / 2 - weight @ (member * special.log_softmax(z @ u @ contrast.T, 1)).sum(
-            1
-        )
+        fit = np.sum(member * special.log_softmax(z @ u @ contrast.T, axis=1), axis=1)
+        return penalty @ np.sum(u**2, axis=1) / 2 - weight @ fit
 
     u = np.zeros((z.shape[1], contrast.shape[1]))
     for _ in range(200):
         chance = special.softmax(z @ u @ contrast.T, axis=1)
         wrong = chance * (1 - member)
-        gradient = (z.T * weight) @ (wrong - member * wrong.sum(axis=1, keepdims=True)) @ contrast + penalty[
-            :, None
-        ] * u
+        residual = wrong - member * wrong.sum(axis=1, keepdims=True)
+        gradient = (z.T * weight) @ residual @ contrast + penalty[:, None] * u
         spread = np.sqrt(weight[:, None] * chance)[:, :, None] * (contrast - (chance @ contrast)[:, None])
         root = (z[:, None, :, None] * spread[:, :, None]).reshape(-1, u.size)
         root = np.linalg.qr(np.r_[root, np.diag(np.sqrt(np.repeat(penalty + 1e-30, u.shape[1])))], mode="r")
