@@ -200,3 +200,12 @@ def test_what_float32_cannot_answer_is_warned_of(trouble):
     if trouble != "offset":  # That spoils the model's predictions, but not those that come from one fit.
         with pytest.warns(RiskWarning, match="of 7 replicates needed more digits"):
             assert estimate("ridge(0)", x, y).replicates.info["imprecise"].sum() >= 4
+
+
+def test_a_rounded_mean_is_no_intercept_for_a_learner_without_one():
+    rng = np.random.default_rng(0)
+    x, y = np.c_[30_061 + (np.arange(40) % 13 == 0), rng.normal(size=40)], 100 + rng.normal(size=40)
+    learner = learners.pipeline(learners.standardize(), learners.kernel_ridge(kernel="linear"))
+    z = (x - x.mean(axis=0)) / x.std(axis=0)
+    expected = z @ np.linalg.solve(z.T @ z + np.eye(2), z.T @ y)
+    np.testing.assert_allclose(learner.predict(learner.fit(KEY, x, y), x), expected, atol=1e-3)

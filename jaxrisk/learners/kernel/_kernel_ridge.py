@@ -30,13 +30,17 @@ class KernelRidge(BaseLearner):
     alpha: jax.Array
     kernel: Kernel
 
+    _follows_affine = True
+
     def _predict(self, model: Expansion | Linear, x: Tree) -> jax.Array:
         return self.kernel.predict(model, x)
 
     def _prepare(self, key: jax.Array, sample: Sample) -> _State:
         """A linear kernel of few features is never formed: that would square the condition number."""
         n, d = sample.features.shape
-        return None if self.kernel.name == "linear" and d <= n else self.kernel.matrix(sample.features)
+        if sample.affine is not None or (self.kernel.name == "linear" and d <= n):
+            return None
+        return self.kernel.matrix(sample.features)
 
     def _primal(self, sample: Sample) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The matrix that takes the targets to the linear kernel's coefficients, as two factors, and its error."""
@@ -66,9 +70,11 @@ class KernelRidge(BaseLearner):
         x, y, weight, shape = sample.features, columns(target_array(sample.y)), sample.weight, sample.y.shape
         zero, linear = jnp.zeros(shape[1:], y.dtype), self.kernel.name == "linear"
         if linear and (state is None or sample.whole):
-            transform, right, error = self._primal(sample)
+            # The mean that `standardize` stores is rounded. Without an intercept, what it leaves would pass for one.
+            left = jnp.zeros_like(x[0]) if sample.affine is None else dot(weight, x) / weight.sum()
+            transform, right, error = self._primal(replace(sample, x=x - left))
             coef = dot(transform, dot(right, y))
-            plane = Linear(coef.reshape(-1, *shape[1:]), zero)
+            plane = Linear(coef.reshape(-1, *shape[1:]), -dot(left, coef).reshape(shape[1:]))
             return Fit(plane, predict_linear(plane, x), _info(coef, error <= PRECISE))
         kernel, overflows = state or self.kernel.matrix(x)
         matrix, scale = self._system(kernel, weight)
