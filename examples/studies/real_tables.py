@@ -24,10 +24,10 @@ from jaxrisk import learners, losses, plans
 
 KEY = jax.random.key(0)
 SHAPES = {(7, 8): plans.LeaveOneOut(), (40, 30): plans.Bootstrap(6), (200, 12): plans.KFold(5, shuffle=False)}
-OUTCOMES = ("agree", "separated", "other warning", "refused", "not unique", "silently off")
+OUTCOMES = ("agree", "separated", "other warning", "refused", "not judged", "silently off")
 GAMMA = 0.1
 
-# An oracle fits in float64 and predicts all rows. It gives NaN where the answer is not unique.
+# An oracle fits in float64 and predicts all rows. It gives NaN where the answer is not unique, or it found none.
 
 
 def centred(x, weight):
@@ -159,11 +159,15 @@ def kernel_ridge(alpha, name, x, y, weight, cutoff):
 
 
 def svm(name, x, member, weight, cutoff):
+    """Where a whole interval of intercepts is best, rounding decides LIBSVM's. This takes the middle."""
     matrix, kept = kernel(name, x) if name == "rbf" else centred(x, weight) @ centred(x, weight).T, weight > 0
-    fit = SVC(kernel="precomputed", tol=1e-5, max_iter=10**6).fit(
-        matrix[np.ix_(kept, kept)], member[kept, 1], weight[kept]
-    )
-    return np.outer(fit.decision_function(matrix[:, kept]), [-0.5, 0.5])
+    fit = SVC(kernel="precomputed", tol=1e-5, max_iter=10**7)
+    fit.fit(matrix[np.ix_(kept, kept)], member[kept, 1], weight[kept])
+    margin, sign = fit.decision_function(matrix[:, kept]), 2 * member[:, 1] - 1
+    kinks = (sign - margin)[kept]
+    hinge = np.maximum(1 - sign * (margin + kinks[:, None]), 0) @ weight
+    best = kinks[hinge < hinge.min() + 1e-9]
+    return np.outer(margin + (np.nan if fit.fit_status_ else (best.min() + best.max()) / 2), [-0.5, 0.5])
 
 
 def screened(k, x, y, weight, cutoff):
@@ -264,7 +268,7 @@ def judged(method, x, y, weight, plan):
             table = np.array([oracle_losses(method, x, y, each, cutoff) for each in train])
             rows = ~np.any(np.isnan(table) & (test > 0), axis=0)
             if not (test * rows).any():
-                return "not unique", 0.0, 0.0
+                return "not judged", 0.0, 0.0
             expected, tested = mean(table, test * rows), (test * rows).any(axis=1)
             size = np.maximum(expected, max(np.median(expected[tested]), floor))
             error = np.max((np.abs((found if rows.all() else risks(rows)) - expected) / size)[tested])
