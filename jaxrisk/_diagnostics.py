@@ -139,6 +139,16 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "The levels of the categorical {found} are numbers, and enter the model as one quantity. Give each level a "
         "column of its own, or convert to numbers if a quantity is meant.",
     ),
+    "saved_index": Diagnostic(
+        listed,
+        "The column {found} looks like row numbers that were saved with the table, and enters the model as a feature. "
+        "Drop it, or read the file with index_col=0.",
+    ),
+    "keys_sorted": Diagnostic(
+        lambda keys: keys and len(keys) > 1 and listed(keys),
+        "The model was fitted on a dict, so the array's columns are taken for {found}, in that order. Pass a dict or "
+        "a frame to match them by name.",
+    ),
     "ids_rounded": Diagnostic(
         len,
         "groups holds {r.dtype} ids too large for that type to tell neighbours apart, so some may have merged "

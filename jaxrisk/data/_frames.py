@@ -18,7 +18,12 @@ def _opened(value: Any) -> Any:
     if isinstance(value, np.ndarray | list | tuple | Table):
         return value
     value = nw.from_native(value, pass_through=True, allow_series=True)
-    return value.collect() if isinstance(value, nw.LazyFrame) else value
+    if hasattr(value, "__arrow_c_stream__") and hasattr(value, "column_names"):  # Such as one record batch.
+        value = nw.from_arrow(value, backend="pyarrow")
+    value = value.collect() if isinstance(value, nw.LazyFrame) else value
+    # Arrow and Parquet store a pandas index in columns of this name.
+    index = isinstance(value, nw.DataFrame) and [c for c in value.columns if str(c).startswith("__index_level_")]
+    return value.drop(index) if index else value
 
 
 @dataclass(frozen=True)
@@ -99,4 +104,4 @@ def is_categorical(value: Any) -> bool:
 def row_labels(value: Any) -> np.ndarray | None:
     """The index of a pandas frame or series."""
     has_index = nw.dependencies.is_pandas_dataframe(value) or nw.dependencies.is_pandas_series(value)
-    return np.asarray(value.index) if has_index else None
+    return np.asarray(value.index.dropna()) if has_index else None

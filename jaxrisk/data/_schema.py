@@ -33,6 +33,7 @@ class Header(NamedTuple):
         elif list(found) == [""]:
             table = found[""]
             if not isinstance(table, Table) or not isinstance(keys, Mapping) or _goes_by_position(table, tuple(keys)):
+                announce([isinstance(keys, Mapping) and not isinstance(table, Table) and [*keys]], ["keys_sorted"])
                 return table
             found = _parts(dict(table.select(tuple(keys), argument).items()), rows)[0]
         if missing := [argument + path for path in self.paths if path not in found]:
@@ -94,6 +95,7 @@ def read(
         fitted.check_widths(header, argument, own and not always)
     elif argument == "x" and not own:
         announce([[name for t in tables for name, levels in t.categorical().items() if levels > 2]], ["categorical"])
+        announce([[name for t in tables for name in t.names[:1] if name in ("", "Unnamed: 0")]], ["saved_index"])
     return arrays, header if always or tables or (header.paths != ("",) and not own) else None
 
 

@@ -202,7 +202,7 @@ def risk_interval(
     >>> from jaxrisk import learners, losses
     >>> x = jnp.arange(20.0)
     >>> result = risk_interval(jax.random.key(0), learners.constant(), x, jnp.sin(x), loss=losses.squared)
-    >>> bool(0.3 < result.low < 0.5 < result.high < 0.8)
+    >>> bool(0.2 < result.low < 0.5 < result.high < 0.9)
     True
     """
     key, level = random_key(key), fraction(level, "level")

@@ -50,7 +50,10 @@ class Model:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") and name not in ("_asdict", "_fields", "_replace"):
             raise AttributeError(name)
-        return getattr(self.value, name)
+        value = self.value
+        if name == "model" and hasattr(value, "_holds_winner") and any(self._headers):
+            return with_schema(value.model, schema_of(self))
+        return getattr(value, name)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.value, dtype, copy=copy)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrisk._pytree import is_traced, pytree, static
+from jaxrisk._pytree import is_traced, pytree, replace, static
 from jaxrisk.data._labels import Ids
 from jaxrisk.plans._plan import Plan
-from jaxrisk.plans._units import Units
+from jaxrisk.plans._units import Units, runs
 
 
 def _padded(lists: Iterable[Any], name: str) -> tuple[Any, list[int]]:
@@ -36,18 +36,22 @@ def _padded(lists: Iterable[Any], name: str) -> tuple[Any, list[int]]:
     return xp.stack([xp.pad(row, (0, width - len(row)), constant_values=-1) for row in rows]), lengths
 
 
-def _time_gap(train: Any, test: Any) -> int | None:
-    """If training moves on from split to split, and always ends before testing begins: the fewest rows between."""
+def _time_gap(train: Any, test: Any, groups: Any) -> int | None:
+    """If training moves on from split to split, and always ends before testing begins: the fewest rows between.
+
+    With concrete `groups`, it counts their stretches.
+    """
     if is_traced((train, test)) or np.ptp(last := train.max(axis=1)) == 0:
         return None
     if test is None:
-        return (
-            0
-            if all(len(np.unique(rows[rows >= 0])) == end + 1 for rows, end in zip(train, last, strict=True))
-            else None
-        )
-    gap = np.min(np.where(test < 0, np.iinfo(test.dtype).max, test).min(axis=1) - last) - 1
-    return int(gap) if gap >= 0 else None
+        from_start = (len(np.unique(rows[rows >= 0])) == end + 1 for rows, end in zip(train, last, strict=True))
+        return 0 if all(from_start) else None
+    first = np.where(test < 0, np.iinfo(test.dtype).max, test).min(axis=1)
+    if np.any(first <= last):
+        return None
+    if groups is not None and not is_traced(groups):
+        first, last = (runs(groups).take(rows, mode="clip") for rows in (first, last))
+    return max(int(np.min(first - last)) - 1, 0)
 
 
 @pytree
@@ -77,9 +81,9 @@ class Explicit(Plan):
         tests = None if test is None else _padded(test, "test")[0]
         if tests is not None and len(tests) != len(trains):
             raise ValueError(f"train has {len(trains)} replicates but test has {len(tests)}.")
-        plan = Explicit(trains, tests, tuple(sorted(set(lengths))), groups, _time_gap(trains, tests))
+        plan = Explicit(trains, tests, tuple(sorted(set(lengths))), groups)
         plan._code_ids()
-        return plan
+        return replace(plan, _gap=_time_gap(trains, tests, plan.groups))
 
     @staticmethod
     def from_splitter(splitter: Any, x: Any, y: Any = None, groups: Ids = None) -> "Explicit":

@@ -6,6 +6,7 @@ from jaxrisk.plans._folds import KFold
 from jaxrisk.plans._plan import Plan, checked_plan
 from jaxrisk.plans._random_split import HoldOut
 from jaxrisk.plans._time_series import TimeSeries
+from jaxrisk.plans._units import runs
 
 
 def as_default(plan: KFold | HoldOut) -> Plan:
@@ -17,7 +18,9 @@ def inner_plan(plan: Plan, n: int, groups: Ids, gap: int | None) -> Plan:
     """`plan` under an outer one with these `groups`, and with this `gap` if the rows are in time order."""
     if gap is not None and plan._is_default:
         # A hold-out of a fifth becomes the last of four folds, which tests the latest fifth.
-        return TimeSeries(plan.folds if isinstance(plan, KFold) else (plan._parts or 0) - 1, gap)
+        plan = TimeSeries(plan.folds if isinstance(plan, KFold) else (plan._parts or 0) - 1, gap)
+    if gap is not None and groups is not None and isinstance(plan, TimeSeries):
+        return replace(plan, groups=runs(groups))
     if checked_plan(plan, n).groups is not None or groups is None:
         return plan
     if not plan._takes_groups:

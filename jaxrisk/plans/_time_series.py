@@ -1,10 +1,12 @@
 """Train on the past, test on what follows."""
 
+from dataclasses import field
 from typing import Any
 
 import jax
 
 from jaxrisk._pytree import Count, assign, pytree, static
+from jaxrisk.data._labels import Ids
 from jaxrisk.data._options import whole_number
 from jaxrisk.plans._plan import Plan
 from jaxrisk.plans._units import Units
@@ -23,6 +25,9 @@ class TimeSeries(Plan):
     folds: int = static(default=5)
     gap: int = static(default=0)
     window: int | None = static(default=None)
+    groups: Ids = field(
+        default=None, init=False, repr=False
+    )  # Of an inner plan: in time order, and counted as rows are.
 
     _takes_groups = False
 

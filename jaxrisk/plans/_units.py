@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrisk._numerics.host import namespace
 from jaxrisk._pytree import pytree, static
 from jaxrisk.data._labels import Ids
 
@@ -15,6 +16,12 @@ def dense(*ids: jax.Array) -> jax.Array:
     changes = jnp.stack([column[order][1:] != column[order][:-1] for column in ids]).any(axis=0)
     codes = jnp.append(0, jnp.cumsum(changes)).astype(jnp.int32)
     return jnp.zeros_like(codes).at[order].set(codes)
+
+
+def runs(ids: jax.Array) -> jax.Array:
+    """Codes 0, 1, ... for the stretches of equal `ids`."""
+    xp = namespace(ids)
+    return xp.cumsum(xp.append(False, ids[1:] != ids[:-1]), dtype=xp.int32)
 
 
 def _commonest(strata: jax.Array, group: jax.Array) -> jax.Array:

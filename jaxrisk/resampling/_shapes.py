@@ -25,6 +25,8 @@ def of_losses(loss: Measure, values: jax.Array, weight: jax.Array, unit: jax.Arr
     units, sizes = mass.sum() ** 2 / xp.sum(mass**2), unit_sums(weight * xp.abs(values), unit)
     # Under normal noise, one squared loss passes this in about one sample of 200. It is 15% for 100 rows.
     heaviest, usual = ratio(sizes.max(), sizes.sum(), 0), xp.maximum((2 * xp.log(units) + 6) / units, 1.5 / units**0.5)
+    if loss._traits.of_classes:  # A few errors hold most of such a loss as a rule, yet it grows only linearly.
+        usual = xp.maximum(usual, 1 / 3)
     heaviest = xp.where((heaviest > usual) & math.isinf(most - least), heaviest, 0)
     return Shape(xp.full_like(units, least), xp.full_like(units, most), skewness, units, heaviest)
 

@@ -199,6 +199,10 @@ class Descended(NamedTuple):
     model: Tree
     valid: jax.Array  # Whether the risk and its gradient were finite at the start.
 
+    @property
+    def _holds_winner(self) -> bool:
+        return True
+
 
 @pytree
 class GradientTuned(BaseLearner):

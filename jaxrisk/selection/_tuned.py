@@ -28,6 +28,8 @@ class Choice:
     _models: tuple[Tree, ...]  # One for each family: zeros for all but the winner's.
     _places: tuple[tuple[int, ...], ...] = static()
 
+    _holds_winner = True  # In a `Model`, its `.model` remembers the columns too.
+
     @property
     def model(self) -> Tree:
         """The winner's own model."""

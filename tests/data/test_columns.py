@@ -109,3 +109,37 @@ def test_flax_takes_it_for_its_parameters():
     layer = nn.Dense(1, use_bias=False)
     own = jaxrisk.Learner(lambda key, x, y, weight: {"kernel": (weight @ x)[:, None]}, lambda model, x: x)
     assert_allclose(layer.apply({"params": own.fit(KEY, FRAME, Y)}, X)[:, 0], X @ X.sum(axis=0), rtol=1e-3)
+
+
+def test_arrow_batches_go_by_name_and_a_stored_index_is_no_feature():
+    stored = pa.Table.from_pandas(FRAME.set_axis(np.argsort(np.argsort(Y))))
+    assert stored.num_columns == 4
+    for table in (stored, stored.to_batches()[0], pl.from_arrow(stored)):
+        model = RIDGE.fit(KEY, table, Y)
+        assert_allclose(RIDGE.predict(model, pa.RecordBatch.from_pandas(TURNED)), EXPECTED, atol=1e-4)
+
+
+@pytest.mark.parametrize("read_csv", [pd.read_csv, pl.read_csv])
+def test_row_numbers_saved_to_a_csv_file_are_warned_of(read_csv, tmp_path):
+    FRAME.to_csv(tmp_path / "table.csv")
+    with pytest.warns(jaxrisk.RiskWarning, match="looks like row numbers"):
+        RIDGE.fit(KEY, read_csv(tmp_path / "table.csv"), Y)
+
+
+def test_the_winner_inside_a_tuned_model_remembers_the_columns():
+    model = jaxrisk.tuned({"only": RIDGE}, loss=losses.squared).fit(KEY, FRAME, Y)
+    assert_allclose(RIDGE.predict(model.model, TURNED), EXPECTED, atol=1e-4)
+
+
+def test_an_array_for_a_model_of_a_dict():
+    scaled, data = learners.pipeline(learners.standardize(), RIDGE), dict(FRAME.items())
+    with pytest.warns(jaxrisk.RiskWarning, match="taken for 'age', 'dose', 'weight'"):
+        assert_allclose(RIDGE.predict(RIDGE.fit(KEY, data, Y), X[:, [1, 2, 0]]), EXPECTED, atol=1e-4)
+    with pytest.raises(ValueError, match="arranged as"):
+        scaled.predict(scaled.fit(KEY, FRAME, Y), tuple(data.values()))
+
+
+def test_an_index_may_have_gaps():
+    index = pd.Index([pd.NA, *map(str, range(39))], dtype="string")
+    model = RIDGE.fit(KEY, FRAME.set_axis(index), pd.Series(Y, index))
+    assert_allclose(RIDGE.predict(model, X), EXPECTED, atol=1e-4)

@@ -9,7 +9,7 @@ from sklearn.metrics import r2_score
 
 import jaxrisk
 from jaxrisk import RiskWarning, evaluate, learners, losses
-from tests.helpers import KEY, compilations, finite_difference, regression, skewed_limits
+from tests.helpers import KEY, compilations, finite_difference, near, regression, skewed_limits
 
 X, Y = regression()
 GROUPS = np.random.default_rng(0).integers(0, 9, 40)
@@ -81,6 +81,12 @@ def test_heavy_tails_get_a_wider_interval_and_a_warning():
         result = evaluate(LINEAR, 0 * COEF, X, np.r_[10.0, np.ones(39)], loss=losses.squared)
     low, high = result.interval()
     assert high - result.risk > 2 * (result.risk - low)
+
+
+def test_the_log_loss_of_rare_events_is_no_heavy_tail():
+    y, prior = np.arange(200) < 5, learners.constant(2)
+    result = evaluate(prior, prior.fit(KEY, y, y), y, y, loss=losses.log_loss)
+    assert result.risk == near(stats.bernoulli(0.025).entropy(), 1e-5) and "heavy" not in str(result)
 
 
 @pytest.mark.parametrize("wrong", [0, 1, 13, 40])

@@ -41,6 +41,7 @@ def test_class_shares_equal_scikit_learn():
 
 
 @pytest.mark.parametrize("x", [X, np.round(X / 2)], ids=["distinct", "ties"])
+@pytest.mark.filterwarnings("ignore:knn takes rows until")
 def test_fractional_weights_beyond_the_table_and_short_of_k(x):
     weights = oracles.fractions(len(Y)) * np.array([1, 0.1, 0.02, 0.001])[:, None]
     oracles.assert_both_paths(KNN, x, Y, weights, lambda weight: by_hand(x, Y, weight), atol=1e-5)

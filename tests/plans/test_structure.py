@@ -120,3 +120,21 @@ def test_many_small_strata_stay_as_they_are():
     for ids in (np.arange(100).astype(str), pd.Series(np.arange(100), dtype="category")):
         with pytest.warns(RiskWarning, match="100% of the rows are in a stratum of one"):
             plans.KFold(5, strata=ids)
+
+
+def test_an_inner_plan_keeps_groups_whole_while_it_follows_time():
+    groups, y = np.arange(400) // 20, np.random.default_rng(0).normal(size=400)
+
+    def fit(key, x, y, weight):
+        return weight @ jax.nn.one_hot(groups, 20)
+
+    def predict(rows, _):
+        """Right on a group unless it is partly in training, or a later group is."""
+        spoilt = jnp.any(rows % 20 != 0) | (groups <= jnp.max(jnp.arange(20) * (rows > 0)))
+        return jnp.where(spoilt, 1e3, y)
+
+    ends = [260, 340]
+    plan = plans.Explicit.from_indices(map(range, ends), [range(end, end + 60) for end in ends], groups=-groups)
+    learner = jaxrisk.tuned({"mean": learners.constant(), "spy": jaxrisk.Learner(fit, predict)}, loss=losses.squared)
+    result = jaxrisk.cross_validate(KEY, learner, y, y, loss=losses.squared, plan=plan)
+    assert result.replicates.info["chosen"].tolist() == [1, 1]

@@ -44,3 +44,10 @@ def test_aicc_is_infinite_without_room():
 def test_a_learner_without_a_likelihood_is_refused():
     with pytest.raises(ValueError, match="states no likelihood"):
         information_criteria(KEY, {"a": learners.knn()}, *regression())
+
+
+def test_the_lasso_counts_both_dummies_of_a_factor_once():
+    x, y = regression()
+    x[:, 0] = x[:, 0] > 0
+    both = information_criteria(KEY, {"lasso": learners.lasso(0.001)}, np.c_[x, 1 - x[:, 0]], y + x[:, 0])
+    assert both.parameters["lasso"] == 3 + 2

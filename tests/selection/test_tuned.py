@@ -8,7 +8,16 @@ from sklearn.model_selection import GridSearchCV, KFold
 
 import jaxrisk
 from jaxrisk import RiskWarning, grid, learners, losses, plans, tuned
-from tests.helpers import KEY, classification, compilations, finite_difference, load, regression, sklearn_fits
+from tests.helpers import (
+    KEY,
+    classification,
+    compilations,
+    finite_difference,
+    load,
+    regression,
+    skewed_limits,
+    sklearn_fits,
+)
 from tests.selection.parts import column, columns, noise
 
 
@@ -125,7 +134,9 @@ def test_holdout_trains_chooses_and_assesses_on_separate_parts():
     np.testing.assert_allclose(result.risks["mean"], np.mean((second - first.mean()) ** 2), rtol=1e-5)
     np.testing.assert_allclose(result.model, np.append(first, second).mean(), rtol=1e-5)
     errors = (third - result.model) ** 2
-    np.testing.assert_allclose(result.interval(0.9), scipy.stats.ttest_1samp(errors, 0).confidence_interval(0.9), 1e-4)
+    t, skewness = scipy.stats.t.ppf(0.95, 11), scipy.stats.skew(errors) / 12**0.5
+    limits = skewed_limits(errors.mean(), t * scipy.stats.sem(errors), skewness, t)
+    np.testing.assert_allclose(result.interval(0.9), limits, 1e-4)
     assert "mean wins" in repr(result)
 
 

@@ -8,10 +8,20 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxrisk._numerics.branching import when
-from jaxrisk._numerics.conditioning import Rounding, anchor, compressed, has_squares, lengths, nonzero, subtract
+from jaxrisk._numerics.conditioning import (
+    Rounding,
+    anchor,
+    centred,
+    compressed,
+    has_squares,
+    lengths,
+    nonzero,
+    subtract,
+)
 from jaxrisk._numerics.gram import Gram, plain_gram
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import safe_sqrt
+from jaxrisk._numerics.span import Span
 from jaxrisk._pytree import Tree, pytree, take
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._options import hyperparameter
@@ -116,7 +126,14 @@ class Lasso(BaseLearner):
         return predict_linear(model, x)
 
     def _likelihood(self, fit: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
-        freedom = jnp.count_nonzero(fit.model.coef) + fit.model.intercept.size
+        """Active features count by their rank (Tibshirani and Taylor 2012), since copies may share a coefficient."""
+        source, weight = lax.stop_gradient((sample.source, sample.weight))
+        x = centred(source, weight)[0]
+
+        def rank(active: jax.Array) -> jax.Array:
+            return jnp.sum(~Span.of(x * active, weight, jnp.zeros((), x.dtype), source * active, None).null)
+
+        freedom = lax.map(rank, columns(fit.model.coef).T != 0).sum() + fit.model.intercept.size
         return gaussian_likelihood(fit.prediction, sample, freedom.astype(sample.weight.dtype))
 
 

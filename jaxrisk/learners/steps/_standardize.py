@@ -56,6 +56,9 @@ class Standardize(BaseLearner):
                 raise ValueError(f"The rows of x have shape {leaf.shape[1:]}, but the model's had {mean.shape}.")
             return (leaf.astype(float_type()) - mean) / scale
 
+        given, fitted = (str(jax.tree.structure(tree)) for tree in (x, model.mean))
+        if given != fitted:
+            raise ValueError(f"x is arranged as {given}, but the model was fitted on {fitted}. Pass it in that form.")
         return jax.tree.map(apply, x, model.mean, model.scale)
 
     def _affine(self, model: Scaler) -> tuple[jax.Array, jax.Array]:
