@@ -2,16 +2,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(TESTS)
 unexport PYTHONDONTWRITEBYTECODE  # Tests and benchmarks start many processes, which would each compile JAX's source.
 
-.PHONY: demo test lint benchmark benchmark-release
+.PHONY: demo test test-slow lint benchmark benchmark-release
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(TESTS)
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.has-test
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -2,8 +2,11 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.helpers import load
+
+pytestmark = pytest.mark.slow
 
 
 def run(name, **sizes):

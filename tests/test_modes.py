@@ -20,6 +20,8 @@ from jaxrisk import learners, losses, plans
 from jaxrisk.learners.kernel import _kernels
 from tests.helpers import KEY, near, regression
 
+pytestmark = pytest.mark.slow
+
 X, Y = (np.float32(part) for part in regression(42))
 FOLDS = plans.KFold(3, shuffle=False)
 

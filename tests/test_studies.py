@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 import jaxrisk
 from tests.helpers import KEY
 
+pytestmark = pytest.mark.slow
+
 STUDIES = Path(__file__).parent.parent / "examples" / "studies"
 
 

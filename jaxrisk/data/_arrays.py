@@ -56,7 +56,7 @@ def host_array(value: Any, name: str, exact: bool = False) -> np.ndarray:
     array = _as_array(unframed(value), name, exact)
     missing = np.ma.getmask(value) if np.ma.isMaskedArray(value) else np.False_
     if array.dtype == object:
-        missing = missing | np.vectorize(_is_missing, otypes=[bool])(array)
+        missing = missing | np.array(list(map(_is_missing, array.flat)), bool).reshape(array.shape)
     elif array.dtype.kind in "mM":
         missing = missing | np.isnat(array)
     if missing.any():

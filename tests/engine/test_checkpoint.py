@@ -128,6 +128,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=list(CALLS))
+@pytest.mark.slow
 def test_every_method_saves_and_extends(call, path, worked):
     call(101, Run(checkpoint=str(path)))
     saved = sum(done(path))

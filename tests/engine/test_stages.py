@@ -120,6 +120,7 @@ def test_clearing_jaxs_caches_frees_the_programs():
     assert alive() == before
 
 
+@pytest.mark.slow
 def test_with_jit_disabled_a_run_gives_the_same_risk():
     plan = plans.KFold(2)
     with jax.disable_jit():

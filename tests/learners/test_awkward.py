@@ -89,6 +89,7 @@ def risks(estimator, x, y, plan):
         ("kernel_ridge, linear", SMALL),
     ],
 )
+@pytest.mark.slow
 def test_generated_designs(name, shape):
     rng = np.random.default_rng(0)
     outcomes = [outcome(name, *design(rng, *shape)) for _ in range(24)]

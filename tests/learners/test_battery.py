@@ -16,6 +16,8 @@ from jaxrisk import learners, losses, plans
 from jaxrisk.learners import pipeline, standardize
 from tests.helpers import KEY, regression
 
+pytestmark = pytest.mark.slow
+
 N, PLAN = 36, plans.Bootstrap(6)
 _x, VALUES = regression(N, 3)
 X = (_x * [1, 3, 0.5] + [0, 5, -1]).astype(np.float32)

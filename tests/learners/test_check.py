@@ -42,6 +42,7 @@ BUILT_IN = {
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.slow
 def test_built_in_learners_pass(name):
     make, y, duplicate = BUILT_IN[name]
     assert check_learner(make(), X, y).weight_is_duplicate is duplicate
