@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 import scipy.stats
 from sklearn.base import clone, is_classifier
+from sklearn.metrics import roc_auc_score
 from threadpoolctl import threadpool_limits
 
 CORES = os.cpu_count()
@@ -58,6 +59,16 @@ def sklearn_loop(estimator, x, y, replicates, rng):
         out = np.bincount(rows, minlength=n) == 0
         total, tested, optimism = total + loss * out, tested + out, optimism + loss.mean() - loss[rows].mean()
     return np.mean(total[tested > 0] / tested[tested > 0])
+
+
+def sklearn_auc_loop(estimator, x, y, replicates, rng):
+    """The same for AUC, which is taken on the drawn rows, on all rows and on the others."""
+    n, estimator, found = len(y), clone(estimator), []
+    for _ in range(replicates):
+        rows = rng.integers(0, n, n)
+        score, out = estimator.fit(x[rows], y[rows]).decision_function(x), np.bincount(rows, minlength=n) == 0
+        found.append([roc_auc_score(y[part], score[part]) for part in (rows, slice(None), out)])
+    return np.mean(found, axis=0)[-1]
 
 
 def mlxtend_loop(estimator, x, y, replicates, rng):

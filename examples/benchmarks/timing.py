@@ -35,14 +35,15 @@ def product_rate():
     return 2 * size**3 / best
 
 
-def report(name, count, timing, peer, flops):
+def report(name, count, timing, peer, flops=None):
     """`timing` is from `warm`, `peer` from `peers.on_all_cores`, and `flops` counts one replicate's products."""
     (first, seconds, ours), (peer_name, theirs, their_answer) = timing, peer
     each, compiling = seconds / count, first - seconds
     even = f"{compiling / (theirs - each):,.0f}" if theirs > each else "never"
+    rate = f"{flops / each / product_rate():.1%} of the product rate; " if flops else ""
     print(
-        f"{name}: {each * 1e6:,.1f} us a replicate, {theirs / each:.1f}x {peer_name} ({theirs * 1e6:,.1f} us); "
-        f"compile {compiling:.1f} s, breaks even at {even}; {flops / each / product_rate():.1%} of the product rate; "
+        f"{name}: {each * 1e6:,.1f} us a replicate, {theirs / each:.2f}x {peer_name} ({theirs * 1e6:,.1f} us); "
+        f"compile {compiling:.1f} s, breaks even at {even}; {rate}"
         f"answer {float(ours):.5g} against {their_answer:.5g}"
     )
 
