@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrisk._numerics.linalg import dot, qr_triangle
-from jaxrisk._numerics.masked import safe_sqrt
+from jaxrisk._numerics.masked import first_true, safe_sqrt
 from jaxrisk._pytree import Number
 
 # A replicate that keeps less than this fraction of the all-rows curvature, in some direction, has lost too many
@@ -25,8 +25,11 @@ def anchor(x: jax.Array, weight: jax.Array) -> jax.Array:
     when one is wild.
     """
     x, weight = lax.stop_gradient((x, weight))
-    distance = jnp.where(weight[:, None] > 0, jnp.abs(x - dot(weight, x) / weight.sum()), jnp.inf)
-    return jnp.take_along_axis(x, jnp.argmin(distance, axis=0)[None], 0)[0]
+    mean, trains = dot(weight, x) / weight.sum(), weight[:, None] > 0
+    distance = jnp.where(trains, jnp.abs(x - mean), jnp.inf)
+    # XLA may round two uses of one value differently, so nearly the nearest will do.
+    near = 1.001 * distance.min(axis=0) + jnp.finfo(x.dtype).eps * jnp.abs(mean)
+    return jnp.take_along_axis(x, first_true(trains & ~(distance > near), 0)[None], 0)[0]
 
 
 def subtract(x: jax.Array, origin: jax.Array) -> jax.Array:

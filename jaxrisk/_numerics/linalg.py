@@ -16,7 +16,8 @@ from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.scipy.sparse.linalg import cg
 
-from jaxrisk._pytree import Number, Tree
+from jaxrisk._numerics.branching import any_in_batch
+from jaxrisk._pytree import Count, Number, Tree
 
 # Recent NVIDIA cards otherwise multiply float32 with ten bits of mantissa.
 dot = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -113,6 +114,15 @@ def solve_if_stable(a: jax.Array, b: jax.Array, floor: Number | None = None) -> 
     return x, least > bound
 
 
+def solve_scaled(a: jax.Array, b: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
+    """`solve_if_stable` in units that make the diagonal 1. An unknown whose diagonal entry is 0 stays 0."""
+    diagonal = lax.stop_gradient(jnp.diagonal(a))
+    unit = jnp.where(diagonal == 0, 0, lax.rsqrt(diagonal))[:, None]
+    scaled = jnp.where(jnp.eye(len(a), dtype=bool) & (diagonal == 0), 1, unit * a * unit.T)
+    x, stable = solve_if_stable(scaled, unit * b, floor)
+    return unit * x, stable
+
+
 def is_stable(
     product: Callable[[jax.Array], jax.Array], like: jax.Array, inverse: Tree, floor: Number, steps: int = 100
 ) -> jax.Array:
@@ -184,6 +194,31 @@ def iterate(product: Callable[[jax.Array], jax.Array], b: jax.Array, inverse: ja
         return cg(product, b, M=partial(apply_matrix, inverse), tol=tolerance, maxiter=steps)[0]
 
     return lax.custom_linear_solve(product, b, solved, symmetric=True)
+
+
+def conjugate_gradients(
+    product: Callable[[jax.Array], jax.Array], b: jax.Array, steps: Count
+) -> tuple[jax.Array, jax.Array]:
+    """Solve `product(x) = b` for each row of `b`, without a derivative, and say whether `steps` were enough."""
+    unit = jnp.maximum(jnp.abs(b).max(axis=1, keepdims=True), jnp.finfo(b.dtype).tiny)  # Or squares might overflow.
+
+    def total(values: jax.Array) -> jax.Array:
+        return dot(values, jnp.ones_like(b[0]))[:, None]  # On CPU a product is several times quicker than a sum.
+
+    b, goal = b / unit, total((b / unit) ** 2) * (10 * jnp.finfo(b.dtype).eps) ** 2
+
+    def step(state: Tree) -> Tree:
+        x, residual, direction, size, done = state
+        moved, going = product(direction), size > goal
+        length = jnp.where(going, size / total(direction * moved), 0)
+        residual -= length * moved
+        new = total(residual**2)
+        return x + length * direction, residual, residual + jnp.where(going, new / size, 0) * direction, new, done + 1
+
+    x, _, _, size, _ = lax.while_loop(
+        lambda s: any_in_batch((s[3] > goal) & (s[4] < steps)), step, (0 * b, b, b, total(b**2), jnp.int32(0))
+    )
+    return unit * x, jnp.all(size <= goal)
 
 
 def apply_matrix(matrix: jax.Array | None, vector: jax.Array) -> jax.Array:

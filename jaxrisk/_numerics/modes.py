@@ -19,6 +19,11 @@ def current_device() -> jax.Device:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
+def on_cpu() -> bool:
+    """Whether sizes are chosen for a cache. Otherwise they are chosen to fill an accelerator."""
+    return current_device().platform == "cpu"
+
+
 @contextmanager
 def lenient() -> Iterator[None]:
     """Without the checks that forbid what the library does on purpose.

@@ -7,7 +7,7 @@ nor an interruption changes a result.
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 from jax.stages import Traced, Wrapped
 
+from jaxrisk._numerics.blas import one_blas_thread
 from jaxrisk._numerics.compiling import Program, awaited, is_sharded, program_of, shapes_of
 from jaxrisk._numerics.host import to_host
 from jaxrisk._numerics.interrupts import interruptible
@@ -173,7 +174,7 @@ class Driver:
     @contextmanager
     def working(self) -> Iterator[None]:
         """However the block ends, the ranges that are left are called off."""
-        with interruptible(self.tasks):
+        with one_blas_thread() if self.threads > 1 else nullcontext(), interruptible(self.tasks):
             try:
                 yield
             finally:

@@ -11,7 +11,7 @@ from jaxrisk._numerics.modes import current_device
 from jaxrisk.engine._run import Run
 
 _CACHE = 2**17, 2**19  # Bytes of a batch's largest array on CPU: the least that is aimed for, and the most.
-_LEAST = 10, 25  # The same for the replicates in a batch of large arrays.
+_LEAST = 10, 100  # The same for the replicates in a batch of large arrays.
 _FILL = 2**28  # Bytes on an accelerator, where launches cost more than cache misses.
 _ALIVE = 8  # About how many arrays of the largest size exist at once.
 _CPU_MEMORY = 2**30
@@ -41,7 +41,7 @@ def _aim(run: Run, stage: Cost, many: bool) -> int:
     """A small batch stays in the cache, and a large one repays its launch and reading what replicates share."""
     each, shared = max(stage.largest, 4), stage.shared if many else math.inf
     if not _on_cpu(run):
-        return max(_FILL // each, _LEAST[1])
+        return max(_FILL // each, 25)
     return int(max(np.clip(shared, *_CACHE) / each, np.clip(shared / each, *_LEAST)))
 
 

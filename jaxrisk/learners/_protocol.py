@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrisk._diagnostics import announce, troubles
-from jaxrisk._numerics.branching import fall_back
+from jaxrisk._numerics.branching import fall_back, when
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.integers import check_integers
 from jaxrisk._numerics.modes import public
@@ -59,6 +59,11 @@ class Sample:
         return self.features if self.affine is None else self.affine.source
 
 
+@pytree
+class Unshared:
+    """The state of a learner whose features differ between replicates: take the fast path that needs no shared work."""
+
+
 class Fit(NamedTuple):
     model: Tree
     prediction: Tree  # For all `n` rows of the sample.
@@ -72,6 +77,7 @@ class BaseLearner:
     # As a step: "fixed" fits nothing, and "linear" is a `LinearStep`.
     _effect: ClassVar[Literal["fixed", "linear", "general"]] = "general"
     _follows_affine: ClassVar[bool] = False  # Its shared work survives linear steps, through `Sample.affine`.
+    _takes_unshared: ClassVar[bool] = False  # It has a fast path for after any step.
 
     def fit(self, key: jax.Array, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
         """The model of these rows. Weight 0: the row is absent. Weight 2: it is there twice."""
@@ -142,6 +148,13 @@ def exact_fit(learner: BaseLearner, state: Tree, key: jax.Array, sample: Sample)
     if fit.exact is True:
         return fit
     return Fit(*fall_back(~fit.exact, fit[:3], lambda *args: plain_fit(*args)[:3], learner, key, sample))
+
+
+def exact_if_whole(learner: BaseLearner, fit: Fit, key: jax.Array, sample: Sample) -> Fit:
+    """For a fast path that also pays on all rows, where no caller would refit."""
+    if not sample.whole:
+        return fit
+    return Fit(*when(~fit.exact, lambda: learner._train(None, key, replace(sample, whole=False))[:3], fit[:3]))
 
 
 def checked_learner(learner: object, name: str = "learner") -> BaseLearner:

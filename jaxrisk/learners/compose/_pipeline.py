@@ -14,6 +14,7 @@ from jaxrisk.learners._protocol import (
     Fit,
     LinearStep,
     Sample,
+    Unshared,
     checked_learner,
     likelihood,
     plain_fit,
@@ -60,9 +61,10 @@ class Pipeline(BaseLearner):
                     break
                 fit = step._train(states[-1], step_key, replace(sample, whole=True))
             sample = _onward(step, fit, sample)
-        # A linear step's fast path is only worth its risk of a refit if what follows has one too.
-        states = [] if states[-1] is None else states
-        return (fixed, states) if fixed or states else None
+        if states[-1] is None:  # A linear step's fast path is only worth its risk of a refit if what follows has one.
+            states = [None] * len(states)
+        states += [Unshared() if step._takes_unshared else None for step in self.steps[len(fixed) + len(states) :]]
+        return (fixed, states) if fixed or any(state is not None for state in states) else None
 
     def _train(self, state: tuple[list[Fit], list[Tree]] | None, key: jax.Array, sample: Sample) -> Fit:
         fixed, states = state or ([], [])

@@ -1,12 +1,16 @@
 """Kernel ridge regression."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
+from jaxrisk._numerics.branching import fall_back
 from jaxrisk._numerics.conditioning import PRECISE, lengths
 from jaxrisk._numerics.gram import plain_gram
-from jaxrisk._numerics.linalg import dot, solve
+from jaxrisk._numerics.linalg import conjugate_gradients, dot, probe, solve
 from jaxrisk._numerics.masked import ratio, safe_sqrt
 from jaxrisk._numerics.span import Span, cleaned
 from jaxrisk._pytree import Tree, pytree, replace
@@ -18,7 +22,41 @@ from jaxrisk.learners._responses import target_array
 from jaxrisk.learners._smoother import Smoother
 from jaxrisk.learners.kernel._kernels import Expansion, Kernel, training_rows
 
-_State = tuple[jax.Array, jax.Array] | None  # The kernel matrix and the rows that overflow.
+_FEW = 100  # Up to so many rows, a factorisation for each replicate is quicker than iterating.
+
+
+class _State(NamedTuple):
+    kernel: jax.Array
+    overflows: jax.Array  # For each row.
+    steps: jax.Array  # Those that conjugate gradients are worth: none, if they fail on all rows.
+
+
+class _System(NamedTuple):
+    """`K + alpha / weight`, scaled on both sides by the weights' roots so that a weight may be 0."""
+
+    kernel: jax.Array
+    scale: jax.Array
+    diagonal: jax.Array
+
+    @staticmethod
+    def of(kernel: jax.Array, weight: jax.Array, alpha: jax.Array) -> "_System":
+        return _System(kernel, safe_sqrt(weight), jnp.where(weight > 0, alpha, 1))
+
+    def times(self, rows: jax.Array) -> jax.Array:
+        return self.scale * dot(self.scale * rows, self.kernel) + self.diagonal * rows
+
+    def factorised(self, rows: jax.Array) -> jax.Array:
+        return solve(self.scale[:, None] * self.kernel * self.scale + jnp.diag(self.diagonal), rows.T).T
+
+    def iterated(self, rows: jax.Array, steps: jax.Array) -> jax.Array:
+        """A step is one product for a whole batch. A replicate for which `steps` are too few is factorised."""
+        fixed = lax.stop_gradient(self)
+
+        def solved(_: object, rows: jax.Array) -> jax.Array:
+            solution, converged = conjugate_gradients(fixed.times, rows, steps)
+            return fall_back(~converged, solution, _System.factorised, fixed, rows)
+
+        return lax.custom_linear_solve(self.times, rows, solved, symmetric=True)
 
 
 def _info(solution: jax.Array, accurate: jax.Array) -> dict[str, jax.Array]:
@@ -35,12 +73,15 @@ class KernelRidge(BaseLearner):
     def _predict(self, model: Expansion | Linear, x: Tree) -> jax.Array:
         return self.kernel.predict(model, x)
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State:
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
         """A linear kernel of few features is never formed: that would square the condition number."""
         n, d = sample.features.shape
         if sample.affine is not None or (self.kernel.name == "linear" and d <= n):
             return None
-        return self.kernel.matrix(sample.features)
+        kernel, overflows = self.kernel.matrix(sample.features)
+        system = lax.stop_gradient(_System.of(kernel, sample.weight, self.alpha))
+        converges = conjugate_gradients(system.times, (system.scale * probe(system.scale))[None], n // 3)[1]
+        return _State(kernel, overflows, converges * (n // 3))
 
     def _primal(self, sample: Sample) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The matrix that takes the targets to the linear kernel's coefficients, as two factors, and its error."""
@@ -50,11 +91,6 @@ class KernelRidge(BaseLearner):
         design = cleaned(dot(span.rotated(x), transform), span.null, weight)
         matrix = plain_gram(design, weight) + plain_gram(transform, alpha) + jnp.diag(span.unused)
         return span.unrotated(transform), solve(matrix, design.T * weight), error
-
-    def _system(self, kernel: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """`K + alpha / weight`, scaled on both sides by the weights' roots so that a weight may be 0."""
-        scale = safe_sqrt(weight)
-        return scale[:, None] * kernel * scale + jnp.diag(jnp.where(weight > 0, self.alpha, 1)), scale[:, None]
 
     def _accurate(self, kernel: jax.Array, dual: jax.Array, y: jax.Array, weight: jax.Array) -> jax.Array:
         """Whether the terms of the fitted values, which cancel when the penalty is weak, leave enough digits."""
@@ -66,7 +102,7 @@ class KernelRidge(BaseLearner):
         residual += 0.05 * lengths(y - dot(mass, y), mass)
         return jnp.all(noise <= 2 * PRECISE * residual + 100 * eps * lengths(y, mass))
 
-    def _train(self, state: _State, key: jax.Array, sample: Sample) -> Fit:
+    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
         x, y, weight, shape = sample.features, columns(target_array(sample.y)), sample.weight, sample.y.shape
         zero, linear = jnp.zeros(shape[1:], y.dtype), self.kernel.name == "linear"
         if linear and (state is None or sample.whole):
@@ -76,9 +112,13 @@ class KernelRidge(BaseLearner):
             coef = dot(transform, dot(right, y))
             plane = Linear(coef.reshape(-1, *shape[1:]), -dot(left, coef).reshape(shape[1:]))
             return Fit(plane, predict_linear(plane, x), _info(coef, error <= PRECISE))
-        kernel, overflows = state or self.kernel.matrix(x)
-        matrix, scale = self._system(kernel, weight)
-        dual = scale * solve(matrix, scale * y) * jnp.where(jnp.any(overflows & (weight > 0)), jnp.nan, 1)
+        kernel, overflows = self.kernel.matrix(x) if state is None else state[:2]
+        system = _System.of(kernel, weight, self.alpha)
+        if state is None or len(x) <= _FEW:
+            dual = system.factorised(system.scale * y.T)
+        else:
+            dual = system.iterated(system.scale * y.T, state.steps)
+        dual = (system.scale * dual).T * jnp.where(jnp.any(overflows & (weight > 0)), jnp.nan, 1)
         fitted = jnp.where(overflows, jnp.nan, dot(dual.T, kernel)).T.reshape(shape)
         accurate = self._accurate(kernel, dual, y, weight)
         if linear:
@@ -86,16 +126,19 @@ class KernelRidge(BaseLearner):
             return Fit(plane, fitted, _info(dual, accurate), accurate & ~overflows.any())
         return Fit(Expansion(training_rows(x, weight), dual.reshape(shape), zero), fitted, _info(dual, accurate))
 
-    def _smoother(self, state: _State, sample: Sample) -> Smoother:
+    def _smoother(self, state: _State | None, sample: Sample) -> Smoother:
         y, weight = columns(target_array(sample.y)), sample.weight
         if state is None:
             transform, right, error = self._primal(sample)
             smoother = Smoother.of(dot(sample.features, transform), right.T, y, error)
             return replace(smoother, info=_info(right, error <= PRECISE))
-        kernel, overflows = state
-        matrix, scale = self._system(kernel, weight)
-        eye, trains = jnp.eye(len(y), dtype=y.dtype), scale > 0
-        inverse = scale * solve(matrix, eye) * scale.T
+        kernel, overflows, _ = state
+        system, eye, trains = (
+            _System.of(kernel, weight, self.alpha),
+            jnp.eye(len(y), dtype=y.dtype),
+            weight[:, None] > 0,
+        )
+        inverse = system.scale[:, None] * system.factorised(eye) * system.scale
         dual = dot(inverse, y) * jnp.where(overflows.any(), jnp.nan, 1)
         accurate = self._accurate(kernel, dual, y, weight)
         # For training rows, these forms subtract no nearly equal numbers.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrisk._numerics.linalg import at_root, dot, solve
-from jaxrisk._numerics.masked import ratio
+from jaxrisk._numerics.masked import first_true, ratio
 
 _ROUNDS = 40
 _STEPS_IN_ROUND = 1000  # At least, and five for each row.
@@ -44,11 +44,6 @@ class Dual(NamedTuple):
         return jnp.max(jnp.where(rises, residual, -jnp.inf)), jnp.min(jnp.where(falls, residual, jnp.inf))
 
 
-def _first(flags: jax.Array) -> jax.Array:
-    """Unlike `argmax`, this is vectorised on CPU."""
-    return jnp.min(jnp.where(flags, jnp.arange(len(flags), dtype=float), len(flags) - 1)).astype(jnp.int32)
-
-
 class _State(NamedTuple):
     a: jax.Array
     residual: jax.Array
@@ -65,11 +60,11 @@ def _pair_step(dual: Dual, state: _State) -> _State:
     a, residual, (top, _), steps = state
     (low, high), (rises, falls) = dual.box, dual.movable(a)
     # Nearly the best will do. An equality could fail, as XLA may round two uses of one value differently.
-    i = _first(rises & (residual >= top - state.gap / 64))
+    i = first_true(rises & (residual >= top - state.gap / 64))
     row, top = dual.kernel[i], residual[i]
     curvature = jnp.maximum(dual.diagonal[i] + dual.diagonal - 2 * row, 1e-12)
     gain = jnp.where(falls & (residual < top), (top - residual) ** 2 / curvature, -1)
-    j = _first(gain >= 0.999 * gain.max())
+    j = first_true(gain >= 0.999 * gain.max())
     up, down = high[i] - a[i], a[j] - low[j]
     length = jnp.clip((top - residual[j]) / curvature[j], 0, jnp.minimum(up, down))
     # A coefficient that reaches its bound must equal it exactly.

@@ -50,6 +50,13 @@ def is_wide(sample: Sample) -> bool:
     return sample.source.shape[1] > sample.source.shape[0]
 
 
+def checked_strength(strength: jax.Array, sample: Sample) -> jax.Array:
+    """One penalty, or one for each feature."""
+    if jnp.ndim(strength) and jnp.shape(strength) != sample.source.shape[1:]:
+        raise ValueError(f"There are {len(strength)} penalties, but x has {sample.source.shape[1]} features.")
+    return jnp.asarray(strength, sample.source.dtype)
+
+
 @pytree
 class Features:
     """The matrix that a linear solver sees, and the penalty on each of its columns."""
@@ -63,9 +70,7 @@ class Features:
     @staticmethod
     def of(sample: Sample, strength: jax.Array) -> "Features":
         source, weight, unit = sample.source, sample.weight, None
-        if jnp.ndim(strength) and jnp.shape(strength) != source.shape[1:]:
-            raise ValueError(f"There are {len(strength)} penalties, but x has {source.shape[1]} features.")
-        origin, strength = anchor(source, weight), jnp.asarray(strength, source.dtype)
+        origin, strength = anchor(source, weight), checked_strength(strength, sample)
         x = subtract(source, origin)
         if sample.affine is not None:  # After a rotation, no penalty can carry the scales' derivative.
             unit = sample.affine.scale if is_wide(sample) else lax.stop_gradient(sample.affine.scale)

@@ -1,6 +1,8 @@
 """The lasso, on centred columns of unit variance."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -20,22 +22,42 @@ from jaxrisk._numerics.conditioning import (
 )
 from jaxrisk._numerics.gram import Gram, plain_gram
 from jaxrisk._numerics.linalg import dot
-from jaxrisk._numerics.masked import safe_sqrt
+from jaxrisk._numerics.masked import ratio, safe_sqrt
 from jaxrisk._numerics.span import Span
 from jaxrisk._pytree import Tree, pytree, take
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._options import hyperparameter
 from jaxrisk.learners._model import Linear, predict_linear
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, Unshared
 from jaxrisk.learners._responses import target_array
-from jaxrisk.learners.linear._features import gaussian_likelihood, is_wide, linear_model, residual_spread
-from jaxrisk.learners.linear._lasso_solver import Correlation, Solution, differentiable, pivoted, proximal
+from jaxrisk.learners.linear._features import (
+    checked_strength,
+    gaussian_likelihood,
+    is_wide,
+    linear_model,
+    residual_spread,
+)
+from jaxrisk.learners.linear._lasso_pivots import pivoted
+from jaxrisk.learners.linear._lasso_solver import Features, Solution, Tall, Wide, differentiable, quick
 
-_State = tuple[jax.Array, Gram, jax.Array]  # The anchor, the data less that, and whether it can be squared.
+
+@pytree
+class _State:
+    origin: jax.Array
+    rows: jax.Array  # The features and the targets, less the origin.
+    products: Gram | jax.Array  # Of wide rows, only the squares.
+    usable: jax.Array  # Whether those neither overflow nor underflow.
 
 
 def _side_by_side(sample: Sample) -> jax.Array:
     return jnp.concatenate([sample.source, columns(target_array(sample.y))], axis=1)
+
+
+def _for_targets(fn: Callable[..., Tree], features: Features, *stacks: jax.Array) -> Tree:
+    """On CPU, an axis of length 1 makes the solver's small sums many times slower."""
+    if len(stacks[0]) == 1:
+        return jax.tree.map(lambda leaf: leaf[None], fn(features, *(stack[0] for stack in stacks)))
+    return jax.vmap(partial(fn, features))(*stacks)
 
 
 @pytree
@@ -46,8 +68,8 @@ class _Problem:
     origin: jax.Array
     shift: jax.Array  # From there to the mean.
     scale: jax.Array
-    correlation: Correlation
-    cross: jax.Array  # The correlations of targets with features.
+    features: Features
+    targets: jax.Array
 
     @staticmethod
     def of(sample: Sample) -> "_Problem":
@@ -57,20 +79,25 @@ class _Problem:
         shift = dot(mass, rows)
         scale = lengths(rows - shift, mass)
         x, y = jnp.split((rows - shift) / nonzero(scale), [d], axis=1)
-        correlation = Correlation(x, mass) if is_wide(sample) else Correlation(plain_gram(x, mass), None)
-        return _Problem(rows, origin, shift, scale, correlation, dot(y.T * mass, x))
+        if is_wide(sample):
+            return _Problem(rows, origin, shift, scale, Wide(x, jnp.sign(scale[:d]), mass), y.T)
+        return _Problem(rows, origin, shift, scale, Tall(plain_gram(x, mass)), dot(y.T * mass, x))
 
     @staticmethod
     def shared(state: _State, sample: Sample) -> tuple["_Problem", jax.Array]:
-        """From the shared outer products, and whether those kept enough digits."""
-        (origin, gram, usable), d, mass = state, sample.source.shape[1], sample.weight / sample.weight.sum()
-        shift, square = dot(mass, gram.rows), gram(mass)
-        covariance = square - shift * shift[:, None]
+        """From the shared products, and whether those kept enough digits."""
+        rows, d, mass = state.rows, sample.source.shape[1], sample.weight / sample.weight.sum()
+        products = state.products(mass) if isinstance(state.products, Gram) else dot(mass, state.products)
+        shift, square = dot(mass, rows), jnp.diagonal(products) if products.ndim == 2 else products
         # Far from the shared origin, the difference of squares loses digits.
-        exact = usable & jnp.all(jnp.diagonal(covariance) >= 0.1 * jnp.diagonal(square))
-        scale = safe_sqrt(jnp.where(exact, jnp.diagonal(covariance), 0))
-        matrix = jnp.where(exact, covariance, 0) / nonzero(scale) / nonzero(scale)[:, None]
-        return _Problem(gram.rows, origin, shift, scale, Correlation(matrix[:d, :d], None), matrix[d:, :d]), exact
+        exact = state.usable & jnp.all(square - shift**2 >= 0.1 * square)
+        scale = safe_sqrt(jnp.where(exact, square - shift**2, 0))
+        factor = ratio(jnp.ones_like(scale), scale, 0)
+        if is_wide(sample):
+            parts = Wide(rows[:, :d], factor[:d], mass), ((rows[:, d:] - shift[d:]) * factor[d:]).T
+            return _Problem(rows, state.origin, shift, scale, *parts), exact
+        matrix = jnp.where(exact, products - shift * shift[:, None], 0) * factor * factor[:, None]
+        return _Problem(rows, state.origin, shift, scale, Tall(matrix[:d, :d]), matrix[d:, :d]), exact
 
     def pivoted(self, sample: Sample, penalty: jax.Array) -> Solution:
         d, mass, unit = penalty.shape[1], sample.weight / sample.weight.sum(), nonzero(self.scale)
@@ -89,30 +116,29 @@ class Lasso(BaseLearner):
     alpha: jax.Array
 
     _follows_affine = True
+    _takes_unshared = True
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
-        if is_wide(sample):
-            return None
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State:
         data = _side_by_side(sample)
         origin = anchor(data, sample.weight)
         rows = subtract(data, origin)
-        return origin, Gram.of(rows), has_squares(rows)
+        return _State(origin, rows, rows**2 if is_wide(sample) else Gram.of(rows), has_squares(rows))
 
-    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+    def _train(self, state: _State | Unshared | None, key: jax.Array, sample: Sample) -> Fit:
         shape, d = sample.y.shape, sample.source.shape[1]
-        if jnp.ndim(self.alpha) and len(self.alpha) != d:
-            raise ValueError(f"There are {len(self.alpha)} penalties, but x has {d} features.")
+        checked_strength(self.alpha, sample)
         plain = state is None or sample.whole
-        problem, exact = (_Problem.of(sample), True) if state is None or plain else _Problem.shared(state, sample)
+        shares = isinstance(state, _State) and not plain
+        problem, exact = _Problem.shared(cast(_State, state), sample) if shares else (_Problem.of(sample), True)
         x_unit, y_unit = jnp.split(nonzero(problem.scale), [d])
         penalty = self.alpha * ((1 if sample.affine is None else sample.affine.scale) / x_unit) / y_unit[:, None]
         fixed, data, rates = lax.stop_gradient((problem, sample, penalty))
-        found = jax.vmap(proximal, (None, 0, 0))(fixed.correlation, fixed.cross, rates)
+        found = _for_targets(quick, fixed.features, fixed.targets, rates)
         if plain:
             found = when(~found.converged.all(), lambda: fixed.pivoted(data, rates), found)
         else:
             exact &= found.converged.all()
-        u = jax.vmap(differentiable, (None, 0, 0, 0))(problem.correlation, problem.cross, penalty, found.u)
+        u = _for_targets(differentiable, problem.features, problem.targets, penalty, found.u)
         coef = u * y_unit[:, None] / x_unit
         level = problem.origin[d:] + (problem.shift[d:] - dot(coef, problem.shift[:d]))
         fitted, spread = dot(coef, problem.rows[:, :d].T).T + level, problem.scale[d:]

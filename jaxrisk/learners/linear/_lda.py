@@ -9,7 +9,7 @@ from jaxrisk._numerics.gram import Gram, plain_gram
 from jaxrisk._numerics.linalg import dot, solve_if_stable
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.span import Span, stability_floor
-from jaxrisk._pytree import Tree, pytree, static
+from jaxrisk._pytree import Number, Tree, pytree, static
 from jaxrisk.data._labels import Classes, Target
 from jaxrisk.learners._model import Linear, nan_where, predict_linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
@@ -62,12 +62,15 @@ class _Whitened:
             error,
         )
 
-    def fit(self, sample: Sample, gram: jax.Array, floor: jax.Array | None) -> Fit:
-        """From the weighted Gram matrix of `rows`. It is exact if that kept `floor` of its scale in every direction."""
+    def fit(self, sample: Sample, gram: jax.Array, floor: jax.Array | None = None, pins: Number = 0) -> Fit:
+        """From the weighted Gram matrix of `rows`. It is exact if that kept `floor` of its scale in every direction.
+
+        `pins` is added to the scatter.
+        """
         d = self.transform.shape[1]
         count, sums, unused = jnp.diagonal(gram)[d:], gram[d:, :d], ~self.transform.any(axis=0)
         shifts, prior = ratio(sums, count[:, None], 0), count / count.sum()
-        scatter = gram[:d, :d] - dot(shifts.T, sums) + jnp.diag(unused)
+        scatter = gram[:d, :d] - dot(shifts.T, sums) + jnp.diag(unused) + pins
         centre = dot(prior, self.means + shifts)
         means = jnp.where(count[:, None] > 0, self.means + shifts - centre, 0)
         u, stable = solve_if_stable(scatter / count.sum(), means.T, floor)
@@ -92,6 +95,18 @@ class _Whitened:
 
 
 @pytree
+class _State:
+    whitened: _Whitened
+    rows: Gram
+    differs: jax.Array  # 1 where a feature is not at the origin.
+    coefficients: Gram  # Of the directions, of length 1, in which each feature's coefficient grows.
+
+    def pins(self, weight: jax.Array) -> jax.Array:
+        """A feature that is constant in a replicate, as a rare category may be, has its coefficient held at 0."""
+        return self.coefficients((dot(lax.stop_gradient(weight), self.differs) == 0).astype(weight.dtype))
+
+
+@pytree
 class Lda(BaseLearner):
     classes: Target = static()
 
@@ -104,19 +119,22 @@ class Lda(BaseLearner):
     def _whitened(self, sample: Sample) -> _Whitened:
         return _Whitened.of(sample.source, jax.nn.one_hot(sample.y, self.classes.classes or 2), sample.weight)
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> tuple[_Whitened, Gram] | None:
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
         n, d = sample.source.shape
         if d >= n:
             return None
         whitened = self._whitened(sample)
-        return whitened, Gram.of(whitened.rows)
+        differs, directions = (sample.source != whitened.origin).astype(sample.weight.dtype), whitened.transform.T
+        return _State(whitened, Gram.of(whitened.rows), differs, Gram.of((directions / nonzero(lengths(directions))).T))
 
-    def _train(self, state: tuple[_Whitened, Gram] | None, key: jax.Array, sample: Sample) -> Fit:
-        whitened = self._whitened(sample) if state is None else state[0]
+    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+        whitened = self._whitened(sample) if state is None else state.whitened
         if state is None or sample.whole:
-            fit = whitened.fit(sample, plain_gram(whitened.rows, sample.weight), None)
+            fit = whitened.fit(sample, plain_gram(whitened.rows, sample.weight))
             return Fit(*nan_where(~fit.exact, fit[:3]))
-        fit = whitened.fit(sample, state[1](sample.weight), stability_floor(whitened.error))
+        fit = whitened.fit(
+            sample, state.rows(sample.weight), stability_floor(whitened.error), state.pins(sample.weight)
+        )
         # Which directions a singular scatter drops depends on the weights, so they cannot be shared.
         return fit._replace(exact=fit.exact & whitened.complete)
 

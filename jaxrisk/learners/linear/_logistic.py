@@ -14,31 +14,45 @@ from jaxrisk._pytree import Flag, Tree, pytree, replace, static
 from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import hyperparameter
 from jaxrisk.learners._model import Linear, predict_linear
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, Unshared, exact_if_whole
 from jaxrisk.learners._responses import as_prediction
-from jaxrisk.learners.linear._features import Features, is_wide
+from jaxrisk.learners.linear._features import Features, is_wide, linear_model
 from jaxrisk.learners.linear._logistic_solver import (
     Coordinates,
     Objective,
     contrasts,
+    derivatives,
     descend,
     differentiable,
+    lifted,
     minimise,
     present_classes,
     tolerance,
 )
+from jaxrisk.learners.linear._newton import Problem, Rows, newton, problem_of
 from jaxrisk.losses import log_loss
 
 _STEPS = 100  # A replicate that needs more from the warm start is better off in coordinates of its own.
 # If the penalty is this share of every feature's curvature, a direction that a replicate has lost still shows in
 # its gradient, or else moves the mean log loss by less than 0.002.
 _FIRM = 3e-4
+_SETTLED = 1e-3  # The most that a last Newton step may move a logit. What remains is about its square.
+_NEWTON_UNKNOWNS = 128  # With more, over several contrasts, a Hessian for each step costs more than the plain path.
 
 
 def _hessian_diagonal(objective: Objective, z: jax.Array, squares: jax.Array) -> jax.Array:
     """The Hessian's diagonal, along the features and along the basis."""
     penalty = jnp.concatenate([objective.penalty, dot(objective.coefs**2, objective.penalty)])
-    return dot(objective.curvature(z, objective.residual(z)), squares) + penalty
+    return dot(objective.curvature(objective.residual(z)), squares) + penalty
+
+
+def _by_class(coef: jax.Array, intercept: jax.Array, z: jax.Array, present: jax.Array) -> tuple[jax.Array, ...]:
+    """From contrasts. The scores of the classes that are present average 0, and the others' stay far below."""
+    present, contrast = present.astype(z.dtype), contrasts(len(present)).astype(z.dtype)
+    contrast = present[:, None] * (contrast - dot(present, contrast) / present.sum())
+    floor = as_prediction(present, len(present))
+    scores = z.T * contrast.T if len(z) == 1 else (present[:, None] * (z - dot(present, z) / present.sum())).T
+    return dot(contrast, coef), dot(contrast, intercept) + floor, scores + floor
 
 
 @pytree
@@ -72,6 +86,7 @@ class Logistic(BaseLearner):
     classes: Target = static()
 
     _follows_affine = True
+    _takes_unshared = True
 
     @property
     def _target(self) -> Target:
@@ -80,11 +95,23 @@ class Logistic(BaseLearner):
     def _minimised(self, sample: Sample) -> tuple[Features, Coordinates, Objective]:
         features = Features.of(sample, 1 / self.C)
         data = features.x, sample.y, sample.weight, features.penalty(sample)
-        coordinates = minimise(*data, features.span, self.classes.classes or 2)
+        coordinates = minimise(*data, features.span, self._count)
         return features, coordinates, coordinates.objective(*data)
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
-        if sample.affine is not None and is_wide(sample):
+    @property
+    def _count(self) -> int:
+        return self.classes.classes or 2
+
+    def _newton(self, rows: Rows | None, sample: Sample) -> tuple[Problem, tuple[jax.Array, ...]]:
+        problem = problem_of(rows, sample, sample.y, 1 / self.C)
+        start = jnp.zeros((self._count - 1, len(sample.y))) if rows is None or rows.start is None else rows.start
+        return problem, newton(derivatives, problem, start, jnp.asarray(_SETTLED, start.dtype))
+
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State | Rows | None:
+        if is_wide(sample) and self._count == 2:
+            rows = Rows.of(sample)
+            return replace(rows, start=lax.stop_gradient(self._newton(rows, sample)[1][1]))
+        if is_wide(sample) and sample.affine is not None:
             return None
         features, coordinates, objective = self._minimised(sample)
         x, fixed = lax.stop_gradient((features.x, objective))
@@ -94,7 +121,20 @@ class Logistic(BaseLearner):
         shareable = info["converged"] & ~info["separated"] & ~info["imprecise"] & features.shareable(sample.weight)
         return _State(features, coordinates, objective, threshold, squares, diagonal, shareable)
 
-    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+    def _by_newton(self, rows: Rows | None, sample: Sample) -> Fit:
+        problem, (u, z, exact) = self._newton(rows, sample)
+        coef, intercept, scores = _by_class(problem.coef(u), u[:, 0], lifted(z), jnp.ones(self._count, bool))
+        model, coarse = linear_model(sample, coef.T, intercept, problem.origin, 1.0, (self._count,))
+        return Fit(model, scores, {"converged": exact, "separated": jnp.array(False), "imprecise": coarse}, exact)
+
+    def _train(self, state: _State | Rows | Unshared | None, key: jax.Array, sample: Sample) -> Fit:
+        many = is_wide(sample) or (self._count - 1) * sample.source.shape[1] > _NEWTON_UNKNOWNS
+        if isinstance(state, Unshared) and self._count > 2 and many:
+            state = None
+        if isinstance(state, Rows | Unshared):
+            return exact_if_whole(
+                self, self._by_newton(state if isinstance(state, Rows) else None, sample), key, sample
+            )
         features, coordinates, objective = (
             self._minimised(sample) if state is None else (state.features, state.coordinates, state.objective)
         )
@@ -104,13 +144,7 @@ class Logistic(BaseLearner):
             objective = replace(objective, weight=sample.weight, penalty=features.penalty(sample), present=present)
             u, exact = state.solve(objective)
         u = differentiable(objective, u, coordinates.inverse)
-        (coef, intercept), z = coordinates.model(u), objective.at(u)
-        # The scores of the classes that are present average 0, and the others' stay far below.
-        present, contrast = objective.present.astype(z.dtype), contrasts(classes).astype(z.dtype)
-        contrast = present[:, None] * (contrast - dot(present, contrast) / present.sum())
-        floor = as_prediction(present, classes)
-        scores = (z.T * contrast.T if classes == 2 else dot(z.T, contrast.T)) + floor
-        coef, intercept = dot(contrast, coef), dot(contrast, intercept) + floor
+        coef, intercept, scores = _by_class(*coordinates.model(u), objective.at(u), objective.present)
         model, coarse = features.model(sample, coef, intercept, 1.0, (classes,), exact is not True)
         return Fit(model, scores, coordinates.info | {"imprecise": coordinates.info["imprecise"] | coarse}, exact)
 

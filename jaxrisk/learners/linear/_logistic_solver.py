@@ -7,6 +7,7 @@ With K classes the unknowns are K - 1 contrasts, of shape `(K - 1, coordinates)`
 """
 
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -18,13 +19,14 @@ from jax.typing import DTypeLike
 
 from jaxrisk._numerics.branching import any_in_batch
 from jaxrisk._numerics.conditioning import PRECISE, nonzero
-from jaxrisk._numerics.gram import plain_gram
-from jaxrisk._numerics.linalg import apply_matrix, at_root, dot, einsum, is_stable, probe, solve
+from jaxrisk._numerics.gram import Gram, plain_gram
+from jaxrisk._numerics.linalg import apply_matrix, at_root, dot, is_stable, probe, solve
 from jaxrisk._numerics.span import Span
 from jaxrisk._pytree import Tree, pytree, replace
 from jaxrisk.learners.linear._basis import Basis
 
 _EXPLICIT = 1024  # The most unknowns for which a Hessian of several contrasts is formed.
+_FEW = 16  # Up to so many classes, sums over them are written out.
 _ROUNDS = 40
 _STEPS_IN_ROUND = 8
 _PROBE_STEPS = 2000
@@ -47,12 +49,58 @@ def _damping(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).eps) ** 0.82
 
 
+def lifted(u: jax.Array) -> jax.Array:
+    """From contrasts to classes. For two, the one contrast serves."""
+    return u if len(u) == 1 else dot(contrasts(len(u) + 1).astype(u.dtype), u)
+
+
+def _lowered(values: jax.Array) -> jax.Array:
+    return values if len(values) == 1 else dot(contrasts(len(values)).T.astype(values.dtype), values)
+
+
+def _over_classes(operation: Callable[..., jax.Array], values: jax.Array) -> jax.Array:
+    """`jnp.add` or `jnp.maximum` along the first axis, which XLA reduces slowly inside a batch."""
+    return reduce(operation, values) if len(values) <= _FEW else operation.reduce(values)  # type: ignore[attr-defined]
+
+
+def _is_class(y: jax.Array, classes: int) -> jax.Array:
+    return y == jnp.arange(classes)[:, None]
+
+
+def _residual(z: jax.Array, y: jax.Array) -> jax.Array:
+    """Each row's derivative by its scores, with full relative precision when it is small."""
+    if len(z) == 1:
+        sign = 1 - 2 * y.astype(z.dtype)
+        return sign / (1 + jnp.exp(jnp.minimum(-sign * z, 80)))
+    odds, is_class = jnp.exp(z - lax.stop_gradient(_over_classes(jnp.maximum, z))), _is_class(y, len(z))
+    wrong = _over_classes(jnp.add, jnp.where(is_class, 0, odds))
+    return jnp.where(is_class, -wrong, odds) * (1 / _over_classes(jnp.add, odds))
+
+
+def _curvatures(probability: jax.Array) -> jax.Array:
+    """Each row's second derivatives by its contrasts."""
+    contrast = jnp.asarray(contrasts(len(probability)), probability.dtype)
+    centred = contrast[:, :, None] - dot(contrast.T, probability)
+    return _over_classes(jnp.add, probability[:, None, None] * centred[:, :, None] * centred[:, None])
+
+
+def derivatives(z: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Of each row's log loss by its contrasts, if all classes are present."""
+    residual = _residual(lifted(z), y)
+    if len(z) == 1:
+        return residual, jnp.maximum(jnp.abs(residual) * (1 - jnp.abs(residual)), _LEAST_CURVATURE)[None]
+    return _lowered(residual), _curvatures(jax.nn.softmax(lifted(z), axis=0))
+
+
 @pytree
 class Objective:
-    """The objective as a function of a step `u` away from some coefficients."""
+    """The objective as a function of a step `u` away from some coefficients.
+
+    Scores `z` have a row for each class, or for two classes the one row of their difference.
+    """
 
     design: jax.Array
-    logits: jax.Array  # Contrasts at u = 0.
+    logits: jax.Array  # Scores at u = 0.
     coefs: jax.Array
     coef: jax.Array
     y: jax.Array
@@ -60,43 +108,39 @@ class Objective:
     penalty: jax.Array
     present: jax.Array  # The classes that have training rows. Only those compete.
 
-    def scores(self, z: jax.Array) -> jax.Array:
-        scores = dot(contrasts(len(z) + 1).astype(z.dtype), z)
-        return scores if len(z) == 1 else jnp.where(self.present[:, None], scores, -1e30)
+    def _competing(self, z: jax.Array) -> jax.Array:
+        return z if len(z) == 1 else jnp.where(self.present[:, None], z, -1e30)
+
+    def moved(self, step: jax.Array) -> jax.Array:
+        return dot(lifted(step), self.design.T)
 
     def at(self, u: jax.Array) -> jax.Array:
-        return self.logits + dot(u, self.design.T)
+        return self.logits + self.moved(u)
 
     def residual(self, z: jax.Array) -> jax.Array:
-        """Each row's derivative by its contrasts, with full relative precision when it is small."""
-        if len(z) == 1:
-            sign = 1 - 2 * self.y.astype(z.dtype)
-            return sign / (1 + jnp.exp(jnp.minimum(-sign * z, 80)))
-        is_class = self.y == jnp.arange(len(z) + 1)[:, None]
-        wrong = jnp.where(is_class, 0, jax.nn.softmax(self.scores(z), axis=0))
-        return dot(contrasts(len(z) + 1).T.astype(z.dtype), wrong - is_class * wrong.sum(axis=0))
+        return _residual(self._competing(z), self.y)
 
-    def curvature(self, z: jax.Array, residual: jax.Array, direction: jax.Array | None = None) -> jax.Array:
-        """Each row's weighted second derivative along `direction`; by default, averaged over contrasts."""
-        if len(z) == 1:
-            curvature = self.weight * jnp.abs(residual[0]) * (1 - jnp.abs(residual[0]))
-            return curvature if direction is None else curvature * direction[0] ** 2
-        probability = jax.nn.softmax(self.scores(z), axis=0)
-        if direction is None:
-            return self.weight * jnp.sum(probability * (1 - probability), axis=0) / len(z)
-        moved = dot(contrasts(len(z) + 1).astype(z.dtype), direction)
-        return self.weight * jnp.sum(probability * (moved - jnp.sum(probability * moved, axis=0)) ** 2, axis=0)
+    def curvature(self, residual: jax.Array, moved: jax.Array | None = None) -> jax.Array:
+        """Each row's weighted second derivative along a change of scores; by default, averaged over contrasts."""
+        spread = jnp.abs(residual * (1 - jnp.abs(residual)))
+        if moved is None:
+            return self.weight * _over_classes(jnp.add, spread) / max(len(residual) - 1, 1)
+        if len(residual) == 1:
+            return self.weight * spread[0] * moved[0] ** 2
+        probability = residual + _is_class(self.y, len(residual))
+        mean = _over_classes(jnp.add, probability * moved)
+        return self.weight * _over_classes(jnp.add, probability * (moved - mean) ** 2)
 
     def gradient(self, u: jax.Array, residual: jax.Array) -> jax.Array:
         shrinkage = self.penalty * (self.coef + dot(u, self.coefs))
-        return dot(self.weight * residual, self.design) + dot(shrinkage, self.coefs.T)
+        return _lowered(dot(self.weight * residual, self.design)) + dot(shrinkage, self.coefs.T)
 
     def cost(self, u: jax.Array) -> jax.Array:
         return jnp.sum((jnp.sqrt(self.penalty) * (self.coef + dot(u, self.coefs))) ** 2) / 2
 
     def value(self, u: jax.Array, z: jax.Array) -> jax.Array:
-        scores = self.scores(z)
-        is_class = self.y == jnp.arange(len(scores))[:, None]
+        scores = contrasts(2).astype(z.dtype) * z if len(z) == 1 else self._competing(z)
+        is_class = _is_class(self.y, len(scores))
         behind = jnp.where(is_class, -jnp.inf, scores - jnp.sum(is_class * scores, axis=0))
         return dot(self.weight, jax.nn.softplus(jax.nn.logsumexp(behind, axis=0))) + self.cost(u)
 
@@ -108,18 +152,16 @@ class Objective:
     def hessian(self, z: jax.Array, unused: jax.Array) -> Callable[[jax.Array], jax.Array]:
         """As a product. It is the identity in the `unused` coordinates."""
         slope, linear = jax.linearize(self.residual, z)[1], replace(self, coef=0)
-        return lambda step: linear.gradient(step, slope(dot(step, self.design.T))) + unused * step
+        return lambda step: linear.gradient(step, slope(self.moved(step))) + unused * step
 
     def inverse_hessian(self, unused: jax.Array) -> jax.Array | None:
         """At u = 0; None where the basis alone makes it the identity, or has to do."""
-        k, size = len(self.logits), len(self.logits) * self.design.shape[1]
+        k, size = len(self.coef), len(self.coef) * self.design.shape[1]
         if k == 1 or size > _EXPLICIT:
             return None
         contrast = jnp.asarray(contrasts(k + 1), self.design.dtype)
-        probability = jax.nn.softmax(self.scores(self.logits), axis=0)
-        centred_contrast = contrast[:, :, None] - dot(contrast.T, probability)
-        curvatures = einsum("cn,can,cbn->abn", probability * self.weight, centred_contrast, centred_contrast)
-        blocks = lax.map(lambda row: dot(row[:, None, :] * self.design.T, self.design), curvatures)
+        curvatures = self.weight * _curvatures(jax.nn.softmax(self._competing(self.logits), axis=0))
+        blocks = jax.vmap(jax.vmap(Gram(self.design.T, None)))(curvatures)
         blocks += jnp.eye(k)[:, :, None, None] * (plain_gram(self.coefs.T, self.penalty) + jnp.diag(unused))
         blocks += plain_gram(contrast, ~self.present)[:, :, None, None] * jnp.eye(len(unused))
         hessian = blocks.transpose(0, 2, 1, 3).reshape(size, size)
@@ -146,8 +188,8 @@ def descend(
 
     def step(state: _Descent) -> _Descent:
         u, z, residual, gradient, direction, decrement, done = state
-        moved = dot(direction, objective.design.T)
-        curvature = dot(objective.curvature(z, residual, moved), jnp.ones_like(objective.design[:, 0]))
+        moved = objective.moved(direction)
+        curvature = dot(objective.curvature(residual, moved), jnp.ones_like(objective.design[:, 0]))
         curvature += jnp.sum((jnp.sqrt(objective.penalty) * dot(direction, objective.coefs)) ** 2)
         # A finished fit takes steps of length 0 while the rest of its batch goes on.
         length = jnp.where(decrement > threshold, -jnp.sum(gradient * direction) / curvature, 0)
@@ -197,7 +239,8 @@ class Coordinates:
     info: dict[str, jax.Array]
 
     def objective(self, x: jax.Array, y: jax.Array, weight: jax.Array, penalty: jax.Array) -> Objective:
-        logits, present = dot(self.coef, x.T) + self.intercept[:, None], present_classes(y, weight, len(self.u) + 1)
+        logits = dot(lifted(self.coef), x.T) + lifted(self.intercept)[:, None]
+        present = present_classes(y, weight, len(self.u) + 1)
         return Objective(self.basis.design(x, weight), logits, self.basis.coefs, self.coef, y, weight, penalty, present)
 
     def model(self, u: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -207,7 +250,7 @@ class Coordinates:
 
 def _is_flat(objective: Objective, basis: Basis, inverse: jax.Array | None) -> jax.Array:
     """Whether some contrast has next to no curvature in a direction in which others have."""
-    k, damping = len(objective.logits), _damping(basis.coefs.dtype)
+    k, damping = len(objective.coef), _damping(basis.coefs.dtype)
     if inverse is not None:
         share = damping * k * inverse  # Its eigenvalues are the damping's shares of the curvature.
         weakest = dot(dot(probe(inverse[0]), share), share)
@@ -228,7 +271,7 @@ def _improved(objective: Objective, curvature: jax.Array, start: Coordinates) ->
     basis, zero, inverse = start.basis, start.u, objective.inverse_hessian(start.basis.unused)
     gradient, size = _stationarity(zero, objective), objective.size(zero, objective.logits)
     newton = -apply_matrix(inverse, gradient)
-    decrement, moved = -jnp.sum(gradient * newton), dot(newton, objective.design.T)
+    decrement, moved = -jnp.sum(gradient * newton), objective.moved(newton)
     # The leverages of the rows that determine a direction add up to about 1.
     leverage, motion = curvature * jnp.sum(objective.design**2, axis=1), jnp.max(moved**2, axis=0)
     variance, moves = curvature / nonzero(objective.weight), jnp.minimum(motion, 1)
@@ -267,7 +310,7 @@ def minimise(
         coef, intercept = state[0].model(state[0].u)
         start = replace(state[0], coef=coef, intercept=intercept, u=zero)
         old = start.objective(x, y, weight, penalty)
-        curvature = old.curvature(old.logits, old.residual(old.logits)) + _LEAST_CURVATURE * weight
+        curvature = old.curvature(old.residual(old.logits)) + _LEAST_CURVATURE * weight
         start = replace(start, basis=Basis.of(x, curvature, penalty, span, reweighted=True))
         end = _improved(start.objective(x, y, weight, penalty), curvature, start)
         return end, jnp.where(jnp.isnan(end.u).any(), _ROUNDS, state[1] + 1)

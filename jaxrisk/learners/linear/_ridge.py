@@ -17,13 +17,22 @@ from jaxrisk._pytree import Flag, Tree, pytree
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._options import hyperparameter
 from jaxrisk.learners._model import Linear, predict_linear
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, Unshared, exact_if_whole
 from jaxrisk.learners._responses import target_array
 from jaxrisk.learners._smoother import Smoother
 from jaxrisk.learners.linear._basis import Basis
-from jaxrisk.learners.linear._features import Features, gaussian_likelihood, is_wide, residual_spread
+from jaxrisk.learners.linear._features import (
+    Features,
+    checked_strength,
+    gaussian_likelihood,
+    is_wide,
+    linear_model,
+    residual_spread,
+)
+from jaxrisk.learners.linear._newton import Rows, newton, problem_of
 
 _MANY = 64  # With more features, and far more rows still, iterating costs less than a Gram matrix.
+_SETTLED = 1e-4  # Of the targets' spread: the most that a last step of refinement may move a fitted value.
 
 Solution = tuple[jax.Array, jax.Array, jax.Array]  # Coefficients, intercepts and fitted values, by target.
 
@@ -90,14 +99,21 @@ class _State:
         return jax.vmap(partial(iterate, partial(product, parts)))(rhs).T, stable
 
 
+def _derivatives(z: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return z - y, jnp.ones((), z.dtype)
+
+
 @pytree
 class Ridge(BaseLearner):
     alpha: jax.Array
 
     _follows_affine = True
+    _takes_unshared = True
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
-        if sample.affine is not None and is_wide(sample):
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State | Rows | None:
+        if is_wide(sample) and jnp.ndim(self.alpha) == 0:
+            return Rows.of(sample)
+        if is_wide(sample) and sample.affine is not None:
             return None
         features = Features.of(sample, self.alpha)
         system = _System.of(features, sample)
@@ -105,7 +121,22 @@ class Ridge(BaseLearner):
         floor = stability_floor(system.basis.error)
         return _State(features, system, data, penalty, floor, features.shareable(sample.weight))
 
-    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+    def _by_newton(self, rows: Rows | None, sample: Sample) -> Fit:
+        y, shape = columns(target_array(sample.y)), sample.y.shape
+        y_origin = lax.stop_gradient(y[jnp.argmax(sample.weight)])
+        y = y - y_origin
+        problem = problem_of(rows, sample, y.T, checked_strength(self.alpha, sample))
+        spread = lengths(y, sample.weight / sample.weight.sum())
+        u, z, exact = newton(_derivatives, problem, jnp.zeros_like(y.T), lax.stop_gradient(_SETTLED * spread[:, None]))
+        spread = residual_spread(y - z.T, sample.weight, spread) if sample.whole else spread
+        model, coarse = linear_model(sample, problem.coef(u).T, u[:, 0] + y_origin, problem.origin, spread, shape[1:])
+        return Fit(model, (z.T + y_origin).reshape(shape), {"imprecise": coarse}, exact)
+
+    def _train(self, state: _State | Rows | Unshared | None, key: jax.Array, sample: Sample) -> Fit:
+        if isinstance(state, Rows | Unshared):
+            return exact_if_whole(
+                self, self._by_newton(state if isinstance(state, Rows) else None, sample), key, sample
+            )
         shape, exact = target_array(sample.y).shape, cast(Flag, True)
         features = Features.of(sample, self.alpha) if state is None else state.features
         system = _System.of(features, sample) if state is None else state.system
@@ -122,8 +153,8 @@ class Ridge(BaseLearner):
     def _predict(self, model: Linear, x: Tree) -> jax.Array:
         return predict_linear(model, x)
 
-    def _smoother(self, state: _State, sample: Sample) -> Smoother:
-        system = state.system
+    def _smoother(self, state: _State | Rows, sample: Sample) -> Smoother:
+        system = state.system if isinstance(state, _State) else _System.of(Features.of(sample, self.alpha), sample)
         right = dot(system.design, solve(system.matrix, jnp.eye(len(system.matrix)))) * sample.weight[:, None]
         return Smoother.of(system.design, right, system.y, system.basis.error)
 

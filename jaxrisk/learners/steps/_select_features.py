@@ -4,14 +4,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrisk._numerics.conditioning import centred, lengths, nonzero
+from jaxrisk._numerics.conditioning import anchor, centred, has_squares, lengths, nonzero, subtract
 from jaxrisk._numerics.linalg import dot
-from jaxrisk._numerics.masked import ratio
+from jaxrisk._numerics.masked import ratio, safe_sqrt
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import whole_number
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+
+_KEPT = 0.03  # The share of a mean square that a variance must be, if it is found by subtracting.
+_State = tuple[
+    jax.Array, ...
+]  # The features less their anchor, their squares, the targets, and whether squares are safe.
 
 
 def _normalised(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -25,6 +30,8 @@ class SelectFeatures(BaseLearner):
     k: int = static()
     ranks_classes: int | None = static(default=None)
 
+    _follows_affine = True
+
     @property
     def _target(self) -> Target:
         return Target(picks_columns=True)
@@ -32,19 +39,44 @@ class SelectFeatures(BaseLearner):
     def _bind(self, target: Target) -> BaseLearner:
         return replace(self, ranks_classes=target.classes)
 
-    def _train(self, state: None, key: jax.Array, sample: Sample) -> Fit:
-        x, weight = lax.stop_gradient((sample.features, sample.weight))
-        if self.k > x.shape[1]:
-            raise ValueError(f"select_features(k={self.k}) asks for more than the {x.shape[1]} features of x.")
-        x = _normalised(x, weight)
-        # The F statistic rises with the share of a feature's variance that y explains, so rank by that.
-        if self.ranks_classes is None:
-            y = _normalised(lax.stop_gradient(columns(sample.y)), weight)
-        else:
-            y = jax.nn.one_hot(sample.y, self.ranks_classes)
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State:
+        x, y, weight = lax.stop_gradient((sample.source, self._targets(sample), sample.weight))
+        x = subtract(x, anchor(x, weight))
+        y = subtract(y, anchor(y, weight)) if self.ranks_classes is None else y
+        return x, x**2, y, has_squares(x) & has_squares(y)
+
+    def _targets(self, sample: Sample) -> jax.Array:
+        return columns(sample.y) if self.ranks_classes is None else jax.nn.one_hot(sample.y, self.ranks_classes)
+
+    def _explained(self, sample: Sample) -> jax.Array:
+        """The share of each feature's variance that `y` explains, with which F rises. -1 for a constant feature."""
+        x, y, weight = lax.stop_gradient((sample.features, self._targets(sample), sample.weight))
+        x, y = _normalised(x, weight), _normalised(y, weight) if self.ranks_classes is None else y
         explained = ratio(dot(y.T * weight, x) ** 2, dot(weight, y**2)[:, None], 0).sum(axis=0)
-        best = jnp.sort(lax.top_k(jnp.where(x.any(axis=0), explained, -1), self.k)[1])
-        return Fit(best, self._predict(best, sample.x), {})
+        return jnp.where(x.any(axis=0), explained, -1)
+
+    def _from_sums(self, state: _State, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The same from products that a batch shares, and whether their differences kept enough digits."""
+        (x, squares, y, usable), mass = state, lax.stop_gradient(weight / weight.sum())
+        mean, square, y_mean, y_square = (dot(mass, values) for values in (x, squares, y, y**2))
+        variance, y_variance = square - mean**2, y_square - (y_mean**2 if self.ranks_classes is None else 0)
+        covariance = dot(y.T * mass, x) - y_mean[:, None] * mean
+        explained = ratio(ratio(covariance, safe_sqrt(y_variance)[:, None], 0) ** 2, variance, 0).sum(axis=0)
+        exact = usable & jnp.all(variance >= _KEPT * square) & jnp.all(y_variance >= _KEPT * y_square)
+        return jnp.where(square > 0, explained, -1), exact
+
+    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+        if self.k > (d := sample.source.shape[1]):
+            raise ValueError(f"select_features(k={self.k}) asks for more than the {d} features of x.")
+        plain = state is None or sample.whole
+        explained, exact = (
+            (self._explained(sample), True) if state is None or plain else self._from_sums(state, sample.weight)
+        )
+        best = jnp.sort(lax.top_k(explained, self.k)[1])
+        if sample.affine is None:
+            return Fit(best, self._predict(best, sample.x), {}, exact)
+        source, shift, scale = sample.affine  # Only the columns that are kept need be scaled.
+        return Fit(best, ((source.T[best] - shift[best, None]) / scale[best, None]).T, {}, exact)
 
     def _predict(self, model: jax.Array, x: Tree) -> jax.Array:
         return columns(x).at[:, model].get(mode="fill")

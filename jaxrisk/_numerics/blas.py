@@ -1,0 +1,31 @@
+"""The threads of the BLAS library behind JAX's factorisations on CPU."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+import scipy.linalg  # noqa: F401  JAX calls SciPy's LAPACK, which must be loaded to be found.
+from threadpoolctl import ThreadpoolController
+
+_libraries = cache(lambda: ThreadpoolController().select(user_api="blas"))
+_lock, _limit, _runs = threading.Lock(), ExitStack(), set[object]()
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For a block that keeps every core busy, in which a threaded QR would take up to twenty times as long.
+
+    The setting belongs to the process, so of blocks that overlap, the last to end restores it.
+    """
+    with _lock:
+        if not _runs:
+            _limit.enter_context(_libraries().limit(limits=1))
+        _runs.add(run := object())
+    try:
+        yield
+    finally:
+        with _lock:
+            _runs.remove(run)
+            if not _runs:
+                _limit.close()

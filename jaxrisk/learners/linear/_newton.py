@@ -1,0 +1,221 @@
+"""Newton's method on a replicate's own normal equations, for when no basis can be shared.
+
+That is so after a step that gives each replicate other features, and with more features than rows, where a replicate
+loses most directions. Normal equations square the condition number, so they only give the steps. Whether a fit is
+optimal is judged on the rows themselves.
+
+The unknowns `u` have a row for each output, which begins with its prediction at the `origin`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrisk._numerics.branching import any_in_batch
+from jaxrisk._numerics.conditioning import PRECISE, STABLE, anchor, subtract
+from jaxrisk._numerics.gram import Gram
+from jaxrisk._numerics.linalg import dot, solve_scaled
+from jaxrisk._numerics.masked import ratio, safe_sqrt
+from jaxrisk._pytree import Number, choose, pytree
+from jaxrisk.learners._protocol import Sample
+from jaxrisk.learners.linear._features import is_wide
+
+_STEPS = 25
+_FLOOR = 3e-5  # With less curvature than this share of the diagonal, steps are too rough to be trusted.
+
+# From predictions `(outputs, n)` and `y`: each row's derivative, and its second one. That is a number for a
+# quadratic loss, else of shape `(outputs, outputs, n)`.
+Derivatives = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+
+
+def _floor(offset: jax.Array) -> jax.Array:
+    """For features whose squared size is `offset` times their variance, and whose stored values are rounded."""
+    return lax.stop_gradient(jnp.maximum(_FLOOR, offset * (jnp.finfo(offset.dtype).eps / PRECISE) ** 2))
+
+
+class Primal(NamedTuple):
+    """One unknown for each feature."""
+
+    origin: jax.Array
+    design: jax.Array  # (1 + features, n): ones, then the centred features.
+    penalty: jax.Array
+    y: jax.Array
+    weight: jax.Array
+    floor: jax.Array
+
+    @staticmethod
+    def of(sample: Sample, y: jax.Array, strength: jax.Array) -> "Primal":
+        mass = sample.weight / sample.weight.sum()
+        first = lax.stop_gradient(sample.source[jnp.argmax(mass)])  # Less this, a constant column is exactly 0.
+        x = (sample.source - first).T
+        shift = lax.stop_gradient(dot(x, mass))
+        x, origin = x - shift[:, None], first + shift
+        penalty = strength * (jnp.ones_like(origin) if sample.affine is None else sample.affine.scale**2)
+        variance, vanishes = dot(x**2, mass), dot(jnp.abs(x), mass) > 0
+        vanishes &= variance < jnp.finfo(x.dtype).tiny ** 0.75
+        floor = _floor(jnp.max(jnp.where(vanishes, jnp.inf, ratio(origin**2, variance, 0))))
+        return Primal(
+            origin, jnp.pad(x, ((1, 0), (0, 0)), constant_values=1), jnp.pad(penalty, (1, 0)), y, sample.weight, floor
+        )
+
+    @property
+    def size(self) -> int:
+        return len(self.design)
+
+    def coef(self, u: jax.Array) -> jax.Array:
+        return u[:, 1:]
+
+    def predictions(self, u: jax.Array) -> jax.Array:
+        return dot(u, self.design)
+
+    def conditions(self, u: jax.Array, slope: jax.Array) -> jax.Array:
+        return dot(self.weight * slope, self.design.T) + self.penalty * u
+
+    def step(self, curvature: jax.Array, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
+        """The move that takes conditions at `excess` to 0, and whether its system was stable."""
+        outputs = len(curvature) if jnp.ndim(curvature) else 1
+        weighted = (self.weight * curvature).reshape(outputs, 1, outputs, -1) * self.design[:, None]
+        matrix = dot(weighted.reshape(-1, len(self.weight)), self.design.T).reshape(outputs * self.size, -1)
+        matrix += jnp.diag(jnp.tile(self.penalty, outputs))
+        move, stable = solve_scaled(matrix, -excess.reshape(-1, len(matrix)).T, floor)
+        return move.T.reshape(excess.shape), stable
+
+    def response(self, curvature: jax.Array, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
+        return self.step(curvature, excess, floor)
+
+
+@pytree
+class Rows:
+    """What the replicates of wide data share."""
+
+    origin: jax.Array
+    x: jax.Array  # The source less its origin.
+    products: jax.Array | Gram  # Between rows. After linear steps they depend on the scales.
+    start: jax.Array | None = None  # Predictions near those of any replicate.
+
+    @staticmethod
+    def of(sample: Sample, shared: bool = True) -> "Rows":
+        origin = anchor(sample.source, sample.weight)
+        x = subtract(sample.source, origin)
+        if sample.affine is None:
+            return Rows(origin, x, dot(x, x.T))
+        return Rows(origin, x, Gram.of(x.T) if shared else dot(x * sample.affine.scale**-2, x.T))
+
+
+class Dual(NamedTuple):
+    """Coefficients as a combination `a` of the rows: optimal if `penalty * a + weight * slope` and `sum(a)` are 0."""
+
+    origin: jax.Array
+    x: jax.Array
+    stretch: jax.Array  # The inverse square of each feature's scale.
+    products: jax.Array
+    penalty: jax.Array
+    y: jax.Array
+    weight: jax.Array
+    floor: jax.Array
+
+    @staticmethod
+    def of(rows: Rows, sample: Sample, y: jax.Array, strength: jax.Array) -> "Dual":
+        stretch = jnp.ones_like(rows.origin) if sample.affine is None else sample.affine.scale**-2
+        products = rows.products(stretch) if isinstance(rows.products, Gram) else rows.products
+        spread = dot(sample.weight, jnp.diagonal(products)) / sample.weight.sum()
+        floor = _floor(
+            jnp.where(spread > jnp.finfo(y.dtype).tiny ** 0.75, dot(rows.origin**2, stretch) / spread, jnp.inf)
+        )
+        return Dual(rows.origin, rows.x, stretch, products, strength, y, sample.weight, floor)
+
+    @property
+    def size(self) -> int:
+        return 1 + len(self.x)
+
+    def coef(self, u: jax.Array) -> jax.Array:
+        return dot(u[:, 1:], self.x) * self.stretch
+
+    def predictions(self, u: jax.Array) -> jax.Array:
+        return dot(self.coef(u), self.x.T) + u[:, :1]
+
+    def conditions(self, u: jax.Array, slope: jax.Array) -> jax.Array:
+        return jnp.column_stack([u[:, 1:].sum(axis=1), self.penalty * u[:, 1:] + self.weight * slope])
+
+    def step(self, curvature: jax.Array, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
+        """As `Primal.step`, but outputs must share their curvature."""
+        root = safe_sqrt(self.weight * jnp.ravel(curvature))
+        # As `a` sums to 0, a constant added to the products only moves the level. It keeps the matrix regular.
+        constant = dot(root, jnp.diagonal(self.products)) / root.sum() / len(root)
+        matrix = root[:, None] * (self.products + constant) * root + jnp.diag(self.penalty * (root > 0))
+        solution, stable = solve_scaled(matrix, jnp.column_stack([ratio(-excess[:, 1:], root, 0).T, root]), floor)
+        free, pushed = root * solution[:, :-1].T, root * solution[:, -1]
+        level = ratio(free.sum(axis=1) + excess[:, 0], pushed.sum(), 0)
+        return jnp.column_stack([level - constant * excess[:, 0], free - level[:, None] * pushed]), stable
+
+    def response(self, curvature: jax.Array, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
+        """`step`, if rows of weight 0 have an excess too, as they do in a derivative by their weight."""
+        absent = jnp.where(self.weight == 0, -ratio(excess[:, 1:], self.penalty, 0), 0)
+        pushed = self.weight * jnp.ravel(curvature) * dot(absent, self.products)
+        move, stable = self.step(curvature, excess + jnp.column_stack([absent.sum(axis=1), pushed]), floor)
+        return move.at[:, 1:].add(absent), stable
+
+
+Problem = Primal | Dual
+
+
+def problem_of(rows: Rows | None, sample: Sample, y: jax.Array, strength: jax.Array) -> Problem:
+    """Without shared `rows`, from the sample alone."""
+    y, strength = y.astype(sample.weight.dtype), jnp.asarray(strength, sample.weight.dtype)
+    if is_wide(sample) and strength.ndim == 0:
+        return Dual.of(rows or Rows.of(sample, shared=False), sample, y, strength)
+    return Primal.of(sample, y, strength)
+
+
+class _Descent(NamedTuple):
+    u: jax.Array
+    z: jax.Array  # Its predictions.
+    done: jax.Array
+    stable: jax.Array
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def newton(derivatives: Derivatives, problem: Problem, start: jax.Array, tolerance: jax.Array) -> tuple[jax.Array, ...]:
+    """The minimum, its predictions, and whether a last step moved none of those by more than `tolerance`.
+
+    The first step expands the loss around the predictions `start`. No step is damped, so a hard problem fails.
+    """
+
+    def step(turn: jax.Array, state: _Descent) -> _Descent:
+        around = jnp.where(turn == 0, start, state.z)
+        slope, curvature = derivatives(around, problem.y)
+        # One step solves a quadratic problem that is well conditioned, and fails another without harm.
+        direct = (turn == 0) & (jnp.ndim(curvature) == 0)
+        gap = state.z - around
+        slope += curvature * gap if jnp.ndim(curvature) == 0 else jnp.sum(curvature * gap, axis=1)
+        floor = jnp.maximum(problem.floor, direct * STABLE)
+        move, stable = problem.step(curvature, problem.conditions(state.u, slope), floor)
+        z = problem.predictions(state.u + move)
+        small = jnp.all((jnp.abs(z - state.z) <= tolerance) | (problem.weight == 0)) & (turn > 0)
+        new = _Descent(state.u + move, z, stable & (small | direct), stable | direct)
+        return choose(state.done | ~state.stable, state, new)
+
+    zero = jnp.zeros((len(start), problem.size), start.dtype)
+    end = lax.while_loop(
+        lambda s: any_in_batch(~s[1].done & s[1].stable) & (s[0] < _STEPS),
+        lambda s: (s[0] + 1, step(*s)),
+        (jnp.int32(0), _Descent(zero, jnp.zeros_like(start), jnp.array(False), jnp.array(True))),
+    )[1]
+    return jnp.where(end.done, end.u, 0), jnp.where(end.done, end.z, 0), end.done
+
+
+@newton.defjvp
+def _newton_jvp(derivatives: Derivatives, primals: tuple, tangents: tuple) -> tuple:
+    problem, (u, z, exact) = primals[0], newton(derivatives, *primals)
+
+    def conditions(problem: Problem) -> jax.Array:
+        return problem.conditions(u, derivatives(problem.predictions(u), problem.y)[0])
+
+    excess = jax.jvp(conditions, primals[:1], tangents[:1])[1]
+    move = problem.response(derivatives(z, problem.y)[1], excess, 0.0)[0]
+    moved = jax.jvp(type(problem).predictions, (problem, u), (tangents[0], move))[1]
+    return (u, z, exact), (move, moved, jnp.zeros((), jax.dtypes.float0))
