@@ -110,8 +110,8 @@ def test_the_switches_that_check_jax_code():
 
 
 def test_a_search_that_pauses_for_ctrl_c_finds_the_same_neighbours(monkeypatch):
-    monkeypatch.setattr(_kernels, "_BLOCK", 2**8)
-    monkeypatch.setattr(_kernels, "_MANY_BLOCKS", 2)
+    monkeypatch.setattr(_kernels, "_BLOCK", (2**8, 2**8))
+    monkeypatch.setattr(_kernels, "_LONG", 2)
     # A step of the user's own keeps the search inside each replicate.
     learner = learners.pipeline(jaxrisk.Learner(lambda *_: (), lambda _, x: x), learners.knn(4))
 

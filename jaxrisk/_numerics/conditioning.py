@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrisk._numerics.linalg import dot, qr_triangle
-from jaxrisk._numerics.masked import first_true, safe_sqrt
+from jaxrisk._numerics.masked import safe_sqrt
+from jaxrisk._numerics.places import first_true
 from jaxrisk._pytree import Number
 
 # A replicate that keeps less than this fraction of the all-rows curvature, in some direction, has lost too many

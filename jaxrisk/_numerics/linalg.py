@@ -24,6 +24,7 @@ dot = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 _SMALL = 24  # Up to this size, elimination across a batch beats a LAPACK call for each matrix.
+_PANEL = 400
 _UNSEEN = 2e-3  # What a probe may leave unsolved, which is about the chance that it misses a lost direction.
 
 
@@ -165,6 +166,22 @@ def solve(a: jax.Array, b: jax.Array) -> jax.Array:
     a, b = jnp.asarray(a, dtype), jnp.asarray(b, dtype)
     x, stable = solve_if_stable(a, b.reshape(len(b), -1))
     return (x * jnp.where(stable, 1, jnp.nan)).reshape(b.shape)
+
+
+def inverted(a: jax.Array) -> jax.Array:
+    """The inverse of a well-conditioned positive definite matrix, without a derivative.
+
+    By halves it is nearly all matrix products, and takes half the arithmetic of solving for the identity.
+    """
+    n = len(a)
+    if n <= 2 * _PANEL:
+        return solve(lax.stop_gradient(a), jnp.eye(n, dtype=a.dtype))
+    half = n // 2
+    first = inverted(a[:half, :half])
+    mixed = dot(first, a[:half, half:])
+    second = inverted(a[half:, half:] - dot(a[half:, :half], mixed))
+    corner = -dot(mixed, second)
+    return lax.stop_gradient(jnp.block([[first - dot(corner, mixed.T), corner], [corner.T, second]]))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

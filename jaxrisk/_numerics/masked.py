@@ -41,10 +41,3 @@ def deviation(values: jax.Array, present: jax.Array) -> jax.Array:
     xp = namespace(values, present)
     centred = xp.where(present, values - weighted_mean(values, present)[..., None], 0)
     return safe_sqrt(ratio(xp.sum(centred**2, axis=-1), xp.maximum(count_true(present) - 1, 0)))
-
-
-def first_true(flags: jax.Array, axis: int = -1) -> jax.Array:
-    """Its place, or the last place if there is none. Unlike `argmax`, this is vectorised on CPU."""
-    xp, n = namespace(flags), flags.shape[axis]
-    places = xp.arange(n, dtype=float if n <= 2**24 else np.int32).reshape(n, *[1] * (~axis % flags.ndim))
-    return xp.min(xp.where(flags, places, n - 1), axis=axis).astype(np.int32)

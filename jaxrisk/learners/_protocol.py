@@ -48,6 +48,7 @@ class Sample:
     # For plans and losses inside a learner: the rows to leave before a test if they are in time order, and the labels.
     gap: int | None = static(default=None)
     labels: Labels | None = static(default=None, repr=False)
+    pair_rows: int | None = static(default=None, repr=False)  # No two classes have more rows than this, if it is known.
 
     @property
     def features(self) -> jax.Array:
@@ -207,6 +208,10 @@ def checked_sample(
         announce(
             [{"k": target.neighbours, "mean": found[found > 0].mean()}], ["weights_too_light", "weights_too_heavy"]
         )
+    if target.margins and (target.classes or 0) > 2 and not is_traced(arrays):
+        largest = int(np.sort(np.bincount(arrays))[-2:].sum())
+        step = 2 ** max(largest.bit_length() - 3, 4)  # Rounded up, so that like data shares a compiled program.
+        sample = replace(sample, pair_rows=largest + -largest % step)
     return replace(sample, labels=schema.labels if schema.is_recoded else None), schema._replace(x=header)
 
 

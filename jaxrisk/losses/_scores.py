@@ -42,23 +42,42 @@ def _rounding(ordered: jax.Array) -> jax.Array:
     return jnp.minimum(16 * jnp.finfo(near.dtype).eps * (1 + jnp.abs(near[1:])), longest)
 
 
-def _binary_auc(score: jax.Array, positive: jax.Array, weight: jax.Array, rounded: bool = False) -> jax.Array:
-    order = jnp.argsort(score)
-    score, hits, misses = score[order], jnp.where(positive, weight, 0)[order], jnp.where(positive, 0, weight)[order]
-    changes = (
-        ~(score[1:] - score[:-1] <= _rounding(score)) & (score[1:] != score[:-1])
-        if rounded
-        else score[1:] != score[:-1]
-    )
-    position = jnp.arange(len(score))
-    first = lax.cummax(jnp.where(jnp.append(True, changes), position, 0))
-    last = lax.cummin(jnp.where(jnp.append(changes, True), position, len(score)), reverse=True)
-    below = jnp.append(0.0, jnp.cumsum(misses))
-    # Averaging over the two ends of a run of equal scores makes a tie count half.
-    value = ratio(jnp.sum(hits * (below[first] + below[last + 1]) / 2), jnp.sum(hits) * below[-1])
+def _ranks(score: jax.Array, rounded: bool) -> jax.Array:
+    """How many scores lie below each. On CPU, sorting integers and then searching takes a fifth of an `argsort`."""
+    whole = np.dtype(f"i{score.dtype.itemsize}")
+
+    def flipped(bits: jax.Array) -> jax.Array:
+        """Floats' bits in the order of their values, and back."""
+        return jnp.where(bits < 0, np.iinfo(whole).min - bits, bits)
+
+    keys = flipped(lax.bitcast_convert_type(lax.stop_gradient(score), whole))
+    ordered, n = lax.sort(keys, is_stable=False), len(keys)
+
+    def halved(turn: jax.Array, rank: jax.Array) -> jax.Array:
+        further = rank + (1 << (n.bit_length() - 1 - turn))
+        below = ordered.at[jnp.minimum(further, n) - 1].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return jnp.where(below < keys, further, rank)
+
+    rank = lax.fori_loop(jnp.int32(0), jnp.int32(n.bit_length()), halved, jnp.zeros(n, jnp.int32))
+    if not rounded:
+        return rank
+    values = lax.bitcast_convert_type(flipped(ordered), score.dtype)
+    changes = ~(values[1:] - values[:-1] <= _rounding(values)) & (values[1:] != values[:-1])
+    return lax.cummax(jnp.where(jnp.append(True, changes), jnp.arange(n), 0))[rank]
+
+
+def _binary_auc(rank: jax.Array, positive: jax.Array, weight: jax.Array) -> jax.Array:
+    hits, misses = jnp.where(positive, weight, 0), jnp.where(positive, 0, weight)
+    tied = jnp.zeros_like(misses).at[rank].add(misses, mode="promise_in_bounds", wrap_negative_indices=False)
+    beaten = (jnp.cumsum(tied) - tied / 2).at[rank].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    value = ratio(jnp.sum(hits * beaten), jnp.sum(hits) * jnp.sum(misses))
     # Sums of weights round, and separable rows must give exactly 1.
-    separable = jnp.min(jnp.where(hits > 0, first, len(score))) > jnp.max(jnp.where(misses > 0, position, -1))
+    separable = jnp.min(jnp.where(hits > 0, rank, len(rank))) > jnp.max(jnp.where(misses > 0, rank, -1))
     return jnp.where(separable & ~jnp.isnan(value), 1, jnp.minimum(value, 1))
+
+
+def _column_aucs(scores: jax.Array, is_class: jax.Array, weight: jax.Array) -> jax.Array:
+    return jax.vmap(lambda score, positive: _binary_auc(_ranks(score, True), positive, weight), 1)(scores, is_class)
 
 
 def _checked_column(column: int | None, classes: int) -> int:
@@ -77,10 +96,9 @@ def _auc(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, column: int | N
     scores, is_class = class_scores(prediction, y)
     chosen = slice(None) if column is None else slice(_checked_column(column, scores.shape[1]), column + 1)
     if scores.shape[1] == 2:
-        value = _binary_auc(scores[:, 1] - scores[:, 0], is_class[:, 1], weight)
+        value = _binary_auc(_ranks(scores[:, 1] - scores[:, 0], False), is_class[:, 1], weight)
     else:
-        each = jax.vmap(partial(_binary_auc, weight=weight, rounded=True), 1)
-        value = jnp.mean(each(_log_odds(scores)[:, chosen], is_class[:, chosen]))
+        value = jnp.mean(_column_aucs(_log_odds(scores)[:, chosen], is_class[:, chosen], weight))
     return _if_usable(value, scores, is_class, weight)
 
 

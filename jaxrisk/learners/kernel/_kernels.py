@@ -9,15 +9,19 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxrisk._numerics import memory
+from jaxrisk._numerics.branching import any_in_batch
 from jaxrisk._numerics.interrupts import pause
 from jaxrisk._numerics.linalg import dot
+from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._options import hyperparameter, one_of, whole_number
 from jaxrisk.learners._model import Linear, predict_linear
 
-_BLOCK = 2**22  # The most differences between features that a block of queries makes.
-_MANY_BLOCKS, _BETWEEN_PAUSES = 2**11, 2**5  # Some seconds of work, and some tenths of one.
+_BLOCK = 2**18, 2**26  # The pairs of rows that a block of queries compares: on CPU, and on an accelerator.
+_LEAST_QUERIES = 32
+_LONG, _BETWEEN_PAUSES = 2**34, 2**29  # Differences between features in some seconds, and in some tenths of one.
+_MILD = 40  # The largest exponent, from the centre, at which a product keeps enough digits of the distances.
 _COPIES = 4  # About how many matrices of the kernel's size a fit holds at once.
 
 
@@ -27,20 +31,22 @@ def in_blocks(fn: Callable[[jax.Array], Tree], x: Tree, rows: jax.Array) -> Tree
     n, d = queries.shape
     if d != rows.shape[1]:
         raise ValueError(f"x has {d} features, but the model was fitted on {rows.shape[1]}.")
-    blocks = -(-n // max(_BLOCK // rows.size, 1))
+    blocks = -(-n // max(_BLOCK[not on_cpu()] // len(rows), _LEAST_QUERIES))
     if blocks == 1:
         return fn(queries)
     padded = jnp.pad(queries, ((0, -n % blocks), (0, 0))).reshape(blocks, -1, d)
-    if blocks < _MANY_BLOCKS:
+    if n * rows.size < _LONG or not on_cpu():
         results = lax.map(jax.checkpoint(fn), padded)
     else:
-        results = lax.map(lambda turn: jax.checkpoint(fn)(padded[pause(turn, _BETWEEN_PAUSES)]), jnp.arange(blocks))
+        every = max(_BETWEEN_PAUSES // (padded.shape[1] * rows.size), 1)
+        results = lax.map(lambda turn: jax.checkpoint(fn)(padded[pause(turn, every)]), jnp.arange(blocks))
     return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:n], results)
 
 
 def squared_distances(queries: jax.Array, rows: jax.Array) -> jax.Array:
     """Feature by feature: expanding the square into a product would lose the digits that order near neighbours."""
 
+    @jax.checkpoint
     def add(total: jax.Array, feature: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         return total + (feature[0][:, None] - feature[1]) ** 2, None
 
@@ -88,14 +94,32 @@ class Kernel:
         products = dot(queries, rows.T)
         return products if self.name == "linear" else (gamma * products + self.coef0) ** self.degree
 
-    def matrix(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The kernel between all rows, and which rows overflow. Those are 0, to spare fits that leave them out."""
+    def _gaussian(self, x: jax.Array, rough: bool) -> jax.Array:
+        def exactly() -> jax.Array:
+            return in_blocks(lambda queries: self(queries, x), x, x)
+
+        if not rough:
+            return exactly()
+        centred = x - lax.stop_gradient(x.mean(axis=0))
+        gamma = 1 / x.shape[1] if self.gamma is None else self.gamma
+        squares, ones = gamma * jnp.sum(centred**2, axis=1, keepdims=True), jnp.ones_like(x[:, :1])
+        left, right = jnp.hstack([2 * gamma * centred, -squares, -ones]), jnp.hstack([centred, ones, squares])
+        return lax.cond(any_in_batch(~(squares.max() < _MILD)), exactly, lambda: jnp.exp(dot(left, right.T)))
+
+    def matrix(self, x: jax.Array, rough: bool = False) -> tuple[jax.Array, jax.Array]:
+        """The kernel between all rows, and which rows overflow. Those are 0, to spare fits that leave them out.
+
+        If `rough`, distances may come from one matrix product, whose errors are up to 1e-5 in float32.
+        """
         memory.require(
             _COPIES * len(x) ** 2 * x.dtype.itemsize,
             f"A kernel matrix for {len(x):,} rows",
             "Use fewer rows, or ridge, logistic or mlp.",
         )
-        matrix = in_blocks(lambda queries: self(queries, x), x, x) if self.name == "rbf" else self(x, x)
+        if self.name == "rbf":  # It is finite for all finite rows.
+            overflows = ~jnp.isfinite(x).all(axis=1)
+            return self._gaussian(jnp.where(overflows[:, None], 0, x), rough), overflows
+        matrix = self(x, x)
         overflows = ~jnp.isfinite(jnp.diagonal(matrix))
         return jnp.where(overflows | overflows[:, None], 0, matrix), overflows
 

@@ -1,7 +1,7 @@
 """Nearest neighbours, exactly."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,17 @@ from jax.custom_batching import custom_vmap
 
 from jaxrisk._numerics import memory
 from jaxrisk._numerics.branching import when
-from jaxrisk._numerics.linalg import einsum
 from jaxrisk._pytree import Tree, by_row, pytree, static
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import whole_number
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._protocol import Affine, BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import as_prediction, responses
-from jaxrisk.learners.kernel._kernels import in_blocks, squared_distances, training_rows
+from jaxrisk.learners.kernel._kernels import in_blocks, training_rows
+from jaxrisk.learners.kernel._search import EXPONENT, magnifier, nearest
+from jaxrisk.learners.kernel._shortlist import Shortlist
 
 _STRIDE = 4  # Neighbours taken in one pass over the running sums.
-_EXPONENT = 40  # Of the largest feature, when distances are taken.
 
 _Sums = tuple[jax.Array, jax.Array]  # For each row: the weight still to find, and the sum of responses so far.
 
@@ -33,32 +33,32 @@ class Neighbours(NamedTuple):
     weight: jax.Array
 
 
-def _magnifier(rows: jax.Array) -> jax.Array:
-    """A power of 2, so that it rounds nothing, which leaves squared distances the most room on both sides."""
-    exponent = jnp.frexp(jnp.abs(lax.stop_gradient(rows)).max())[1]
-    return jnp.ldexp(jnp.ones((), rows.dtype), jnp.minimum(_EXPONENT - exponent, 3 * _EXPONENT))
+def _mean_of(k: int, model: Neighbours, places: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """From each query's nearest rows, of shape `(count, queries)`. Also whether their weights fall short of `k`."""
+
+    def take(sums: _Sums, rows: jax.Array) -> tuple[_Sums, None]:
+        taken = jnp.minimum(model.weight[rows], sums[0])
+        return (sums[0] - taken, sums[1] + taken * columns(model.responses).T[:, rows]), None
+
+    start = jnp.full(places.shape[1], k, model.weight.dtype)
+    left, total = lax.scan(take, (start, jnp.zeros((model.responses[0].size, 1), start.dtype) * start), places)[0]
+    return (total / (k - left)).T.reshape(-1, *model.responses.shape[1:]), left.max() > 0
 
 
 def _nearest_mean(k: int, model: Neighbours, queries: jax.Array) -> jax.Array:
-    distance = lax.stop_gradient(squared_distances(queries, model.rows))
-    closeness = jnp.where(model.weight > 0, -jnp.minimum(distance, jnp.finfo(distance.dtype).max), -jnp.inf)
-
     def among(count: int) -> tuple[jax.Array, jax.Array]:
-        order = lax.top_k(closeness, count)[1]
-        weight = model.weight[order]
-        taken = jnp.clip(k - (jnp.cumsum(weight, axis=1) - weight), 0, weight)
-        mean = einsum("qn,qn...->q...", taken / taken.sum(axis=1, keepdims=True), model.responses[order])
-        return mean, jnp.any(weight.sum(axis=1) < k)
+        return _mean_of(k, model, nearest(queries, model.rows, model.weight > 0, count)[1].T)
 
     n = len(model.weight)
     mean, short = among(min(k, n))
     if k < n:  # Only weights below 1 call for more than k rows.
         mean = when(short, lambda: among(n)[0], mean)
-    return jnp.where(by_row(jnp.isnan(closeness).any(axis=1), mean), jnp.nan, mean)
+    broken = jnp.isnan(queries).any(axis=1) | ~jnp.isfinite(model.rows).all()
+    return jnp.where(by_row(broken, mean), jnp.nan, mean)
 
 
 def _means(k: int, model: Neighbours, x: Tree) -> jax.Array:
-    factor = _magnifier(model.rows)
+    factor = magnifier(model.rows)
     model = model._replace(rows=factor * model.rows)
     return in_blocks(lambda queries: _nearest_mean(k, model, factor * queries), x, model.rows)
 
@@ -123,6 +123,8 @@ class Knn(BaseLearner):
     k: int = static()
     classes: Target = static()
 
+    _follows_affine = True
+
     @property
     def _target(self) -> Target:
         return self.classes._replace(neighbours=self.k)
@@ -130,27 +132,33 @@ class Knn(BaseLearner):
     def _predict(self, model: Neighbours, x: Tree) -> jax.Array:
         return as_prediction(_means(self.k, model, x), self.classes.classes)
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> tuple[jax.Array, jax.Array] | None:
+    def _prepare(self, key: jax.Array, sample: Sample) -> tuple[jax.Array, jax.Array] | Shortlist | None:
         """Each row's nearest rows: enough for a replicate that trains on a tenth of the data."""
-        x = lax.stop_gradient(sample.features) * _magnifier(sample.features)
+        if sample.affine is not None:
+            return Shortlist.of(sample.affine, sample.weight, self.k)
+        x = lax.stop_gradient(sample.features) * magnifier(sample.features)
         count = min(12 * self.k + 100, len(x))
         memory.require(8 * count * len(x), f"A table of {count:,} neighbours for {len(x):,} rows", "Lower k.")
         count -= count % _STRIDE
         if count == 0:
             return None
-        order = in_blocks(lambda queries: lax.top_k(-squared_distances(queries, x), count)[1], x, x)
+        order = in_blocks(lambda queries: nearest(queries, x, jnp.ones(len(x), bool), count)[1], x, x)
         # Next to one wild row, the distances between the others can underflow.
         size = jnp.abs(x).max(axis=1)
-        usable = jnp.all(jnp.isfinite(size) & ((size > 2.0 ** (-_EXPONENT / 2)) | ~sample.features.any(axis=1)))
+        usable = jnp.all(jnp.isfinite(size) & ((size > 2.0 ** (-EXPONENT / 2)) | ~sample.features.any(axis=1)))
         return order.T.reshape(count // _STRIDE, _STRIDE, len(x)), usable
 
-    def _train(self, state: tuple[jax.Array, jax.Array] | None, key: jax.Array, sample: Sample) -> Fit:
+    def _train(self, state: tuple[jax.Array, jax.Array] | Shortlist | None, key: jax.Array, sample: Sample) -> Fit:
         if self.k > len(sample.weight):
             raise ValueError(f"knn(k={self.k}) asks for more neighbours than the {len(sample.weight)} rows of x.")
         values, weight = responses(sample, self.classes.classes), sample.weight
         model = Neighbours(training_rows(sample.features, weight), training_rows(values, weight), weight)
         if state is None or sample.whole:
             return Fit(model, self._predict(model, sample.x), {})
+        if isinstance(state, Shortlist):
+            places = state.nearest(cast(Affine, sample.affine).scale, weight > 0, self.k)
+            mean, short = _mean_of(self.k, model._replace(responses=values), places)
+            return Fit(model, as_prediction(mean, self.classes.classes), {}, state.usable & ~short)
         order, usable = state
         left, total = _replicates_last(_walked)(
             _Walk(order, columns(values), weight, jnp.asarray(self.k, weight.dtype))

@@ -1,6 +1,7 @@
 """Support vector classification, one class against one."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxrisk._numerics.conditioning import anchor
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
+from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import hyperparameter
@@ -19,38 +21,57 @@ from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners.kernel._kernels import Expansion, Kernel, training_rows
 from jaxrisk.learners.kernel._svm_solver import Admm, Dual, differentiable_solution, minimise
 
-# A warm start multiplies by a matrix over all rows for each pair of classes. Past these sizes it does not pay.
-_WARM_ROWS = 4096
-_WARM_PAIRS = 3
+_WARM_SIZE = 2**27  # The most numbers in the inverses that give warm starts: one for each pair of classes.
+_WARM_ROWS = 800  # Among several pairs, those with fewer rows are solved as quickly from 0.
+_TOGETHER = 2**11, 2**14  # The rows of pairs that are solved side by side: on CPU, and on an accelerator.
 
 
 def _pairs(classes: int) -> np.ndarray:
-    """`(pairs, classes)`, in LIBSVM's order: -1 for a pair's first class and 1 for its second."""
-    first, second = np.triu_indices(classes, 1)
-    return np.eye(classes, dtype=np.float32)[second] - np.eye(classes, dtype=np.float32)[first]
+    """In LIBSVM's order. A positive margin favours the second class."""
+    return np.stack(np.triu_indices(classes, 1), axis=1).astype(np.int32)
 
 
 def _scores(margins: jax.Array, classes: int) -> jax.Array:
     """scikit-learn's `decision_function`: each class's votes, with ties broken by its summed margins."""
     if classes == 2:
         return margins * jnp.array([-0.5, 0.5], margins.dtype)
-    pairs = _pairs(classes).astype(margins.dtype)
-    votes = dot((margins > 0).astype(margins.dtype), pairs) + np.sum(pairs < 0, axis=0, dtype=pairs.dtype)
-    total = dot(margins, pairs)
-    return votes + total / (3 * (jnp.abs(total) + 1))
+    first, second = np.triu_indices(classes, 1)
+    zero, margins = jnp.zeros((classes, len(margins)), margins.dtype), margins.T
+    total = zero.at[second].add(margins).at[first].add(-margins)
+    votes = zero.at[second].add(margins > 0).at[first].add(~(margins > 0))
+    return (votes + total / (3 * (jnp.abs(total) + 1))).T
+
+
+class _Warm(NamedTuple):
+    """A pair's fit on all rows."""
+
+    solution: tuple[jax.Array, jax.Array, jax.Array]  # Its coefficients, whether they converged, and the steps.
+    margins: jax.Array
+    cap: jax.Array
+    admm: Admm
 
 
 @pytree
 class _State:
     origin: jax.Array
     kernel: jax.Array
-    diagonal: jax.Array
     overflows: jax.Array
-    admm: Admm | None = None
-    # The all-rows fit: its coefficients, whether they converged and in how many steps, its margins and weights.
-    solution: tuple[jax.Array, jax.Array, jax.Array] | None = None
-    margins: jax.Array | None = None
-    weight: jax.Array | None = None
+    rows: jax.Array | None  # For each pair of classes: its rows, then others. None if a pair takes all rows.
+    warm: _Warm | None = None
+
+
+def _solved(whole: bool, dual: Dual, warm: _Warm | None) -> tuple[jax.Array, jax.Array, jax.Array]:
+    dual, warm = lax.stop_gradient((dual, warm))
+    if warm is None:
+        return minimise(dual, jnp.zeros_like(dual.cap))
+    guess = warm.solution[0] * ratio(dual.cap, warm.cap, 0)
+    return warm.solution if whole else minimise(dual, warm.admm.start(dual, guess, warm.margins))
+
+
+def _warmed(dual: Dual, *_: Tree) -> _Warm:
+    dual = lax.stop_gradient(dual)
+    solution = _solved(True, dual, None)
+    return _Warm(solution, differentiable_solution(dual, solution[0])[2], dual.cap, Admm.of(dual.kernel, solution[0]))
 
 
 @pytree
@@ -71,48 +92,58 @@ class Svm(BaseLearner):
         return _scores(self.kernel.predict(model, x), self._count)
 
     def _kernel_of(self, sample: Sample) -> _State:
-        x = sample.features
+        x, rows = sample.features, None
         # The intercept absorbs a shift of the linear kernel's features, and centred ones keep more digits.
         origin = anchor(x, sample.weight) if self.kernel.name == "linear" else jnp.zeros_like(x[0])
-        kernel, overflows = self.kernel.matrix(x - origin)
-        return _State(origin, kernel, jnp.diagonal(kernel), overflows)
+        if sample.pair_rows is not None and sample.pair_rows < 0.7 * len(x):
+            belongs = (sample.y == _pairs(self._count)[:, :, None]).any(axis=1)
+            rows = lax.top_k(belongs.astype(x.dtype), sample.pair_rows)[1]
+        return _State(origin, *self.kernel.matrix(x - origin, rough=True), rows)
 
-    def _for_pairs(self, fn: Callable[..., Tree], state: _State, sample: Sample, *args: Tree) -> Tree:
-        """`fn(dual, *args)` for each pair of classes."""
-        sign = dot(_pairs(self._count), jax.nn.one_hot(sample.y, self._count, axis=0))
-        cap = jnp.where(sign * sample.weight != 0, self.C * sample.weight, 0)
-        return jax.vmap(lambda s, c, *rest: fn(Dual(state.kernel, state.diagonal, s, c), *rest))(sign, cap, *args)
+    def _for_pairs(self, fn: Callable[..., Tree], state: _State, sample: Sample) -> Tree:
+        """`fn(dual, warm, rows, kernel of those and all rows)` for each pair of classes."""
 
-    def _solution(self, state: _State, sample: Sample) -> tuple[jax.Array, jax.Array, jax.Array]:
-        state, sample, fixed = lax.stop_gradient((state, sample, self))
-        if state.admm is None or state.solution is None or state.weight is None:
-            start = jnp.zeros((len(_pairs(self._count)), len(sample.weight)), sample.weight.dtype)
-        else:
-            guess = state.solution[0] * ratio(sample.weight, state.weight, 0)
-            start = fixed._for_pairs(state.admm.start, state, sample, guess, state.margins)
-        return fixed._for_pairs(minimise, state, sample, start)
+        def one(pair: tuple[jax.Array, jax.Array | None, _Warm | None]) -> Tree:
+            (first, second), rows, warm = pair
+            y, weight, across = (
+                values if rows is None else values[rows] for values in (sample.y, sample.weight, state.kernel)
+            )
+            sign = (y == second).astype(weight.dtype) - (y == first)
+            kernel, cap = across if rows is None else across[:, rows], jnp.where(sign * weight != 0, self.C * weight, 0)
+            return fn(Dual(kernel, jnp.diagonal(kernel), sign, cap), warm, rows, across)
+
+        pairs = _pairs(self._count), state.rows, state.warm
+        if self._count == 2:
+            return jax.tree.map(lambda leaf: leaf[None], one(jax.tree.map(lambda leaf: leaf[0], pairs)))
+        together = _TOGETHER[not on_cpu()] // (len(sample.y) if state.rows is None else state.rows.shape[1])
+        together = max(size for size in range(1, max(together, 1) + 1) if len(pairs[0]) % size == 0)
+        return lax.map(one, pairs, batch_size=together if together > 1 else None)
 
     def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+        def fitted(dual: Dual, warm: _Warm | None, rows: jax.Array | None, across: jax.Array) -> tuple[jax.Array, ...]:
+            a, converged, steps = _solved(sample.whole, dual, warm)
+            a, intercept, margins = differentiable_solution(dual, a)
+            if rows is not None:
+                a, margins = jnp.zeros_like(sample.weight).at[rows].set(a), dot(a, across) + intercept
+            return a, intercept, margins, converged, steps
+
         state = state or self._kernel_of(sample)
-        solution = state.solution if sample.whole and state.solution else self._solution(state, sample)
-        a, intercept, margins = self._for_pairs(differentiable_solution, state, sample, solution[0])
+        a, intercept, margins, converged, steps = self._for_pairs(fitted, state, sample)
         overflowed = jnp.any(state.overflows & (sample.weight > 0))
         intercept = jnp.where(overflowed, jnp.nan, intercept)
         model: Expansion | Linear = Expansion(training_rows(sample.features, sample.weight), a.T, intercept)
         if self.kernel.name == "linear":
             coef = dot(a, sample.features - state.origin)
             model = Linear(coef.T, intercept - dot(coef, state.origin))
-        scores = _scores(jnp.where(overflowed | state.overflows, jnp.nan, margins).T, self._count)
-        return Fit(model, scores, {"converged": solution[1].all() & ~overflowed, "steps": solution[2].max()})
+        scores = jnp.where((overflowed | state.overflows)[:, None], jnp.nan, _scores(margins.T, self._count))
+        return Fit(model, scores, {"converged": converged.all() & ~overflowed, "steps": steps.max()})
 
     def _prepare(self, key: jax.Array, sample: Sample) -> _State:
         state = self._kernel_of(sample)
-        if len(state.kernel) > _WARM_ROWS or len(_pairs(self._count)) > _WARM_PAIRS:
+        rows = len(sample.y) if state.rows is None else state.rows.shape[1]
+        if len(_pairs(self._count)) * rows**2 > _WARM_SIZE or (self._count > 2 and rows < _WARM_ROWS):
             return state
-        solution = self._solution(state, sample)
-        margins = self._for_pairs(differentiable_solution, state, sample, solution[0])[2]
-        admm = Admm.of(state.kernel, solution[0])
-        return replace(state, admm=admm, solution=solution, margins=margins, weight=sample.weight)
+        return replace(state, warm=self._for_pairs(_warmed, state, sample))
 
 
 def svm(

@@ -4,19 +4,24 @@ Minimise `a' K a / 2 - sign' a` with `sum(a) = 0` and each `sign * a` between 0 
 move the caps, so a row that is absent, or of a third class, has cap 0.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrisk._numerics.linalg import at_root, dot, solve
-from jaxrisk._numerics.masked import first_true, ratio
+from jaxrisk._numerics.branching import any_in_batch
+from jaxrisk._numerics.linalg import at_root, dot, inverted
+from jaxrisk._numerics.masked import ratio
+from jaxrisk._numerics.places import place_in, with_places
 
 _ROUNDS = 40
 _STEPS_IN_ROUND = 1000  # At least, and five for each row.
 _COARSEST = 1e-2  # Margins with more rounding error than this do not count as a solution.
 _ADMM_STEPS = 48  # Later ones each save fewer pair steps than they cost.
+_SETTLED = 3e-3  # The length of a move of all margins at which it ends sooner.
 _RELAXATION = 1.9
 
 
@@ -32,7 +37,7 @@ class Dual(NamedTuple):
 
     def residual(self, a: jax.Array) -> jax.Array:
         """For each row, the intercept that would put it on its margin."""
-        return self.sign - dot(a, self.kernel)
+        return self.sign - dot(self.kernel, a)
 
     def movable(self, a: jax.Array, slack: jax.Array | float = 0.0) -> tuple[jax.Array, jax.Array]:
         """Which coefficients can rise, and which can fall."""
@@ -44,35 +49,36 @@ class Dual(NamedTuple):
         return jnp.max(jnp.where(rises, residual, -jnp.inf)), jnp.min(jnp.where(falls, residual, jnp.inf))
 
 
-class _State(NamedTuple):
+class _Pairs(NamedTuple):
     a: jax.Array
     residual: jax.Array
-    bracket: tuple[jax.Array, jax.Array]
+    going: jax.Array
     steps: jax.Array
 
-    @property
-    def gap(self) -> jax.Array:
-        return self.bracket[0] - self.bracket[1]
+
+def _at(values: jax.Array, place: jax.Array) -> jax.Array:
+    return values.at[place].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _pair_step(dual: Dual, state: _State) -> _State:
-    """Move the pair of coefficients that LIBSVM's second-order rule picks (Fan, Chen and Lin 2005)."""
-    a, residual, (top, _), steps = state
-    (low, high), (rises, falls) = dual.box, dual.movable(a)
-    # Nearly the best will do. An equality could fail, as XLA may round two uses of one value differently.
-    i = first_true(rises & (residual >= top - state.gap / 64))
-    row, top = dual.kernel[i], residual[i]
-    curvature = jnp.maximum(dual.diagonal[i] + dual.diagonal - 2 * row, 1e-12)
-    gain = jnp.where(falls & (residual < top), (top - residual) ** 2 / curvature, -1)
-    j = first_true(gain >= 0.999 * gain.max())
-    up, down = high[i] - a[i], a[j] - low[j]
-    length = jnp.clip((top - residual[j]) / curvature[j], 0, jnp.minimum(up, down))
+def _pair_step(dual: Dual, tolerance: float, state: _Pairs) -> _Pairs:
+    """Move the pair of coefficients that LIBSVM's second-order rule picks (Fan, Chen and Lin 2005), if there is one."""
+    (a, residual, going, steps), (low, high) = state, dual.box
+    most = jnp.finfo(a.dtype).max
+    # Shifted off 0, where the last bits would be lost.
+    i = place_in(with_places(jnp.where(a < high, residual + 1e-30, -most)).max(), len(a))
+    row, top, own = _at(dual.kernel, i), _at(residual, i), _at(dual.diagonal, i)
+    gain = jnp.minimum((top - residual) ** 2 / jnp.maximum(own + dual.diagonal - 2 * row, 1e-12), most)
+    best = with_places(jnp.where((a > low) & (top - residual > tolerance), gain, -1)).max()
+    j = place_in(best, len(a))
+    (a_i, a_j), curvature = (_at(a, i), _at(a, j)), jnp.maximum(own + _at(dual.diagonal, j) - 2 * _at(row, j), 1e-12)
+    up, down = _at(high, i) - a_i, a_j - _at(low, j)
+    going &= (best >= 0) & (up > 0)
+    length = jnp.where(going, jnp.minimum((top - _at(residual, j)) / curvature, jnp.minimum(up, down)), 0)
     # A coefficient that reaches its bound must equal it exactly.
-    new_i, new_j = jnp.where(length < up, a[i] + length, high[i]), jnp.where(length < down, a[j] - length, low[j])
-    index = jnp.arange(len(a))
-    a = jnp.where(index == i, new_i, jnp.where(index == j, new_j, a))
-    residual -= length * (row - dual.kernel[j])
-    return _State(a, residual, dual.bracket(a, residual), steps + 1)
+    new_i = jnp.where(going & (length == up), _at(high, i), a_i + length)
+    new_j = jnp.where(going & (length == down), _at(low, j), a_j - length)
+    a = a.at[jnp.stack([i, j])].set(jnp.stack([new_i, new_j]), mode="promise_in_bounds", wrap_negative_indices=False)
+    return _Pairs(a, residual - length * (row - _at(dual.kernel, j)), going, steps + going)
 
 
 def minimise(dual: Dual, start: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -84,27 +90,26 @@ def minimise(dual: Dual, start: jax.Array) -> tuple[jax.Array, jax.Array, jax.Ar
     def noise(a: jax.Array) -> jax.Array:
         return 4 * eps * jnp.sqrt(diagonal.max()) * jnp.sqrt(jnp.sum(diagonal * a**2))
 
-    def solved(state: _State) -> jax.Array:
-        return state.gap <= 2 * jnp.clip(noise(state.a), tolerance, _COARSEST)
-
-    def fresh(a: jax.Array, steps: jax.Array) -> _State:
+    def fresh(a: jax.Array, steps: jax.Array) -> _Pairs:
+        """With the intercept taken out of the residuals, the last bits of those that matter are very small."""
         residual = dual.residual(a)
-        return _State(a, residual, dual.bracket(a, residual), steps)
+        top, bottom = dual.bracket(a, residual)
+        going = top - bottom > 2 * jnp.clip(noise(a), tolerance, _COARSEST)
+        return _Pairs(a, residual - jnp.where(going, (top + bottom) / 2, 0), going, steps)
 
-    def one_round(outer: tuple[_State, jax.Array]) -> tuple[_State, jax.Array]:
+    def while_going(step: Callable[[_Pairs], _Pairs], first: _Pairs, turns: int) -> _Pairs:
+        def counted(state: tuple[_Pairs, jax.Array]) -> tuple[_Pairs, jax.Array]:
+            return step(state[0]), state[1] + 1
+
+        return lax.while_loop(lambda s: any_in_batch(s[0].going) & (s[1] < turns), counted, (first, jnp.int32(0)))[0]
+
+    def one_round(state: _Pairs) -> _Pairs:
         """Updates let the residuals drift, so each round ends by computing them anew."""
-        first, rounds = outer
-        last = lax.while_loop(
-            lambda s: (s.gap > tolerance) & (s.steps < first.steps + length), lambda s: _pair_step(dual, s), first
-        )
-        return fresh(last.a, last.steps), rounds + 1
+        state = while_going(partial(_pair_step, dual, tolerance), state, length)
+        return fresh(state.a, state.steps)
 
-    state, _ = lax.while_loop(
-        lambda outer: ~solved(outer[0]) & (outer[1] < _ROUNDS) & ~jnp.isnan(outer[0].gap),
-        one_round,
-        (fresh(start, jnp.int32(0)), jnp.int32(0)),
-    )
-    return state.a, solved(state) & (noise(state.a) <= _COARSEST), state.steps
+    a, residual, going, steps = while_going(one_round, fresh(start, jnp.int32(0)), _ROUNDS)
+    return a, ~going & (noise(a) <= _COARSEST) & ~jnp.isnan(residual).any(), steps
 
 
 def _centred(u: jax.Array, free: jax.Array) -> jax.Array:
@@ -129,7 +134,7 @@ def differentiable_solution(dual: Dual, a: jax.Array) -> tuple[jax.Array, jax.Ar
     pushed = jnp.where(~free & (jnp.abs(a) > cap / 2), dual.sign * (dual.cap - cap), 0)
     moved = a + pushed - free * ratio(pushed.sum(), free.sum(), 0)
     moved += _centred(at_root(_stationarity, 0 * a, (dual, moved, free), None), free)
-    sums = dot(moved, dual.kernel)
+    sums = dot(dual.kernel, moved)
     residual = dual.sign - sums
     # Without a row on the margin, LIBSVM takes the middle of the bracket. An absent class leaves it open.
     ends = jnp.stack(dual.bracket(a, residual, slack))
@@ -149,7 +154,7 @@ class Admm(NamedTuple):
         """`a` is a solution on all rows. The best `rho` is about a margin over a typical coefficient."""
         kernel, rho = lax.stop_gradient(kernel), 0.6 * ratio(jnp.count_nonzero(a), jnp.abs(a).sum(), 1)
         eye = jnp.eye(len(kernel), dtype=kernel.dtype)
-        inverse = solve(kernel / rho + eye, eye)
+        inverse = inverted(kernel / rho + eye)
         sums = inverse.sum(axis=0)
         return Admm(inverse - sums * sums[:, None] / sums.sum(), rho)
 
@@ -157,12 +162,15 @@ class Admm(NamedTuple):
         """A feasible point near the solution, from the coefficients and margins of a similar problem."""
         low, high = dual.box
 
-        def step(_: jax.Array, point: jax.Array) -> jax.Array:
-            inside = jnp.clip(point, low, high)
-            target = dot(dual.sign / self.rho + 2 * inside - point, self.matrix)
-            return point + _RELAXATION * (target - inside)
+        def step(state: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
+            inside = jnp.clip(state[0], low, high)
+            move = dot(self.matrix, dual.sign / self.rho + 2 * inside - state[0]) - inside
+            return state[0] + _RELAXATION * move, move, state[2] + 1
 
-        point = lax.fori_loop(0, _ADMM_STEPS, step, a + (dual.sign - margin) / self.rho)
+        first = a + (dual.sign - margin) / self.rho, jnp.ones_like(a) / self.rho, jnp.int32(0)
+        point = lax.while_loop(
+            lambda s: any_in_batch(dot(s[1], s[1]) * self.rho**2 > _SETTLED**2) & (s[2] < _ADMM_STEPS), step, first
+        )[0]
         a = jnp.clip(jnp.where(jnp.isfinite(point).all(), point, 0), low, high)
         # Restore the zero sum with the free coefficients if they can, since each one moved off a bound costs a step.
         excess = a.sum()

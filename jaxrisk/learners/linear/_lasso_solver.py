@@ -15,7 +15,7 @@ from jaxrisk._numerics.branching import any_in_batch
 from jaxrisk._numerics.conditioning import PRECISE, STABLE
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import at_root, dot, solve_if_stable
-from jaxrisk._numerics.masked import first_true
+from jaxrisk._numerics.places import first_true
 
 _STEPS = 2_000, 50_000  # The least and the most that FISTA is given, at 200 for each feature.
 _FEW = 128  # Up to so many features, bringing them in one by one is quicker than FISTA.
