@@ -15,6 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr
 from jax.stages import Traced, Wrapped
 
+from jaxrisk._numerics.blocks import are_many
 from jaxrisk._numerics.interrupts import interruptible
 from jaxrisk._numerics.jaxprs import cost
 from jaxrisk._numerics.modes import current_device
@@ -25,10 +26,10 @@ T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
-# Each of these cuts the time to compile for CPU by a sixth or more, and the code runs as fast.
+# This cuts the time to compile for CPU by a sixth or more, and the code runs as fast.
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": CORES}
-if jax.__version_info__ < (0, 11):  # Later jaxlibs have no such flag.
-    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+# So does this, which later jaxlibs lack, except that it slows a scatter over many rows.
+_FEW_ROWS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # This cuts a further quarter, but a gather can take ten times as long. So it is for little `work` that is done once.
 _QUICK, _LITTLE_WORK = {"xla_backend_optimization_level": 1}, 2**27
 _MUCH_WORK = 2**32  # Some tenths of a second.
@@ -43,6 +44,8 @@ class Program:
     def __init__(self, traced: Traced, placed: bool, runs_once: bool) -> None:
         work = cost(traced.jaxpr.jaxpr).work if runs_once else math.inf
         options, self.is_long = _CPU_OPTIONS | (_QUICK if work < _LITTLE_WORK else {}), work > _MUCH_WORK
+        if not any(are_many(length) for aval in traced.jaxpr.in_avals for length in aval.shape):
+            options |= _FEW_ROWS
         # Lowered here, because JAX's settings belong to this thread.
         self.executable = _compiler.submit(
             traced.lower().compile, options if current_device().platform == "cpu" else None

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrisk._numerics.blocks import Weights, are_many
 from jaxrisk._numerics.linalg import dot, qr_triangle
 from jaxrisk._numerics.masked import safe_sqrt
 from jaxrisk._numerics.places import first_true
@@ -16,6 +17,7 @@ from jaxrisk._pytree import Number
 STABLE = 3e-3
 # A fit is imprecise if, in some direction, rounding moves its data by more than this share of their spread.
 PRECISE = 2e-3
+_SOME = 512
 
 
 @jax.jit
@@ -26,6 +28,11 @@ def anchor(x: jax.Array, weight: jax.Array) -> jax.Array:
     when one is wild.
     """
     x, weight = lax.stop_gradient((x, weight))
+    if are_many(len(x)):  # The first training row of each stretch will do.
+        stretches = weight[: len(x) - len(x) % _SOME].reshape(_SOME, -1)
+        some = first_true(stretches > 0) + stretches.shape[1] * jnp.arange(_SOME)
+        some = jnp.append(some, first_true(weight > 0))
+        x, weight = x[some], weight[some]
     mean, trains = dot(weight, x) / weight.sum(), weight[:, None] > 0
     distance = jnp.where(trains, jnp.abs(x - mean), jnp.inf)
     # XLA may round two uses of one value differently, so nearly the nearest will do.
@@ -95,12 +102,17 @@ class Rounding(NamedTuple):
     @staticmethod
     def of(source: jax.Array, weight: jax.Array, unit: Number, norm: jax.Array) -> "Rounding":
         """For columns of length `norm` that are `source / unit` less a shift."""
-        size, weight, unit, norm = lax.stop_gradient((jnp.abs(source), weight, unit, norm))
-        eps, root = jnp.finfo(size.dtype).eps, jnp.sqrt(weight.sum())
-        # Centring leaves the errors of the stored values as they are. Whole numbers have none.
-        stored = eps / 4 * dot(weight, jnp.where((size != jnp.round(size)) | (size > 2 / eps), size, 0)) / root / unit
+        source, weight, unit, norm = lax.stop_gradient((source, weight, unit, norm))
+        eps, root = jnp.finfo(source.dtype).eps, jnp.sqrt(weight.sum())
+
+        def sums(weight: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+            size = jnp.abs(rows)
+            # Centring leaves the errors of the stored values as they are. Whole numbers have none.
+            rounded = jnp.where((size != jnp.round(size)) | (size > 2 / eps), size, 0)
+            return dot(weight, rounded), dot(weight, jnp.sign(size) * ((size < 20 * eps * norm * unit / root) - 0.25))
+
+        rounded, lost = Weights.of(weight).summed(sums, source)
         # The input boundary refuses to round more coarsely than this, so a coarser column is the user's own.
-        noise = jnp.clip(stored, eps * norm, PRECISE / 4 * norm)
-        vanishing = dot(weight, jnp.sign(size) * ((size < 20 * eps * norm * unit / root) - 0.25)) > 0
+        noise = jnp.clip(eps / 4 * rounded / root / unit, eps * norm, PRECISE / 4 * norm)
         # What drowns in the errors of a large offset may be real, as the cube of a year is. So it is not dropped.
-        return Rounding(noise, 5 * jnp.minimum(noise, 2 * eps * norm), vanishing)
+        return Rounding(noise, 5 * jnp.minimum(noise, 2 * eps * norm), lost > 0)

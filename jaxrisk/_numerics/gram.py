@@ -1,9 +1,10 @@
 """Weighted Gram matrices of fixed rows, for many weight vectors at once."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxrisk._numerics.blocks import summed
+from jaxrisk._numerics.blocks import Weights, are_many, block_rows
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._pytree import pytree
 
@@ -11,8 +12,10 @@ _TABLE_SIZE = 2**22  # The most numbers that a table of outer products holds.
 _TABLE_COLUMNS = 256  # Wider rows cost more to tabulate than the table saves.
 
 
-def _outer_products(columns: jax.Array) -> jax.Array:
-    first, second = np.triu_indices(len(columns))
+def _outer_products(rows: jax.Array) -> jax.Array:
+    first, second = np.triu_indices(rows.shape[1])
+    # Gathering whole columns is far quicker. XLA would fuse a mere transposition away, but not a product.
+    columns = dot(jnp.eye(rows.shape[1], dtype=rows.dtype), rows.T)
     return columns[first] * columns[second]
 
 
@@ -24,25 +27,24 @@ class Gram:
     large to keep is made anew for each batch, a block of rows at a time.
     """
 
-    columns: jax.Array
-    table: jax.Array | None
+    rows: jax.Array
+    table: jax.Array | None = None
 
     @staticmethod
     def of(rows: jax.Array) -> "Gram":
         n, d = rows.shape
-        fits = d <= _TABLE_COLUMNS and n * d * (d + 1) // 2 <= _TABLE_SIZE
-        return Gram(rows.T, _outer_products(rows.T).T if fits else None)
+        fits = d <= _TABLE_COLUMNS and n * d * (d + 1) // 2 <= _TABLE_SIZE and not are_many(n)
+        return Gram(rows, _outer_products(rows).T if fits else None)
 
-    def __call__(self, weight: jax.Array) -> jax.Array:
-        d = len(self.columns)
+    def __call__(self, weight: jax.Array | Weights) -> jax.Array:
+        d, weights = self.rows.shape[1], Weights.of(weight)
         if d > _TABLE_COLUMNS:
-            return summed(lambda columns, part: plain_gram(columns.T, part), self.columns, weight, width=d)
+            return single_gram(self.rows, weights)
         if self.table is not None:
-            packed = dot(weight, self.table)
+            packed = dot(weights.whole, self.table)
         else:
-            packed = summed(
-                lambda columns, part: dot(part, _outer_products(columns).T), self.columns, weight, width=d * d // 2
-            )
+            size = block_rows(d * d // 2 + 1)
+            packed = weights.summed(lambda part, rows: dot(part, _outer_products(rows).T), self.rows, size=size)
         place = np.zeros((d, d), np.int32)
         place[np.triu_indices(d)] = np.arange(len(packed))
         return packed[np.maximum(place, place.T)]
@@ -50,3 +52,10 @@ class Gram:
 
 def plain_gram(rows: jax.Array, weight: jax.Array) -> jax.Array:
     return dot(rows.T * weight, rows)
+
+
+def single_gram(rows: jax.Array, weight: jax.Array | Weights) -> jax.Array:
+    """`plain_gram`, without a weighted copy of many rows."""
+    return Weights.of(weight).summed(
+        lambda part, block: plain_gram(block, part), rows, size=block_rows(rows.shape[1] // 4 + 1)
+    )

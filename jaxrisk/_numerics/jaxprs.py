@@ -55,7 +55,7 @@ def _cost(jaxpr: Jaxpr, inputs: list[bool]) -> Cost:
         if name not in ("jit", "pjit"):
             written = sum(map(_bytes, equation.outvars))
             largest, work = max(largest, written), work + written + sum(map(_bytes, equation.invars)) / 16
-        if not (inners := list(jaxprs_in_params(equation.params))):
+        if not (inners := list(jaxprs_in_params(equation.params))) or name == "scan":  # A scan may read by blocks.
             shared = max(shared, *(_bytes(v) * (not flag) for v, flag in zip(equation.invars, flags, strict=True)))
         work += math.inf if "callback" in name else 0
         calls_out |= name in _EXTERNAL or "callback" in name

@@ -57,6 +57,7 @@ def _batchable(fn: Callable[..., Tree], on_cpu: Callable[..., Tree] = _one_at_a_
     return call
 
 
+cholesky = _batchable(partial(lax.linalg.cholesky, symmetrize_input=False))
 qr_triangle = _batchable(lambda a: jnp.linalg.qr(a, mode="r"))
 qr_orthonormal = _batchable(lambda a: jnp.linalg.qr(a)[0])
 svd = _batchable(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)))

@@ -4,18 +4,49 @@ This is the complete orthogonal decomposition of Hough and Vavasis (1997). Each 
 rounding error, so the noise of a large column never passes for a feature next to a small one.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrisk._numerics.conditioning import PRECISE, STABLE, Rounding, compressed, lengths, nonzero, zeroed
-from jaxrisk._numerics.linalg import dot, inverse_root, qr_orthonormal, qr_triangle, svd
+from jaxrisk._numerics.blocks import Weights, block_rows
+from jaxrisk._numerics.branching import when
+from jaxrisk._numerics.conditioning import PRECISE, STABLE, Rounding, compressed, has_squares, lengths, nonzero, zeroed
+from jaxrisk._numerics.gram import plain_gram
+from jaxrisk._numerics.linalg import cholesky, dot, inverse_root, qr_orthonormal, qr_triangle, solve_if_stable, svd
 from jaxrisk._numerics.masked import ratio
-from jaxrisk._pytree import pytree
+from jaxrisk._pytree import Number, pytree
 
+_LARGE = 2**26  # Rows times features times a hundred more: a QR factorisation of some ten milliseconds.
+_REGULAR = 1e-4  # The least eigenvalue of correlations whose rounding errors do not matter to a basis.
 _FREE = 1e-12  # What the coefficient of an unpenalised column adds to a solution's length, next to a penalised one's.
+
+
+def _triangle(
+    x: jax.Array, shift: Number, weight: jax.Array, factorise: Callable[[jax.Array], jax.Array]
+) -> tuple[jax.Array, jax.Array | None]:
+    """A triangle with the weighted Gram matrix of `x - shift`, and whether its columns are surely independent.
+
+    If so, the Gram matrix itself is accurate enough, and for large data several times quicker to get.
+    """
+    (n, d), (x, shift, weight) = x.shape, lax.stop_gradient((x, shift, weight))
+
+    def by_rows() -> jax.Array:
+        return factorise(jnp.sqrt(weight)[:, None] * (x - shift))
+
+    if n < 2 * d or n * d * (d + 100) < _LARGE:
+        return by_rows(), None
+
+    def sums(weight: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return plain_gram(rows - shift, weight), dot(weight, jnp.abs(rows - shift))
+
+    gram, sizes = Weights.of(weight).summed(sums, x, size=block_rows(d // 4 + 1))
+    norm = jnp.sqrt(jnp.diagonal(gram))
+    correlation = gram / nonzero(norm) / nonzero(norm)[:, None] + jnp.diag(sizes == 0)
+    regular = has_squares(norm) & solve_if_stable(correlation, correlation[:, :1], _REGULAR)[1]
+    return when(~regular, by_rows, cholesky(correlation).T * norm), regular
 
 
 def _directions(rows: jax.Array, resolution: jax.Array, metric: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
@@ -81,14 +112,25 @@ class Span:
 
     @staticmethod
     @jax.jit
-    def of(x: jax.Array, weight: jax.Array, penalty: jax.Array, source: jax.Array, unit: jax.Array | None) -> "Span":
-        """`x` is `source` less a shift, and standardised if there is a `unit`. `penalty` is a number or a row."""
-        rows, rotation = jnp.sqrt(lax.stop_gradient(weight))[:, None] * x, None
-        triangle, penalty = compressed(rows), lax.stop_gradient(penalty)
+    def of(
+        x: jax.Array,
+        weight: jax.Array,
+        penalty: jax.Array,
+        source: jax.Array,
+        unit: jax.Array | None,
+        shift: Number = 0,
+    ) -> "Span":
+        """Of `x - shift`. `x` is `source` less an origin, and standardised if there is a `unit`.
+
+        `penalty` is a number or a row.
+        """
+        penalty, rotation = lax.stop_gradient(penalty), None
+        triangle, regular = _triangle(x, shift, weight, compressed)
         norm = lengths(triangle)
         noise, resolution, vanishing = Rounding.of(source, weight, 1 if unit is None else unit, norm)
         doubt = jnp.max(jnp.where(vanishing, noise / jnp.maximum(jnp.sqrt(penalty), noise), 0))
         if x.shape[1] > len(x) and jnp.ndim(penalty) == 0:  # One common penalty allows a turn into the rows' span.
+            rows = jnp.sqrt(lax.stop_gradient(weight))[:, None] * (x - shift)
             rotation = _row_space(rows, resolution, unit is not None)
             turn = lax.stop_gradient(rotation)
             triangle, noise = dot(triangle, turn), lengths(noise[:, None] * turn)
@@ -98,7 +140,14 @@ class Span:
         metric = jnp.where(
             penalised, jnp.sqrt(penalty / nonzero(jnp.max(penalty))), jnp.where(penalised.any(), _FREE, 1)
         )
-        directions, null = (part[..., ::-1] for part in _directions(triangle, resolution, metric, len(noise)))
+
+        def found() -> tuple[jax.Array, jax.Array]:
+            directions, null = _directions(triangle, resolution, metric, len(noise))
+            return directions[:, ::-1], null[::-1]
+
+        directions, null = (
+            found() if regular is None else when(~regular, found, (jnp.diag(jnp.ones_like(norm)), norm == 0))
+        )
         unused = null & (dot(penalised, directions**2) < STABLE**2)
         doubt *= jnp.sum(~null) < jnp.sum(norm > 0)
         return Span(rotation, triangle, noise, directions / metric[:, None], null, unused, doubt)
@@ -109,14 +158,17 @@ class Span:
     def unrotated(self, coef: jax.Array) -> jax.Array:
         return coef if self.rotation is None else dot(self.rotation, coef)
 
-    def whitening(self, penalty: jax.Array, reweighted: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+    def whitening(
+        self, penalty: jax.Array, reweighted: tuple[jax.Array, jax.Array, jax.Array] | None = None
+    ) -> tuple[jax.Array, jax.Array]:
         """`T` with `T' (rows' rows + diag(penalty)) T = I` but for `unused` columns of 0, and the noise in `rows T`.
 
-        `reweighted` are the same rows, rotated, under other weights. The `null` columns of `T` stay null.
+        `reweighted` are the same rows, rotated, with another shift and other weights.
+        The `null` columns of `T` stay null.
         """
         triangle, noise = self.triangle, self.noise
         if reweighted is not None:
-            triangle = qr_triangle(reweighted)
+            triangle = _triangle(*reweighted, qr_triangle)[0]
             noise *= lengths(triangle) / nonzero(lengths(self.triangle))
         directions, root = self.directions * ~self.unused, jnp.sqrt(lax.stop_gradient(penalty))
         stacked = jnp.concatenate([(root * directions.T).T, dot(triangle, directions) * ~self.null])

@@ -24,8 +24,8 @@ from jaxrisk._numerics.host import to_host
 from jaxrisk._numerics.interrupts import interruptible
 from jaxrisk._numerics.modes import current_device, lenient
 from jaxrisk._pytree import Tree, is_key
-from jaxrisk.engine._stages import Fitted, Fitting, Layout, fit_one, refit_one, score_one
-from jaxrisk.engine._tally import Output, Tally, Totals, add_batch, empty_totals, written, zeros
+from jaxrisk.engine._stages import Fitted, Fitting, Layout, add_scores, fit_one, no_scores, refit_one
+from jaxrisk.engine._tally import Output, Tally, Totals, written, zeros
 
 
 def _over_batches(layout: Layout, ends: jax.Array, body: Callable[[jax.Array, Tree], Tree], start: Tree) -> Tree:
@@ -75,15 +75,12 @@ def _placed(layout: Layout, fitted: Fitted) -> Fitted:
 def _score_range(layout: Layout, score: Callable[..., Output], ends: jax.Array, fitted: Fitted | None) -> Tally:
     size = layout.size
 
-    def outputs(batch: jax.Array) -> Output:
-        subjects = layout.numbers(ends[0] + batch * size, ends[1]) if fitted is None else _read(fitted, batch)
-        return layout.map(score_one, score, subjects)
-
     def body(batch: jax.Array, totals: Totals) -> Totals:
-        return add_batch(totals, outputs(batch), size, layout.buckets, batch * size, ends[1] - ends[0])
+        subjects = layout.numbers(ends[0] + batch * size, ends[1]) if fitted is None else _read(fitted, batch)
+        return add_scores(layout, totals, score, subjects, batch * size, ends[1] - ends[0])
 
     one = np.int32(0) if fitted is None else jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0, 0], fitted))
-    empty = empty_totals(score_one.eval_shape(score, one), layout.batches * size, size, layout.buckets)
+    empty = no_scores(layout, score, one, layout.batches * size)
     return layout.sharded(_over_batches(layout, ends, body, empty).tally)
 
 

@@ -16,7 +16,7 @@ from jaxrisk.engine._driver import Driver
 from jaxrisk.engine._run import Run, progress_bar
 from jaxrisk.engine._scan import scanned
 from jaxrisk.engine._sizing import MANY, batch_size, batches_in_range, thread_count
-from jaxrisk.engine._stages import Fitting, Layout, fit_one, score_one
+from jaxrisk.engine._stages import Fitting, Layout, Walker, fit_one, score_one
 from jaxrisk.engine._tally import Output, Tally, add_range, blanks, host_tally, with_keys, without_keys
 from jaxrisk.engine._until import Until, stretches
 
@@ -53,6 +53,8 @@ def replicate(
     kept = byte_count(shapes.kept)
     memory.require(2 * count * kept, f"Keeping {kept:,} bytes for each of {count:,} replicates", "Keep less.")
     inside = _is_inside_trace(run, (score, fitting, until), traces)
+    if isinstance(score, Walker) and not inside:  # Under `grad`, fits hold their rows whole after all.
+        costs[-1] = costs[-1]._replace(largest=0)
     threads = 1 if inside else thread_count(run, costs)
     size = batch_size(run, count, costs, threads, inside)
     layout = Layout(size, 1, buckets, tuple(run.devices or ()))

@@ -8,14 +8,13 @@ import numpy as np
 from jax import lax
 
 from jaxrisk._numerics.branching import when
-from jaxrisk.engine._stages import Fitting, Layout, fit_one, refit_one, score_one
-from jaxrisk.engine._tally import Output, Tally, Totals, add_batch, empty_totals
+from jaxrisk.engine._stages import Fitted, Fitting, Layout, add_scores, fit_one, no_scores, refit_one
+from jaxrisk.engine._tally import Output, Tally, Totals
 from jaxrisk.engine._until import Until, stretches
 
 
-def _all_stages(stages: tuple[Callable[..., Output], Fitting | None], replicate: jax.Array) -> Output:
-    score, fitting = stages
-    return score_one(score, replicate if fitting is None else refit_one(fitting, fit_one(fitting, replicate)))
+def _fitted(fitting: Fitting, replicate: jax.Array) -> Fitted:
+    return refit_one(fitting, fit_one(fitting, replicate))
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -23,8 +22,9 @@ def scanned(
     layout: Layout, count: int, score: Callable[..., Output], fitting: Fitting | None, until: Until | None
 ) -> Tally:
     def add(totals: Totals, first: jax.Array, stop: jax.Array) -> Totals:
-        batch = layout.map(_all_stages, (score, fitting), layout.numbers(first, stop))
-        return add_batch(totals, batch, layout.size, layout.buckets, first, stop)
+        numbers = layout.numbers(first, stop)
+        subjects = numbers if fitting is None else layout.map(_fitted, fitting, numbers)
+        return add_scores(layout, totals, score, subjects, first, stop)
 
     def finished(totals: Totals) -> Tally:
         return totals.tally._replace(kept=jax.tree.map(lambda leaf: leaf[:count], totals.tally.kept))
@@ -41,7 +41,7 @@ def scanned(
 
     batches = [(first, stop) for start, stop in stretches(count, until) for first in range(start, stop, layout.size)]
     one = np.int32(0) if fitting is None else fit_one.eval_shape(fitting, np.int32(0))
-    totals = empty_totals(score_one.eval_shape(score, one), batches[-1][0] + layout.size, layout.size, layout.buckets)
+    totals = no_scores(layout, score, one, batches[-1][0] + layout.size)
     if len(batches) == 1:
         return layout.sharded(finished(add(totals, jnp.int32(0), jnp.int32(count))))
     return layout.sharded(finished(lax.scan(body, (totals, jnp.array(True)), np.array(batches, np.int32))[0][0]))

@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
+from jaxrisk._numerics.blocks import Block, block_rows, over_blocks
 from jaxrisk._numerics.branching import fall_back
 from jaxrisk._pytree import Flag, Tree
-from jaxrisk.engine._tally import Output, without_keys
+from jaxrisk.engine._tally import Output, Tally, Totals, add_batch, add_block, empty_totals, without_keys, zeros
 
 
 class Fitting(Protocol):
@@ -24,6 +25,26 @@ class Fitting(Protocol):
 
     def refit(self, drawn: Tree) -> Tree:
         """The plain path, for a fit that is not."""
+
+
+class Walker:
+    """A score stage that walks many rows in blocks, so that no batch of replicates holds a number for each."""
+
+    @property
+    def rows(self) -> int:
+        raise NotImplementedError
+
+    def block(self, block: Block, drawn: Tree, fit: Tree) -> Output:
+        """`sums` and `buckets` have one entry for each row of the block. `kept` is added up over the blocks."""
+        raise NotImplementedError
+
+    def finish(self, sums: Tree, drawn: Tree, fit: Tree) -> Tree:
+        """What is kept of a replicate, from those sums."""
+        raise NotImplementedError
+
+    def __call__(self, drawn: Tree, fit: Tree) -> Output:
+        output = self.block(Block(jnp.int32(0), jnp.ones(self.rows, bool)), drawn, fit)
+        return output._replace(kept=self.finish(output.kept, drawn, fit))
 
 
 class Fitted(NamedTuple):
@@ -79,3 +100,39 @@ class Layout(NamedTuple):
             mesh = self.sharding().mesh
             mapped = jax.shard_map(mapped, mesh=mesh, in_specs=(jax.P(), part), out_specs=part, check_vma=False)
         return mapped(context, batch)
+
+
+def _block_of(context: tuple[Walker, Block], fitted: Fitted) -> Output:
+    return context[0].block(context[1], fitted.drawn, fitted.fit)
+
+
+def _finished(walker: Walker, member: tuple[Tree, Fitted]) -> Output:
+    return Output(kept=without_keys(walker.finish(member[0], *member[1][:2])))
+
+
+def add_scores(
+    layout: Layout, totals: Totals, score: Callable[..., Output], subjects: Tree, first: jax.Array, stop: jax.Array
+) -> Totals:
+    """Score a batch, and add it as `add_batch` does."""
+    if not isinstance(score, Walker):
+        return add_batch(totals, layout.map(score_one, score, subjects), layout.size, layout.buckets, first, stop)
+
+    def step(state: tuple[Tally, Tree], block: Block) -> tuple[Tally, Tree]:
+        part = layout.map(_block_of, (score, block), subjects)
+        return add_block(state[0], part, block.start, first, stop), jax.tree.map(jnp.add, state[1], part.kept)
+
+    size = block_rows()
+    shapes = jax.eval_shape(lambda: layout.map(_block_of, (score, Block(first, jnp.ones(size, bool))), subjects).kept)
+    tally, sums = over_blocks(step, (totals.tally, zeros(shapes)), score.rows, size)
+    rest = Totals(tally._replace(sums=(), buckets=()), ((), ()))
+    rest = add_batch(rest, layout.map(_finished, score, (sums, subjects)), layout.size, 1, first, stop)
+    return totals._replace(tally=rest.tally._replace(sums=tally.sums, buckets=tally.buckets))
+
+
+def no_scores(layout: Layout, score: Callable[..., Output], subject: Tree, room: int) -> Totals:
+    """Totals with `room` for so many replicates, each of which is like `subject`."""
+    shapes = score_one.eval_shape(score, subject)
+    totals = empty_totals(shapes, room, layout.size, layout.buckets)
+    if isinstance(score, Walker):  # Its replicates are too few to need compensation, and it has no use for spare rows.
+        return Totals(totals.tally._replace(buckets=zeros(shapes.buckets, layout.buckets)), None)
+    return totals

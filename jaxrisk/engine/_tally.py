@@ -14,6 +14,8 @@ from jaxrisk._numerics.host import namespace
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._pytree import Count, Tree, by_row, is_key, pytree, static
 
+_LARGE = 2**16
+
 
 class Output(NamedTuple):
     """What one replicate gives. Each part is a tree of arrays."""
@@ -125,13 +127,28 @@ def add_batch(totals: Totals, batch: Output, size: int, buckets: int, first: jax
     return Totals(Tally(sums, rows, kept, first + jnp.minimum(size, stop - first)), (lost_sums, lost_rows))
 
 
+def add_block(tally: Tally, part: Output, start: jax.Array, first: jax.Array, stop: jax.Array) -> Tally:
+    """Add a batch's sums and buckets for the rows of the data from `start` on. Its places are as in `add_batch`."""
+
+    def added(total: jax.Array, terms: jax.Array) -> jax.Array:
+        places, table = first + jnp.arange(len(terms), dtype=jnp.int32), jnp.atleast_2d(total)
+        member = (places % len(table) == jnp.arange(len(table))[:, None]) & (places < stop)
+        new = lax.dynamic_slice_in_dim(table, start, terms.shape[1], 1) + dot(member.astype(terms.dtype), terms)
+        return lax.dynamic_update_slice_in_dim(table, new, start, 1).reshape(total.shape)
+
+    sums, buckets = jax.tree.map(added, tally[:2], part[:2])
+    return tally._replace(sums=sums, buckets=buckets)
+
+
 def host_tally(shapes: Output, count: int, buckets: int) -> Tally:
-    """An empty tally in NumPy, whose sums have 64 bits."""
+    """An empty tally in NumPy. Its sums have 64 bits, but for buckets that are large and get few terms."""
 
     def wide(tree: Tree, *lead: int) -> Tree:
         return jax.tree.map(lambda s: np.zeros((*lead, *s.shape), np.result_type(s.dtype, np.int64)), tree)
 
-    return Tally(wide(shapes.sums), wide(shapes.buckets, buckets), blanks(shapes.kept, count), 0)
+    large = any(leaf.size > _LARGE for leaf in jax.tree.leaves(shapes.buckets))
+    rows = zeros(shapes.buckets, buckets, xp=np) if large else wide(shapes.buckets, buckets)
+    return Tally(wide(shapes.sums), rows, blanks(shapes.kept, count), 0)
 
 
 def add_range(tally: Tally, part: Tally) -> Tally:

@@ -12,6 +12,7 @@ from jaxrisk import plans
 from jaxrisk._diagnostics import REPLICATE_CHECKS, announce_precision, flags, troubles
 from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import namespace, on_host
+from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, pytree, replace, static
@@ -19,14 +20,15 @@ from jaxrisk._report import Caption, Report
 from jaxrisk.data._options import random_key
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
-from jaxrisk.engine._tally import Output, Tally, folded
+from jaxrisk.engine._tally import Tally, folded
 from jaxrisk.engine._until import Until
 from jaxrisk.estimators._no_information import no_information
 from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner, Fit, checked_learner
 from jaxrisk.losses._measure import Loss, Measure, sign
 from jaxrisk.resampling._intervals import Interval, t_interval
-from jaxrisk.resampling._job import Draw, Job
+from jaxrisk.resampling._job import Job
+from jaxrisk.resampling._many_rows import stages
 from jaxrisk.resampling._problem import (
     Losses,
     LossFunction,
@@ -111,14 +113,17 @@ def _jackknife(buckets: RowSums, weight: jax.Array, used: jax.Array) -> jax.Arra
     per_row = ratio(loss, times, 0)
     centred = per_row - weighted_mean(per_row, weight * (times > 0))
 
-    def without(some: slice) -> jax.Array:
-        """As differences from the estimate, which float32 resolves even after a million replicates."""
-        left, excess = times - buckets.times[some], per_row * buckets.times[some] - buckets.loss[some]
-        return weighted_mean(centred + ratio(excess, left, 0), weight * (left > 0))
+    def without(rows: slice) -> jax.Array:
+        """Sums of differences from the estimate, which float32 resolves even after a million replicates."""
+        left = times[rows] - buckets.times[:, rows]
+        tested = (left > 0).astype(left.dtype)
+        shift = (per_row[rows] * buckets.times[:, rows] - buckets.loss[:, rows]) / (left + (1 - tested)) + centred[rows]
+        return xp.stack([matmul(part, weight[rows]) for part in (shift * tested, tested)])
 
-    count = len(buckets.times)
-    step = max(1, 2**16 // len(weight)) if xp is np else count  # NumPy is quicker on what fits in the cache.
-    shifts = xp.concatenate([without(slice(first, first + step)) for first in range(0, count, step)])
+    matmul = np.matmul if xp is np else dot
+    count, n = buckets.times.shape
+    step = 2**16 // count if xp is np else n  # NumPy is quicker on what fits in the cache.
+    shifts = ratio(*sum(without(slice(first, first + step)) for first in range(0, n, step)))  # type: ignore[misc]
     filled = (xp.arange(count) < used) & ~xp.isnan(shifts)
     error = deviation(shifts, filled) * (count_true(filled) - 1) / xp.sqrt(count_true(filled))
     return xp.where(error <= 1e-7 * abs(weighted_mean(per_row, weight)), 0, error)
@@ -154,11 +159,6 @@ def _baselines(
         )
         for m in scorer.measures
     ]
-
-
-def _bucketed(scorer: Scorer, drawn: Draw, fit: Fit) -> Output:
-    sums, _, kept = scorer(drawn, fit)
-    return Output(sums._replace(rows=()), sums.rows, kept)
 
 
 @on_host
@@ -217,7 +217,8 @@ def bootstrapped(
     classes = learner._target.classes
     baselines = _baselines(job.spare_key, scorer, whole.prediction, None if classes is None else np.arange(classes))
     buckets, until = _bucket_count(100, len(scorer.weight)), Until.of(Partial(_errors, scorer.weight), tolerance)
-    tally = replicate(Partial(_bucketed, scorer), problem.count, run, job, buckets=buckets, until=until)
+    score, job = stages(job, problem, full=True)
+    tally = replicate(score, problem.count, run, job, buckets=buckets, until=until)
     return _summary(scorer, job.splitter.units.size, whole, baselines, tally)
 
 

@@ -25,6 +25,7 @@ from jaxrisk.estimators._leave_one_out import left_out_tally, takes_one_fit
 from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner, checked_learner
 from jaxrisk.resampling._job import Job
+from jaxrisk.resampling._many_rows import stages
 from jaxrisk.resampling._problem import (
     Losses,
     LossFunction,
@@ -34,7 +35,7 @@ from jaxrisk.resampling._problem import (
     checked_problem,
 )
 from jaxrisk.resampling._reporting import reported
-from jaxrisk.resampling._scoring import Replicates, RowSums, Scorer, Scores
+from jaxrisk.resampling._scoring import Replicates, RowSums, Scores
 
 
 @pytree
@@ -120,9 +121,9 @@ def cross_validated(
     if takes_one_fit(learner, problem):
         tally = left_out_tally(key, learner, problem, run)
     else:
-        job = _prepare(key, learner, problem.for_fitting(), state)
+        score, job = stages(_prepare(key, learner, problem.for_fitting(), state), problem)
         until = Until.of(Partial(_errors, problem.plan), tolerance)
-        tally = replicate(Scorer.of(problem), problem.count, run, job, until=until)
+        tally = replicate(score, problem.count, run, job, until=until)
     return _summary(problem.plan, problem.test_weight, tally)
 
 

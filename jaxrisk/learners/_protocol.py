@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrisk._diagnostics import announce, troubles
+from jaxrisk._numerics.blocks import Weights
 from jaxrisk._numerics.branching import fall_back, when
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.integers import check_integers
@@ -49,6 +50,12 @@ class Sample:
     gap: int | None = static(default=None)
     labels: Labels | None = static(default=None, repr=False)
     pair_rows: int | None = static(default=None, repr=False)  # No two classes have more rows than this, if it is known.
+    factors: Weights | None = None  # `weight` as a product, for a learner that `_predicts_affinely` on many rows.
+
+    @property
+    def weights(self) -> Weights:
+        """For sums over rows that need not hold a replicate's `weight` whole."""
+        return self.factors or Weights.of(self.weight)
 
     @property
     def features(self) -> jax.Array:
@@ -79,6 +86,8 @@ class BaseLearner:
     _effect: ClassVar[Literal["fixed", "linear", "general"]] = "general"
     _follows_affine: ClassVar[bool] = False  # Its shared work survives linear steps, through `Sample.affine`.
     _takes_unshared: ClassVar[bool] = False  # It has a fast path for after any step.
+    # Its predictions are a matrix times the features, plus a constant. Many rows can then be scored in blocks.
+    _predicts_affinely = False
 
     def fit(self, key: jax.Array, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
         """The model of these rows. Weight 0: the row is absent. Weight 2: it is there twice."""

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
+from jaxrisk._numerics.blocks import are_many
 from jaxrisk._pytree import Tree, assign, pytree, static
 from jaxrisk.data._labels import Ids
 from jaxrisk.data._options import whole_number
@@ -17,7 +18,7 @@ def _histogram(values: jax.Array) -> jax.Array:
     """Row by row, how often each of `0..n-1` occurs among `n` values. A batch stays one flat scatter."""
     rows, n = values.shape
     slots = values + n * jnp.arange(rows, dtype=jnp.int32)[:, None]
-    counts = jnp.zeros(rows * n, jnp.int32)
+    counts = jnp.zeros(rows * n, jnp.uint8 if are_many(n) else jnp.int32)  # Bytes stay in the cache for longer.
     # The branch is always taken. It keeps XLA from drawing the values inside the scatter's scalar loop.
     counts = jax.lax.cond(
         slots[0, 0] >= 0,

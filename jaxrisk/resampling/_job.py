@@ -6,22 +6,34 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 
+from jaxrisk._numerics.blocks import Weights, are_many
 from jaxrisk._pytree import Flag, Tree, pytree, replace
+from jaxrisk.learners._model import Linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, plain_fit
 from jaxrisk.learners.adapters._functions import check_stackable
+from jaxrisk.plans import Explicit
 from jaxrisk.plans._plan import Split, Splitter, as_weights, keys
 from jaxrisk.resampling._problem import Problem
 
 
 class Draw(NamedTuple):
     replicate: jax.Array  # It picks the fit's key.
-    counts: Split  # In narrow types, since it is carried from one stage to the next.
+    counts: Split  # In narrow types, since it is carried from one stage to the next. Without `test`, the rest tests.
     extra: Tree = None  # For a method's own scoring.
 
     @property
     def split(self) -> Split:
-        return as_weights(self.counts)
+        train, test = self.counts
+        return as_weights(Split(train, train == 0 if test is None else test))
+
+
+@sequential_vmap
+def _in_turn(splitter: Splitter, replicate: jax.Array) -> Split:
+    """A split of many rows, made while no other takes up the cache."""
+    counts = splitter.counts(replicate)
+    return counts._replace(test=None) if splitter.plan._is_bootstrap and splitter.units.active is None else counts  # type: ignore[arg-type]
 
 
 @pytree
@@ -35,6 +47,7 @@ class Job:
     fit_key: jax.Array
     spare_key: jax.Array  # For whatever else the method draws.
     own_draw: Callable[[jax.Array], Draw] | None = None  # A method's own splits, in place of the plan's.
+    centre: jax.Array | None = None  # If given, a fit's `prediction` is a `Linear` model of the features less this.
 
     @staticmethod
     def of(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree = None) -> "Job":
@@ -50,16 +63,28 @@ class Job:
         return Job(learner, state, replace(problem, sample=sample), splitter, fit_key, spare_key)
 
     def draw(self, replicate: jax.Array) -> Draw:
-        return self.own_draw(replicate) if self.own_draw else Draw(replicate, self.splitter.counts(replicate))
+        if self.own_draw:
+            return self.own_draw(replicate)
+        if not are_many(len(self.problem.test_weight)) or isinstance(self.splitter.plan, Explicit):
+            return Draw(replicate, self.splitter.counts(replicate))
+        return Draw(replicate, _in_turn(self.splitter, replicate))
 
     def _inputs(self, drawn: Draw) -> tuple[jax.Array, Sample]:
         sample = self.problem.sample
         chex.assert_equal_shape([drawn.split.train, sample.weight])
+        if self.centre is not None:
+            sample = replace(sample, factors=Weights((drawn.counts.train, sample.weight)))
         sample = replace(sample, weight=drawn.split.train * sample.weight, sizes=self.problem.sizes, whole=False)
         return jax.random.fold_in(self.fit_key, drawn.replicate), sample
 
     def _handed_on(self, fit: Fit) -> Fit:
-        return Fit(check_stackable(fit.model) if self.problem.keeps_models else None, fit.prediction, fit.info, None)
+        def predict(row: jax.Array) -> jax.Array:
+            return self.learner._predict(fit.model, row[None])[0]
+
+        model, prediction = check_stackable(fit.model) if self.problem.keeps_models else None, fit.prediction
+        if self.centre is not None:
+            prediction = Linear(jnp.moveaxis(jax.jacrev(predict)(self.centre), -1, 0), predict(self.centre))
+        return Fit(model, prediction, fit.info, None)
 
     def fit(self, drawn: Draw) -> tuple[Fit, Flag]:
         fit = self.learner._train(self.state, *self._inputs(drawn))

@@ -83,6 +83,22 @@ class RowSums(NamedTuple):
     loss: jax.Array
     times: jax.Array
 
+    @staticmethod
+    def of(values: jax.Array, times: jax.Array) -> "RowSums":
+        return RowSums(jnp.where(times > 0, values, 0) * times, times)
+
+
+class LossSums(NamedTuple):
+    """Over the training rows, the test rows and perhaps all rows: the weighted losses, and the weights."""
+
+    losses: list[jax.Array]
+    masses: list[jax.Array]
+
+    def scores(self, drop: bool) -> Scores:
+        train, test, *full = map(ratio, self.losses, self.masses)
+        failed = ~jnp.isfinite(sum(self.losses))
+        return Scores(train, test, full[0] if full else None, failed, self.masses[0], self.masses[1], drop)
+
 
 class _Votes(NamedTuple):
     """Predicted labels have no mean. For each row and class: how often it was predicted, and the labels' sum."""
@@ -140,7 +156,7 @@ class Scorer:
     weight: jax.Array
     drop: bool = static()
     keeps_predictions: bool = static()
-    full: bool = static()  # Also score each fit on all rows.
+    full: bool = static()  # For the bootstrap: also score each fit on all rows, and sum rows' losses in buckets.
     own: bool = static()
     classes: jax.Array | None
 
@@ -151,16 +167,18 @@ class Scorer:
             problem.measures, y, weight, problem.drop, problem.keeps_predictions, full, problem.own, problem.classes
         )
 
-    def _of_loss(self, loss: Loss, prediction: Tree, split: Split) -> tuple[Scores, RowSums]:
+    def loss_sums(self, loss: Loss, prediction: Tree, split: Split) -> tuple[LossSums, jax.Array]:
+        """Also each row's loss."""
         values, weight = loss(prediction, self.y), self.weight
         matters = weight > 0 if self.full else (split.train + split.test) * weight > 0
         values = jnp.where(matters | jnp.isfinite(values), values, 0)
         sums = [dot(split.train * values, weight), dot(split.test * values, weight)] + [dot(values, weight)] * self.full
-        failed, masses = ~jnp.isfinite(sum(sums)), [dot(split.train, weight), dot(split.test, weight)]
-        train, test, *full = map(ratio, sums, [*masses, weight.sum()])
-        times = split.test * ~failed if self.drop else split.test
-        scores = Scores(train, test, full[0] if full else None, failed, masses[0], masses[1], self.drop)
-        return scores, RowSums(jnp.where(times > 0, values, 0) * times, times)
+        return LossSums(sums, [dot(split.train, weight), dot(split.test, weight), weight.sum()]), values
+
+    def _of_loss(self, loss: Loss, prediction: Tree, split: Split) -> tuple[Scores, RowSums]:
+        sums, values = self.loss_sums(loss, prediction, split)
+        scores = sums.scores(self.drop)
+        return scores, RowSums.of(values, split.test * ~scores.failed if self.drop else split.test)
 
     def _of_score(self, score: Score, prediction: Tree, split: Split) -> tuple[Scores, None]:
         parts = [split.train * self.weight, split.test * self.weight] + [self.weight] * self.full
@@ -186,4 +204,7 @@ class Scorer:
         info = merged(fit.info, prediction_flags(self.measures, prediction)) if self.own else fit.info
         scores, rows = zip(*each, strict=True)
         tested = None if any(rows) and not self.drop else split.test
-        return Output(sums=Sums(rows, tested, held_out), kept=Kept(scores, info, fit.model))
+        return self.output(Sums(rows, tested, held_out), Kept(scores, info, fit.model))
+
+    def output(self, sums: Sums, kept: Tree) -> Output:
+        return Output(sums._replace(rows=()), sums.rows, kept) if self.full else Output(sums, kept=kept)

@@ -43,6 +43,10 @@ class Pipeline(BaseLearner):
     def _target(self) -> Target:
         return self.steps[-1]._target._replace(picks_columns=self.steps[0]._target.picks_columns)
 
+    @property
+    def _predicts_affinely(self) -> bool:  # type: ignore[override]
+        return all(step._predicts_affinely for step in self.steps)
+
     def _keyed(self, key: jax.Array) -> Iterator[tuple[BaseLearner, jax.Array]]:
         yield from ((step, jax.random.fold_in(key, place)) for place, step in enumerate(self.steps[:-1]))
         yield self.steps[-1], key

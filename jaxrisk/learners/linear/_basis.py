@@ -29,7 +29,7 @@ class Basis:
         """`reweighted` says that the span was found under other weights on the same rows."""
         x, weight = lax.stop_gradient((x, weight))
         shift = dot(weight, x) / weight.sum()
-        transform, error = span.whitening(penalty, jnp.sqrt(weight)[:, None] * (x - shift) if reweighted else None)
+        transform, error = span.whitening(penalty, (x, shift, weight) if reweighted else None)
         coefs = jnp.pad(transform.T, ((1, 0), (0, 0)))
         return Basis(shift, lax.rsqrt(weight.sum()), coefs, jnp.pad(span.null, (1, 0)), error)
 

@@ -10,7 +10,7 @@ from jaxrisk._numerics.conditioning import anchor, lengths, subtract
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import dot, solve
 from jaxrisk._numerics.span import Span
-from jaxrisk._pytree import Flag, Number, pytree
+from jaxrisk._pytree import Flag, Number, pytree, replace
 from jaxrisk.data._arrays import columns
 from jaxrisk.learners._model import Linear
 from jaxrisk.learners._protocol import Sample
@@ -75,9 +75,13 @@ class Features:
         if sample.affine is not None:  # After a rotation, no penalty can carry the scales' derivative.
             unit = sample.affine.scale if is_wide(sample) else lax.stop_gradient(sample.affine.scale)
             x /= unit
-        span = Span.of(x - dot(weight, x) / weight.sum(), weight, strength, source, unit)
+        span = Span.of(x, weight, strength, source, unit, dot(weight, x) / weight.sum())
         x = span.rotated(x)
         return Features(x, origin, unit, span, jnp.broadcast_to(strength, x.shape[1:]))
+
+    def without_rows(self) -> "Features":
+        """All that replicates need of them, once a design has been made."""
+        return replace(self, x=self.x[:1])
 
     def _stretch(self, sample: Sample) -> jax.Array | None:
         """Dividing a feature by a scale is the same as multiplying its penalty by the square."""

@@ -87,8 +87,12 @@ class _Problem:
     def shared(state: _State, sample: Sample) -> tuple["_Problem", jax.Array]:
         """From the shared products, and whether those kept enough digits."""
         rows, d, mass = state.rows, sample.source.shape[1], sample.weight / sample.weight.sum()
-        products = state.products(mass) if isinstance(state.products, Gram) else dot(mass, state.products)
-        shift, square = dot(mass, rows), jnp.diagonal(products) if products.ndim == 2 else products
+        if isinstance(state.products, Gram):
+            total, sums = sample.weights.summed(lambda weight, block: (weight.sum(), dot(weight, block)), rows)
+            shift, products = sums / total, state.products(sample.weights) / total
+            square = jnp.diagonal(products)
+        else:
+            shift, square = dot(mass, rows), dot(mass, state.products)
         # Far from the shared origin, the difference of squares loses digits.
         exact = state.usable & jnp.all(square - shift**2 >= 0.1 * square)
         scale = safe_sqrt(jnp.where(exact, square - shift**2, 0))
@@ -116,6 +120,7 @@ class Lasso(BaseLearner):
     alpha: jax.Array
 
     _follows_affine = True
+    _predicts_affinely = True
     _takes_unshared = True
 
     def _prepare(self, key: jax.Array, sample: Sample) -> _State:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrisk._numerics.blocks import Weights
 from jaxrisk._numerics.conditioning import PRECISE, anchor, lengths, nonzero, subtract
 from jaxrisk._numerics.gram import Gram, plain_gram
 from jaxrisk._numerics.linalg import dot, solve_if_stable
@@ -101,9 +102,9 @@ class _State:
     differs: jax.Array  # 1 where a feature is not at the origin.
     coefficients: Gram  # Of the directions, of length 1, in which each feature's coefficient grows.
 
-    def pins(self, weight: jax.Array) -> jax.Array:
+    def pins(self, weights: Weights) -> jax.Array:
         """A feature that is constant in a replicate, as a rare category may be, has its coefficient held at 0."""
-        return self.coefficients((dot(lax.stop_gradient(weight), self.differs) == 0).astype(weight.dtype))
+        return self.coefficients((weights.summed(dot, self.differs) == 0).astype(self.differs.dtype))
 
 
 @pytree
@@ -111,6 +112,7 @@ class Lda(BaseLearner):
     classes: Target = static()
 
     _follows_affine = True  # Scaling the features changes no score.
+    _predicts_affinely = True
 
     @property
     def _target(self) -> Target:
@@ -133,7 +135,7 @@ class Lda(BaseLearner):
             fit = whitened.fit(sample, plain_gram(whitened.rows, sample.weight))
             return Fit(*nan_where(~fit.exact, fit[:3]))
         fit = whitened.fit(
-            sample, state.rows(sample.weight), stability_floor(whitened.error), state.pins(sample.weight)
+            sample, state.rows(sample.weights), stability_floor(whitened.error), state.pins(sample.weights)
         )
         # Which directions a singular scatter drops depends on the weights, so they cannot be shared.
         return fit._replace(exact=fit.exact & whitened.complete)

@@ -1,5 +1,6 @@
 """Logistic regression, for two classes or many."""
 
+from functools import partial
 from typing import cast
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxrisk._numerics.blocks import are_many
 from jaxrisk._numerics.branching import any_in_batch
 from jaxrisk._numerics.conditioning import STABLE
 from jaxrisk._numerics.linalg import dot, is_stable, solve
@@ -27,6 +29,7 @@ from jaxrisk.learners.linear._logistic_solver import (
     lifted,
     minimise,
     present_classes,
+    quasi_newton,
     tolerance,
 )
 from jaxrisk.learners.linear._newton import Problem, Rows, newton, problem_of
@@ -61,23 +64,27 @@ class _State:
     coordinates: Coordinates
     objective: Objective
     threshold: jax.Array
-    squares: jax.Array
-    diagonal: jax.Array  # Of the all-rows Hessian.
     shareable: jax.Array
+    squares: jax.Array | None = None  # Of the features and of the design. None if the rows are many.
+    diagonal: jax.Array | None = None  # Of the all-rows Hessian.
 
     def solve(self, objective: Objective) -> tuple[jax.Array, jax.Array]:
         """A replicate's minimum, from a start at the all-rows one, and whether it was found."""
-        start, fixed = self.coordinates, lax.stop_gradient(objective)
+        start, fixed, squares, diagonal = self.coordinates, lax.stop_gradient(objective), self.squares, self.diagonal
         threshold = jnp.where(self.shareable, self.threshold, jnp.inf)
-        end = descend(fixed, start.u, start.inverse, threshold, _STEPS, backtrack=False)
         # A small gradient proves a small error only if the replicate's curvature has not collapsed.
-        curved = lax.cond(
-            any_in_batch(self.shareable & jnp.any(fixed.penalty < _FIRM * self.diagonal[: len(fixed.penalty)])),
-            lambda: is_stable(fixed.hessian(end.z, start.basis.unused), end.u, start.inverse, STABLE),
-            lambda: jnp.all(_hessian_diagonal(fixed, end.z, self.squares) >= STABLE * self.diagonal),
-        )
-        exact = curved & (end.decrement <= self.threshold) & self.shareable
-        return jnp.where(exact, end.u, start.u), exact
+        if squares is None or diagonal is None:
+            u, decrement = quasi_newton(fixed, start.u, start.inverse, threshold, _STEPS // 2)
+            curved = is_stable(partial(fixed.bend, u, start.basis.unused), u, start.inverse, STABLE)
+        else:
+            u, z, *_, decrement, _ = descend(fixed, start.u, start.inverse, threshold, _STEPS, backtrack=False)
+            curved = lax.cond(
+                any_in_batch(self.shareable & jnp.any(fixed.penalty < _FIRM * diagonal[: len(fixed.penalty)])),
+                lambda: is_stable(fixed.hessian(z, start.basis.unused), u, start.inverse, STABLE),
+                lambda: jnp.all(_hessian_diagonal(fixed, z, squares) >= STABLE * diagonal),
+            )
+        exact = curved & (decrement <= self.threshold) & self.shareable
+        return jnp.where(exact, u, start.u), exact
 
 
 @pytree
@@ -86,6 +93,7 @@ class Logistic(BaseLearner):
     classes: Target = static()
 
     _follows_affine = True
+    _predicts_affinely = True
     _takes_unshared = True
 
     @property
@@ -115,11 +123,13 @@ class Logistic(BaseLearner):
             return None
         features, coordinates, objective = self._minimised(sample)
         x, fixed = lax.stop_gradient((features.x, objective))
-        squares = jnp.concatenate([x, fixed.design], axis=1) ** 2
-        threshold = tolerance(x.dtype) * fixed.size(coordinates.u, fixed.logits)
-        diagonal, info = _hessian_diagonal(fixed, fixed.logits, squares), coordinates.info
+        threshold, info = tolerance(x.dtype) * fixed.size(coordinates.u, fixed.logits), coordinates.info
         shareable = info["converged"] & ~info["separated"] & ~info["imprecise"] & features.shareable(sample.weight)
-        return _State(features, coordinates, objective, threshold, squares, diagonal, shareable)
+        state = _State(features.without_rows(), coordinates, objective, threshold, shareable)
+        if are_many(len(x)) and coordinates.u.size**2 < len(x) * 32:  # BFGS keeps a matrix of that size.
+            return state
+        squares = jnp.concatenate([x, fixed.design], axis=1) ** 2
+        return replace(state, squares=squares, diagonal=_hessian_diagonal(fixed, fixed.logits, squares))
 
     def _by_newton(self, rows: Rows | None, sample: Sample) -> Fit:
         problem, (u, z, exact) = self._newton(rows, sample)
@@ -140,8 +150,8 @@ class Logistic(BaseLearner):
         )
         u, exact, classes = coordinates.u, cast(Flag, True), len(coordinates.u) + 1
         if state is not None and not sample.whole:
-            present = present_classes(sample.y, sample.weight, classes) if classes > 2 else objective.present
-            objective = replace(objective, weight=sample.weight, penalty=features.penalty(sample), present=present)
+            present = present_classes(sample.y, sample.weights, classes) if classes > 2 else objective.present
+            objective = replace(objective, weights=sample.weights, penalty=features.penalty(sample), present=present)
             u, exact = state.solve(objective)
         u = differentiable(objective, u, coordinates.inverse)
         coef, intercept, scores = _by_class(*coordinates.model(u), objective.at(u), objective.present)
@@ -155,7 +165,7 @@ class Logistic(BaseLearner):
         _, coordinates, penalised = self._minimised(sample)
 
         def hessian(objective: Objective) -> jax.Array:
-            slope = jax.jacfwd(lambda u: objective.gradient(u, objective.residual(objective.at(u))))
+            slope = jax.jacfwd(objective.slope)
             return slope(differentiable(penalised, coordinates.u, coordinates.inverse)).reshape(coordinates.u.size, -1)
 
         unused = jnp.diag(jnp.tile(coordinates.basis.unused, len(coordinates.u)))

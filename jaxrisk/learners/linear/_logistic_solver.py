@@ -17,6 +17,7 @@ import scipy.linalg
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxrisk._numerics.blocks import Weights, by_blocks
 from jaxrisk._numerics.branching import any_in_batch
 from jaxrisk._numerics.conditioning import PRECISE, nonzero
 from jaxrisk._numerics.gram import Gram, plain_gram
@@ -104,9 +105,13 @@ class Objective:
     coefs: jax.Array
     coef: jax.Array
     y: jax.Array
-    weight: jax.Array
+    weights: Weights
     penalty: jax.Array
     present: jax.Array  # The classes that have training rows. Only those compete.
+
+    @property
+    def weight(self) -> jax.Array:
+        return self.weights.whole
 
     def _competing(self, z: jax.Array) -> jax.Array:
         return z if len(z) == 1 else jnp.where(self.present[:, None], z, -1e30)
@@ -132,8 +137,28 @@ class Objective:
         return self.weight * _over_classes(jnp.add, probability * (moved - mean) ** 2)
 
     def gradient(self, u: jax.Array, residual: jax.Array) -> jax.Array:
-        shrinkage = self.penalty * (self.coef + dot(u, self.coefs))
-        return _lowered(dot(self.weight * residual, self.design)) + dot(shrinkage, self.coefs.T)
+        return _lowered(dot(self.weight * residual, self.design)) + self._shrinkage(self.coef + dot(u, self.coefs))
+
+    def _shrinkage(self, coef: jax.Array) -> jax.Array:
+        return dot(self.penalty * coef, self.coefs.T)
+
+    def _over_blocks(self, u: jax.Array, terms: Callable[["Objective", jax.Array], jax.Array]) -> jax.Array:
+        """The weighted sum over rows of `terms(objective of a block, its scores)` times the design."""
+
+        def one(weight: jax.Array, design: jax.Array, logits: jax.Array, y: jax.Array) -> jax.Array:
+            block = replace(self, design=design, logits=logits.T, y=y)
+            return dot(weight * terms(block, block.at(u)), design)
+
+        return _lowered(self.weights.summed(one, self.design, self.logits.T, self.y))
+
+    def slope(self, u: jax.Array) -> jax.Array:
+        """The gradient, in one pass over the rows."""
+        return self._over_blocks(u, Objective.residual) + self._shrinkage(self.coef + dot(u, self.coefs))
+
+    def bend(self, u: jax.Array, unused: jax.Array, step: jax.Array) -> jax.Array:
+        """What `hessian` gives, likewise."""
+        change = self._over_blocks(u, lambda block, z: jax.jvp(block.residual, (z,), (block.moved(step),))[1])
+        return change + self._shrinkage(dot(step, self.coefs)) + unused * step
 
     def cost(self, u: jax.Array) -> jax.Array:
         return jnp.sum((jnp.sqrt(self.penalty) * (self.coef + dot(u, self.coefs))) ** 2) / 2
@@ -161,7 +186,7 @@ class Objective:
             return None
         contrast = jnp.asarray(contrasts(k + 1), self.design.dtype)
         curvatures = self.weight * _curvatures(jax.nn.softmax(self._competing(self.logits), axis=0))
-        blocks = jax.vmap(jax.vmap(Gram(self.design.T, None)))(curvatures)
+        blocks = jax.vmap(jax.vmap(Gram(self.design)))(curvatures)
         blocks += jnp.eye(k)[:, :, None, None] * (plain_gram(self.coefs.T, self.penalty) + jnp.diag(unused))
         blocks += plain_gram(contrast, ~self.present)[:, :, None, None] * jnp.eye(len(unused))
         hessian = blocks.transpose(0, 2, 1, 3).reshape(size, size)
@@ -215,16 +240,39 @@ def descend(
     return lax.while_loop(lambda s: any_in_batch(s.decrement > threshold) & (s.steps < steps), step, first)
 
 
+def quasi_newton(
+    objective: Objective, u: jax.Array, inverse: jax.Array | None, threshold: jax.Array, steps: int
+) -> tuple[jax.Array, jax.Array]:
+    """BFGS steps from close to the minimum, which keep nothing for each row. Also the squared decrement at the end."""
+
+    def step(state: Tree) -> Tree:
+        point, move, old, inverse, decrement, done = state
+        gradient = objective.slope((point + move).reshape(u.shape)).ravel()
+        change = gradient - old
+        bent, mapped = dot(move, change), dot(inverse, change)
+        unit = jnp.where(bent > 0, move / bent, 0)
+        half = jnp.outer((bent + dot(change, mapped)) / 2 * unit - mapped, unit)
+        inverse += half + half.T
+        newton = -dot(inverse, gradient)
+        decrement = jnp.abs(dot(gradient, newton))
+        return point + move, jnp.where(decrement > threshold, newton, 0), gradient, inverse, decrement, done + 1
+
+    zero, inverse = jnp.zeros(u.size, u.dtype), jnp.eye(u.size, dtype=u.dtype) if inverse is None else inverse
+    first = u.ravel(), zero, zero, inverse, jnp.asarray(jnp.inf, u.dtype), jnp.int32(0)
+    end = lax.while_loop(lambda s: any_in_batch(s[4] > threshold) & (s[5] < steps), step, first)
+    return end[0].reshape(u.shape), end[4]
+
+
 def differentiable(objective: Objective, u: jax.Array, inverse: jax.Array | None) -> jax.Array:
     return at_root(_stationarity, u, objective, inverse)
 
 
 def _stationarity(u: jax.Array, objective: Objective) -> jax.Array:
-    return objective.gradient(u, objective.residual(objective.at(u)))
+    return objective.slope(u)
 
 
-def present_classes(y: jax.Array, weight: jax.Array, classes: int) -> jax.Array:
-    return dot(lax.stop_gradient(weight), jax.nn.one_hot(y, classes, dtype=weight.dtype)) > 0
+def present_classes(y: jax.Array, weights: Weights, classes: int) -> jax.Array:
+    return lax.stop_gradient(weights).summed(lambda w, y: dot(w, jax.nn.one_hot(y, classes, dtype=w.dtype)), y) > 0
 
 
 @pytree
@@ -240,8 +288,9 @@ class Coordinates:
 
     def objective(self, x: jax.Array, y: jax.Array, weight: jax.Array, penalty: jax.Array) -> Objective:
         logits = dot(lifted(self.coef), x.T) + lifted(self.intercept)[:, None]
-        present = present_classes(y, weight, len(self.u) + 1)
-        return Objective(self.basis.design(x, weight), logits, self.basis.coefs, self.coef, y, weight, penalty, present)
+        design, weights = by_blocks(self.basis.design, x, weight), Weights.of(weight)
+        present = present_classes(y, weights, len(self.u) + 1)
+        return Objective(design, logits, self.basis.coefs, self.coef, y, weights, penalty, present)
 
     def model(self, u: jax.Array) -> tuple[jax.Array, jax.Array]:
         coef, intercept = self.basis.model(u)
@@ -273,7 +322,10 @@ def _improved(objective: Objective, curvature: jax.Array, start: Coordinates) ->
     newton = -apply_matrix(inverse, gradient)
     decrement, moved = -jnp.sum(gradient * newton), objective.moved(newton)
     # The leverages of the rows that determine a direction add up to about 1.
-    leverage, motion = curvature * jnp.sum(objective.design**2, axis=1), jnp.max(moved**2, axis=0)
+    leverage, motion = (
+        curvature * by_blocks(lambda rows: dot(rows**2, jnp.ones_like(rows[0])), objective.design),
+        jnp.max(moved**2, axis=0),
+    )
     variance, moves = curvature / nonzero(objective.weight), jnp.minimum(motion, 1)
     sliding, flat = dot(leverage, moves) > 1e-3, _is_flat(objective, basis, inverse)
     in_tail = dot(leverage, jnp.where(variance < 1e-7, 1, moves * (variance < 1e-2))) > 0.2

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxrisk._numerics.blocks import Weights, by_blocks
 from jaxrisk._numerics.conditioning import PRECISE, anchor, lengths
-from jaxrisk._numerics.gram import Gram, plain_gram
+from jaxrisk._numerics.gram import Gram, plain_gram, single_gram
 from jaxrisk._numerics.linalg import dot, is_stable, iterate, solve, solve_if_stable
 from jaxrisk._numerics.span import stability_floor
 from jaxrisk._pytree import Flag, Tree, pytree
@@ -42,60 +43,70 @@ class _System:
     """The normal equations of some weights, in a basis of their own."""
 
     basis: Basis
-    design: jax.Array
-    y: jax.Array  # Less its anchor, `y_origin`.
+    rows: jax.Array  # The design, then the targets less their anchor, `y_origin`.
     y_origin: jax.Array
     y_spread: jax.Array
     matrix: jax.Array
+    sums: jax.Array  # The right-hand side.
 
     @staticmethod
     def of(features: Features, sample: Sample) -> "_System":
         y, weight = columns(sample.y), sample.weight
         penalty, y_origin = features.penalty(sample), anchor(y, weight)
         basis = Basis.of(features.x, weight, penalty, features.span)
-        design = basis.design(features.x, weight)
-        matrix = plain_gram(design, weight) + plain_gram(basis.coefs.T, penalty) + jnp.diag(basis.unused)
-        return _System(basis, design, y - y_origin, y_origin, lengths(y - y_origin, weight / weight.sum()), matrix)
+        rows = by_blocks(lambda x, w, y: jnp.hstack([basis.design(x, w), y - y_origin]), features.x, weight, y)
+        gram, size = single_gram(rows, weight), len(basis.coefs)
+        matrix = gram[:size, :size] + plain_gram(basis.coefs.T, penalty) + jnp.diag(basis.unused)
+        return _System(basis, rows, y_origin, lengths(y - y_origin, weight / weight.sum()), matrix, gram[:size, size:])
+
+    @property
+    def design(self) -> jax.Array:
+        return self.rows[:, : len(self.matrix)]
+
+    @property
+    def y(self) -> jax.Array:
+        return self.rows[:, len(self.matrix) :]
 
     def solution(self, u: jax.Array) -> Solution:
         coef, intercept = self.basis.model(u.T)
-        return coef, intercept + self.y_origin, dot(u.T, self.design.T) + self.y_origin[:, None]
-
-    def solved(self, weight: jax.Array) -> jax.Array:
-        return solve(self.matrix, dot(self.design.T, weight[:, None] * self.y))
+        fitted = dot(jnp.pad(u.T, ((0, 0), (0, u.shape[1]))), self.rows.T)  # Or the design would be copied.
+        return coef, intercept + self.y_origin, fitted + self.y_origin[:, None]
 
 
 @pytree
 class _State:
     features: Features
     system: _System
-    data: Gram  # Of the design and the targets side by side, so that it holds the right-hand side too.
+    table: jax.Array | None  # Of the system's rows, so that their Gram matrix holds the right-hand side too.
     penalty: Gram
     floor: jax.Array
     shareable: Flag
 
-    def solve(self, weight: jax.Array, penalty: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def solve(self, weights: Weights, penalty: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A replicate's coordinates, and whether the basis suits it."""
         n, size = self.system.design.shape
-        u, stable = (self.iterated if _MANY < size < n // 8 else self.eliminated)(weight, penalty)
+        u, stable = (self.iterated if _MANY < size < n // 8 else self.eliminated)(weights, penalty)
         return u, stable & self.shareable
 
-    def eliminated(self, weight: jax.Array, penalty: jax.Array) -> tuple[jax.Array, jax.Array]:
-        gram, size = self.data(weight), len(self.system.matrix)
+    def eliminated(self, weights: Weights, penalty: jax.Array) -> tuple[jax.Array, jax.Array]:
+        gram, size = Gram(self.system.rows, self.table)(weights), len(self.system.matrix)
         matrix = gram[:size, :size] + self.penalty(penalty) + jnp.diag(self.system.basis.unused)
         return solve_if_stable(matrix, gram[:size, size:], self.floor)
 
-    def iterated(self, weight: jax.Array, penalty: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def iterated(self, weights: Weights, penalty: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Without forming the matrix. It is so near the identity that a dozen products solve it."""
         design, coefs, unused = self.system.design, self.system.basis.coefs, self.system.basis.unused
 
         def product(parts: Tree, u: jax.Array) -> jax.Array:
-            design, weight, penalty = parts
-            return dot(dot(u, design.T) * weight, design) + dot(dot(u, coefs) * penalty, coefs.T) + u * unused
+            design, weights, penalty = parts
+            fitted = weights.summed(lambda weight, rows: dot(dot(u, rows.T) * weight, rows), design)
+            return fitted + dot(dot(u, coefs) * penalty, coefs.T) + u * unused
 
-        parts = design, weight, penalty
+        parts = design, weights, penalty
         stable = is_stable(partial(product, lax.stop_gradient(parts)), unused, None, self.floor)
-        rhs = jnp.where(stable, dot(self.system.y.T * weight, design), 0)
+        rhs = jnp.where(
+            stable, weights.summed(lambda weight, rows, y: dot(y.T * weight, rows), design, self.system.y), 0
+        )
         return jax.vmap(partial(iterate, partial(product, parts)))(rhs).T, stable
 
 
@@ -108,6 +119,7 @@ class Ridge(BaseLearner):
     alpha: jax.Array
 
     _follows_affine = True
+    _predicts_affinely = True
     _takes_unshared = True
 
     def _prepare(self, key: jax.Array, sample: Sample) -> _State | Rows | None:
@@ -117,9 +129,9 @@ class Ridge(BaseLearner):
             return None
         features = Features.of(sample, self.alpha)
         system = _System.of(features, sample)
-        data, penalty = Gram.of(jnp.concatenate([system.design, system.y], axis=1)), Gram.of(system.basis.coefs.T)
-        floor = stability_floor(system.basis.error)
-        return _State(features, system, data, penalty, floor, features.shareable(sample.weight))
+        table, penalty = Gram.of(system.rows).table, Gram.of(system.basis.coefs.T)
+        floor, shareable = stability_floor(system.basis.error), features.shareable(sample.weight)
+        return _State(features.without_rows(), system, table, penalty, floor, shareable)
 
     def _by_newton(self, rows: Rows | None, sample: Sample) -> Fit:
         y, shape = columns(target_array(sample.y)), sample.y.shape
@@ -142,10 +154,10 @@ class Ridge(BaseLearner):
         system = _System.of(features, sample) if state is None else state.system
         spread = system.y_spread
         if state is None or sample.whole:
-            coef, intercept, fitted = system.solution(system.solved(sample.weight))
+            coef, intercept, fitted = system.solution(solve(system.matrix, system.sums))
             spread = residual_spread(columns(sample.y) - fitted.T, sample.weight, spread)
         else:
-            u, exact = state.solve(sample.weight, features.penalty(sample))
+            u, exact = state.solve(sample.weights, features.penalty(sample))
             coef, intercept, fitted = system.solution(u)
         model, coarse = features.model(sample, coef, intercept, spread, shape[1:], exact is not True)
         return Fit(model, fitted.T.reshape(shape), {"imprecise": coarse | (system.basis.error > PRECISE)}, exact)

@@ -31,6 +31,7 @@ class SelectFeatures(BaseLearner):
     ranks_classes: int | None = static(default=None)
 
     _follows_affine = True
+    _predicts_affinely = True
 
     @property
     def _target(self) -> Target:

@@ -8,7 +8,6 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxrisk._numerics.conditioning import STABLE, anchor, centred, has_squares, lengths, nonzero, subtract
-from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import safe_sqrt
 from jaxrisk._pytree import Flag, Tree, pytree
 from jaxrisk.data._arrays import float_type
@@ -32,6 +31,7 @@ def _shaped_like(x: Tree, values: jax.Array) -> Tree:
 @pytree
 class Standardize(BaseLearner):
     _effect = "linear"
+    _predicts_affinely = True
 
     def _prepare(self, key: jax.Array, sample: Sample) -> tuple[jax.Array, ...]:
         origin = anchor(sample.features, sample.weight)
@@ -44,7 +44,7 @@ class Standardize(BaseLearner):
             deviations, mean = centred(sample.features, weight)
             scale = lengths(deviations, weight / weight.sum())
         else:  # Two matrix products for a whole batch, whose difference must keep enough digits.
-            shift, square = (dot(weight, power) / weight.sum() for power in state[1:3])
+            shift, square = sample.weights.means(*state[1:3])
             mean, variance = state[0] + shift, square - shift**2
             scale, exact = safe_sqrt(variance), state[3] & jnp.all(variance >= STABLE * square)
         model = Scaler(_shaped_like(sample.x, mean), _shaped_like(sample.x, nonzero(scale)))
