@@ -64,9 +64,10 @@ def _released(leaf: Any) -> Any:
 
 def _leaves(argument: Tree) -> list[Any]:
     """Without walking data in Python's own types, or sorting names that may be of any type."""
-    if isinstance(argument, dict):
-        return [leaf for value in argument.values() for leaf in _leaves(value)]
-    return jax.tree.leaves(argument, lambda node: isinstance(node, list) and len(node) > 1000)
+    found = jax.tree.leaves(
+        argument, lambda node: isinstance(node, dict) or (isinstance(node, list) and len(node) > 1000)
+    )
+    return [leaf for node in found for leaf in (_leaves(tuple(node.values())) if isinstance(node, dict) else [node])]
 
 
 def _settled(argument: Tree) -> Tree:
@@ -82,13 +83,15 @@ def public(fn: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        leaves = [leaf for argument in (*args, *kwargs.values()) for leaf in _leaves(argument)]
+        leaves = [leaf for leaf in _leaves((args, kwargs)) if not isinstance(leaf, np.ndarray)]
         with lenient(), ExitStack() as modes:
             if committed := list(filter(_is_committed, leaves)):
                 devices = max(committed, key=lambda leaf: leaf.size).sharding.addressable_devices
                 modes.enter_context(jax.default_device(min(devices, key=lambda device: device.id)))
             if jax.sharding.get_abstract_mesh().empty and (on_mesh := list(filter(_is_on_mesh, leaves))):
                 modes.enter_context(jax.sharding.use_abstract_mesh(jax.typeof(on_mesh[0]).sharding.mesh))
-            return cast(Any, fn)(*map(_settled, args), **_settled(kwargs))
+            if committed or any(map(_is_on_mesh, leaves)):
+                args, kwargs = tuple(map(_settled, args)), _settled(kwargs)
+            return cast(Any, fn)(*args, **kwargs)
 
     return cast(Callable[P, T], call)

@@ -86,7 +86,7 @@ def _errors(plan: plans.Plan, tally: Tally) -> list[jax.Array]:
 
 
 @on_host
-def _summary(plan: plans.Plan, weight: jax.Array, tally: Tally) -> list[CrossValidation]:
+def summary(plan: plans.Plan, weight: jax.Array, tally: Tally) -> list[CrossValidation]:
     def result(rows: RowSums | None, scores: Scores) -> CrossValidation:
         if rows is None:
             risk = scores.mean(scores.test)
@@ -124,7 +124,7 @@ def cross_validated(
         score, job = stages(_prepare(key, learner, problem.for_fitting(), state), problem)
         until = Until.of(Partial(_errors, problem.plan), tolerance)
         tally = replicate(score, problem.count, run, job, until=until)
-    return _summary(problem.plan, problem.test_weight, tally)
+    return summary(problem.plan, problem.test_weight, tally)
 
 
 @overload

@@ -1,28 +1,41 @@
 """Leave-one-out from one fit: the stages of a linear smoother's replicates."""
 
+from functools import partial
 from typing import NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
 from jaxrisk import plans
-from jaxrisk._numerics.compiling import deferred
+from jaxrisk._numerics.branching import when
+from jaxrisk._numerics.compiling import deferred, shapes_of
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
-from jaxrisk._pytree import replace
+from jaxrisk._pytree import replace, take
 from jaxrisk.data._arrays import columns
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
 from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.learners._protocol import BaseLearner, Fit
 from jaxrisk.learners._smoother import HasSmoother, Smoother
+from jaxrisk.losses._measure import Loss
 from jaxrisk.resampling._job import Draw, Job
 from jaxrisk.resampling._problem import Problem
 from jaxrisk.resampling._scoring import Kept, RowSums, Scorer, Scores, Sums
 
-_Errors = tuple[jax.Array, jax.Array, dict[str, jax.Array]]  # A fit's held-out residual, training error and info.
+_NEGLIGIBLE = 1e-5  # A fit's mean squared change, next to the square of the mean residual, if first order is to do.
+
+
+class Errors(NamedTuple):
+    """All that the scores of a fit need."""
+
+    held_out: jax.Array  # The left-out row's residual.
+    tests: list[jax.Array]  # For each loss: that row's, and the other rows' weighted sum.
+    training_sums: list[jax.Array]
+    info: dict[str, jax.Array]
 
 
 def takes_one_fit(learner: BaseLearner, problem: Problem) -> bool:
@@ -48,23 +61,28 @@ class _Predictions(NamedTuple):
         return self.job.refit(drawn)
 
 
-class _SquaredErrors(NamedTuple):
-    """Under squared loss a fit needs no predictions: the left-out row's residual and one sum say it all."""
+class _Errors(NamedTuple):
+    """Stages that give the `Errors` of each fit, without its predictions for all rows."""
 
-    job: Job
-    smoother: Smoother
-    training_errors: jax.Array
+    predictions: _Predictions
+    measures: tuple[Loss, ...]
+    weight: jax.Array
+    errors: Errors  # Of all fits, without `info`.
+    exact: jax.Array
 
     def draw(self, row: jax.Array) -> jax.Array:
         return row
 
-    def fit(self, row: jax.Array) -> tuple[_Errors, jax.Array]:
-        return (self.smoother.held_out[row], self.training_errors[row], self.smoother.info), self.smoother.exact[row]
+    def fit(self, row: jax.Array) -> tuple[Errors, jax.Array]:
+        return take(self.errors, row)._replace(info=self.predictions.smoother.info), self.exact[row]
 
-    def refit(self, row: jax.Array) -> _Errors:
-        problem, fit = self.job.problem, self.job.refit(self.job.draw(row))
-        residual = columns(problem.sample.y) - columns(fit.prediction)
-        return residual[row], dot(problem.test_weight.at[row].set(0), residual**2).mean(), fit.info
+    def refit(self, row: jax.Array) -> Errors:
+        drawn, y = self.predictions.draw(row), self.predictions.job.problem.sample.y
+        fit, exact = self.predictions.fit(drawn)
+        fit = when(~exact, lambda: self.predictions.refit(drawn), fit)
+        values = [loss(fit.prediction, y) for loss in self.measures]
+        sums = [dot(self.weight.at[row].set(0), each) for each in values]
+        return Errors(columns(y - fit.prediction)[row], [each[row] for each in values], sums, fit.info)
 
 
 @deferred
@@ -75,30 +93,47 @@ def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem) -> _Predict
     return _Predictions(replace(job, state=None), smoother)
 
 
-_training_errors = deferred(Smoother.training_errors)
+@deferred
+def _errors(smoother: Smoother, measures: tuple[Loss, ...], weight: jax.Array) -> tuple[Errors, jax.Array]:
+    """Squared loss is exact to second order. For the others, leaving out one of many rows changes next to nothing."""
+    zero, changes, exact = jnp.zeros_like(smoother.residual), smoother.squared_changes(weight), smoother.exact
+
+    def training_sums(loss: Loss) -> jax.Array:
+        values, pull = jax.vjp(partial(loss, zero), smoother.residual)
+        sums = smoother.training_sums(weight, values, *pull(jnp.ones_like(values)))
+        return jnp.maximum(sums + changes * loss._traits.quadratic, 0)
+
+    if not all(loss._traits.quadratic for loss in measures):
+        exact &= changes * weight.sum() <= _NEGLIGIBLE * dot(weight, jnp.abs(smoother.residual)).min() ** 2
+    tests = [loss(zero, smoother.held_out) for loss in measures]
+    return Errors(smoother.held_out, tests, list(map(training_sums, measures)), {}), exact
 
 
-def _keep_errors(row: jax.Array, errors: _Errors) -> Output:
+def _keep_errors(row: jax.Array, errors: Errors) -> Output:
     return Output(kept=errors)
 
 
 @on_host
-def _as_scored(problem: Problem, tally: Tally) -> Tally:
+def as_scored(problem: Problem, errors: Errors) -> Tally:
     """What `Scorer` would have made of these errors."""
-    (residual, others, info), xp = tally.kept, namespace(tally.used)
-    y, weight = problem.sample.y, problem.test_weight
-    test, ones, rest = xp.mean(residual**2, axis=1), xp.ones_like(weight), weight.sum() - weight
-    failed = ~xp.isfinite(test + others)
-    scores = Scores(ratio(others, rest), xp.where(weight > 0, test, np.nan), None, failed, rest, weight, problem.drop)
-    times, each = ones * ~failed if problem.drop else ones, len(problem.measures)
-    held_out = (y - residual.reshape(y.shape), ones) if problem.keeps_predictions else None
-    sums = Sums((RowSums(xp.where(times > 0, test, 0), times),) * each, ones, held_out)
-    return tally._replace(sums=sums, kept=Kept((scores,) * each, info))
+    y, weight, xp = problem.sample.y, problem.test_weight, namespace(errors.held_out)
+    ones, rest, scores, rows = xp.ones_like(weight), weight.sum() - weight, [], []
+    for test, others in zip(errors.tests, errors.training_sums, strict=True):
+        failed, shown = ~xp.isfinite(test + others), xp.where(weight > 0, test, np.nan)
+        scores.append(Scores(ratio(others, rest), shown, None, failed, rest, weight, problem.drop))
+        times = ones * ~failed if problem.drop else ones
+        rows.append(RowSums(xp.where(times > 0, test, 0), times))
+    held_out = (y - errors.held_out.reshape(y.shape), ones) if problem.keeps_predictions else None
+    return Tally(Sums(tuple(rows), ones, held_out), (), Kept(tuple(scores), errors.info), xp.int32(len(weight)))
 
 
 def left_out_tally(key: jax.Array, learner: BaseLearner, problem: Problem, run: Run) -> Tally:
     fits = _prepare(key, learner, problem.for_fitting())
-    if not all(measure._traits.quadratic for measure in problem.measures):
+    n, width = shapes_of(fits.smoother.left).shape
+    of_residuals = all(isinstance(m, Loss) and m._traits.takes == "values" for m in problem.measures)
+    # A row changes the others by about `width / n**2` of their square.
+    if not of_residuals or not all(m._traits.quadratic or 10 * width < _NEGLIGIBLE * n**2 for m in problem.measures):
         return replicate(Scorer.of(problem), problem.count, run, fits)
-    errors = _SquaredErrors(*fits, _training_errors(fits.smoother, problem.test_weight))
-    return _as_scored(problem, replicate(Partial(_keep_errors), problem.count, run, errors))
+    measures, weight = cast(tuple[Loss, ...], problem.measures), problem.test_weight
+    stages = _Errors(fits, measures, weight, *_errors(fits.smoother, measures, weight))
+    return as_scored(problem, replicate(Partial(_keep_errors), problem.count, run, stages).kept)

@@ -1,6 +1,6 @@
 """All leave-one-out fits of a linear smoother, from its one fit on all rows."""
 
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import chex
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxrisk._numerics.conditioning import PRECISE
 from jaxrisk._numerics.linalg import dot
+from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.span import stability_floor
 from jaxrisk._pytree import Tree, pytree
 from jaxrisk.learners._protocol import Sample
@@ -38,16 +39,53 @@ class Smoother:
         residual = self.residual + dot(self.left, self.right[row])[:, None] * self.held_out[row]
         return residual.at[row].set(self.held_out[row])
 
-    def training_errors(self, weight: jax.Array) -> jax.Array:
-        """For the fit without each row: the other rows' weighted sum of squared losses."""
-        weighted = self.left.T * weight
-        cross = dot(self.right, dot(weighted, self.residual))
-        square = jnp.sum(dot(self.right, dot(weighted, self.left)) * self.right, axis=1)
-        total = dot(weight, self.residual**2) + 2 * self.held_out * cross
-        return jnp.maximum(total + self.held_out**2 * (square - weight)[:, None], 0).mean(axis=1)
+    @staticmethod
+    def of_dual(inverse: jax.Array, hat: jax.Array, y: jax.Array, weight: jax.Array, penalty: jax.Array) -> "Smoother":
+        """From the matrices that take the targets to each row's dual coefficient, and to the predictions.
+
+        For training rows, these forms subtract no nearly equal numbers.
+        """
+        dual, trains, eye = dot(inverse, y), weight[:, None] > 0, jnp.eye(len(y), dtype=y.dtype)
+        row_penalty = ratio(penalty, weight[:, None], 0)
+        residual = jnp.where(trains, row_penalty * dual, y - dot(hat, y))
+        held_out = jnp.where(trains, ratio(dual, jnp.diagonal(inverse)[:, None], 0), residual)
+        left = jnp.where(trains, eye - row_penalty * inverse, hat)
+        return Smoother(residual, held_out, left, eye, jnp.ones(len(y), bool), {})
+
+    def training_sums(self, weight: jax.Array, losses: jax.Array, slopes: jax.Array) -> jax.Array:
+        """For the fit without each row: the other rows' weighted losses, to first order in the residuals.
+
+        `losses` are those of the fit on all rows, and `slopes` their derivatives by the residuals.
+        """
+        change = dot(self.right, dot(self.left.T * weight, slopes)) - (weight * self.leverage)[:, None] * slopes
+        return dot(weight, losses) - weight * losses + jnp.sum(change * self.held_out, axis=1)
+
+    def squared_changes(self, weight: jax.Array) -> jax.Array:
+        """Likewise, the weighted sum of the other rows' squared changes, as a mean over targets."""
+        square = jnp.sum(dot(self.right, dot(self.left.T * weight, self.left)) * self.right, axis=1)
+        return (square - weight * self.leverage**2) * jnp.mean(self.held_out**2, axis=1)
+
+    @property
+    def leverage(self) -> jax.Array:
+        return jnp.sum(self.left * self.right, axis=1)
 
 
 @runtime_checkable
 class HasSmoother(Protocol):
     def _smoother(self, state: Tree, sample: Sample) -> Smoother:
         """From the shared work on this sample."""
+
+
+class Path(NamedTuple):
+    """Leave-one-out under squared loss for a family of learners, which lie along the first axis."""
+
+    held_out: jax.Array  # (learners, n, targets)
+    training_sums: jax.Array  # (learners, n)
+    models: Tree  # The fits on all rows.
+    exact: jax.Array  # One flag: all of it holds, and no fit has anything to report.
+
+
+@runtime_checkable
+class HasPath(Protocol):
+    def _path(self, sample: Sample) -> Path | None:
+        """Of a learner whose leaves are stacked, from one decomposition. None if it has no such way."""

@@ -16,8 +16,10 @@ from jaxrisk.data._labels import Target
 from jaxrisk.data._options import one_of
 from jaxrisk.engine._run import Run
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk, bootstrapped
-from jaxrisk.estimators._cross_validation import CrossValidation, cross_validated
+from jaxrisk.estimators._cross_validation import CrossValidation, cross_validated, summary
+from jaxrisk.estimators._leave_one_out import Errors, as_scored, takes_one_fit
 from jaxrisk.learners._protocol import BaseLearner
+from jaxrisk.learners._smoother import HasPath, Path
 from jaxrisk.losses._measure import Measure, as_measure, sign
 from jaxrisk.plans._inner import as_default
 from jaxrisk.plans._random_split import tested_count
@@ -103,6 +105,22 @@ def _assessment(problem: Problem, result: BootstrapRisk | CrossValidation) -> As
 
 def assess(key: jax.Array, problem: Problem, learner: BaseLearner, state: Tree, run: Run) -> Assessment:
     return _assessment(problem, estimated(key, learner, problem, run, state))
+
+
+def has_path(candidates: Candidates, problem: Problem) -> bool:
+    """Whether one decomposition may give every candidate's leave-one-out risk."""
+    family, *others = candidates.families
+    squared = problem.measures[0]._traits.quadratic and problem.test_weight is problem.sample.weight
+    stacked = not others and len(family) > 1 and isinstance(family.learners, HasPath)
+    return stacked and squared and takes_one_fit(family.learners, problem)
+
+
+def assess_path(path: Path, problem: Problem) -> Assessment:
+    def one(held_out: jax.Array, training_sums: jax.Array) -> Assessment:
+        tally = as_scored(problem, Errors(held_out, [jnp.mean(held_out**2, axis=1)], [training_sums], {}))
+        return _assessment(problem, summary(problem.plan, problem.test_weight, tally)[0])
+
+    return jax.vmap(one)(path.held_out, path.training_sums)
 
 
 def assess_inside(key: jax.Array, candidates: Candidates, states: States, problem: Problem) -> Assessment:

@@ -79,7 +79,7 @@ class Candidates:
         kinds: dict[Any, dict[int, list[Any]]] = {}
         for place, (name, learner) in enumerate(candidates.items()):
             leaves, structure = jax.tree.flatten(checked_learner(learner, f"candidates[{name!r}]"))
-            types = tuple((np.shape(leaf), leaf.dtype if is_array(leaf) else type(leaf)) for leaf in leaves)
+            types = tuple([(leaf.shape, leaf.dtype) if is_array(leaf) else type(leaf) for leaf in leaves])
             kinds.setdefault((structure, types), {})[place] = leaves
         families = []
         for (structure, _), members in kinds.items():

@@ -7,16 +7,17 @@ from jax.tree_util import Partial
 from jaxrisk import plans
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, weighted_mean
-from jaxrisk._pytree import Count, Tree, pytree, replace, static
+from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
 from jaxrisk.engine._tally import Output
-from jaxrisk.losses._measure import Measure, Score, sign
+from jaxrisk.losses._measure import Loss, Measure, Score, sign
 from jaxrisk.plans._plan import Splitter
 from jaxrisk.resampling._problem import Problem
 from jaxrisk.selection._assess import Assessment, winner
 
 _RESAMPLES = 500
+_FEW = 1000  # With so few rows the resamples are one batch, which XLA can draw while the risks are computed.
 
 
 @pytree
@@ -31,14 +32,15 @@ class _Table:
     errors: jax.Array
     rule: str = static()
 
-    def risks(self, counts: Count) -> jax.Array:
+    def risks(self, counts: jax.Array) -> jax.Array:
         """Every candidate's risk on a resample of the rows, signed so that lower is better."""
-        weight = counts * self.weight
         if isinstance(score := self.measure, Score):
-            risks = jax.vmap(lambda prediction: score(prediction, self.y, weight))(self.values)
+            weight = counts * self.weight
+            risks, total = jax.vmap(lambda prediction: score(prediction, self.y, weight))(self.values), weight.sum()
         else:
-            risks = ratio(dot(weight, self.values.T), weight.sum())
-        return jnp.where(self.usable & (weight.sum() > 0), sign(self.measure) * risks, jnp.nan)
+            sums = dot(counts, (jnp.vstack([self.values, jnp.ones_like(self.weight)]) * self.weight).T)
+            risks, total = ratio(sums[:-1], sums[-1]), sums[-1]
+        return jnp.where(self.usable & (total > 0), sign(self.measure) * risks, jnp.nan)
 
 
 def _resample(table: _Table, splitter: Splitter, offsets: jax.Array, best: jax.Array, b: jax.Array) -> Output:
@@ -57,11 +59,11 @@ def corrected(key: jax.Array, problem: Problem, found: Assessment, best: jax.Arr
     weight = problem.test_weight * tested
     table = _Table(values, measure, problem.sample.y, weight, usable, found.standard_error, rule)
     # Predictions pooled over folds, or averaged over repeats, score otherwise than single fits do.
-    offsets = sign(measure) * found.held_out - table.risks(1)
+    offsets = sign(measure) * found.held_out - table.risks(jnp.ones_like(weight))
     plan = problem.plan
     blocks = isinstance(plan, plans.BlockBootstrap)
     rows = replace(plan, replicates=_RESAMPLES) if blocks else replace(plans.Bootstrap(_RESAMPLES), groups=plan.groups)
     resample = Partial(_resample, table, Splitter.of(rows, key, n), offsets, best)
     # As differences from the actual winner, whose mean is known: that cancels most of the resampling noise.
-    gaps = replicate(resample, _RESAMPLES, Run()).kept
+    gaps = replicate(resample, _RESAMPLES, Run(_RESAMPLES if n <= _FEW and isinstance(measure, Loss) else None)).kept
     return found.held_out[best] + sign(measure) * weighted_mean(gaps, jnp.isfinite(gaps))

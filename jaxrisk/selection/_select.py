@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +13,31 @@ from jax.typing import ArrayLike
 
 from jaxrisk import plans
 from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce, troubles
-from jaxrisk._numerics.compiling import compiled
+from jaxrisk._numerics.compiling import compiled, under_trace
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Tree, assign, is_traced, pytree, replace, static
+from jaxrisk._pytree import Tree, assign, is_traced, pytree, replace, static, take
 from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._options import random_key
 from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run, running
 from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner, Sample, fit_sample
+from jaxrisk.learners._smoother import HasPath
 from jaxrisk.losses._measure import Score, sign
 from jaxrisk.plans._plan import keys
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
 from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Replicates
-from jaxrisk.selection._assess import Assessment, assess, checked_criterion, checked_rule, rule_flags, winner
+from jaxrisk.selection._assess import (
+    Assessment,
+    assess,
+    assess_path,
+    checked_criterion,
+    checked_rule,
+    has_path,
+    rule_flags,
+    winner,
+)
 from jaxrisk.selection._candidates import Candidates, Names, by_name, concrete_index
 from jaxrisk.selection._correction import corrected
 
@@ -117,6 +127,19 @@ def _decided(rule: str, key: jax.Array, candidates: Candidates, problem: Problem
     return best, risk, found.replicates, *own, jax.random.key_data(key), rule_flags(found, problem.measures[0], rule)
 
 
+_NO_PATH: Tree = False, None, None
+
+
+@jax.jit(static_argnums=0)
+def _along_path(rule: str, key: jax.Array, candidates: Candidates, problem: Problem) -> Tree:
+    """Whether it can be trusted, the winner's model, and the decision. As one program, it takes about a millisecond."""
+    path = cast(HasPath, candidates.families[0].learners)._path(problem.sample)
+    if path is None:
+        return _NO_PATH
+    decided = _decided(rule, key, candidates, problem, [assess_path(path, problem)])
+    return path.exact, take(path.models, decided[0]), decided
+
+
 @public
 def select(
     key: jax.Array,
@@ -153,7 +176,14 @@ def select(
     rule, keep = checked_rule(rule, plan), ["predictions"] * isinstance(measure, Score)
     problem, schema = checked_problem(stacked.kinds, x, y, measure, plan, weight, test_weight, keep, on_failure)
     with running(run, "select", key=key, candidates=stacked, **problem.parts()) as run:
-        *decided, flags = _decided(rule, key, stacked, problem, stacked.each(Partial(assess, key, problem), run))
+        quick = has_path(stacked, problem) and run.checkpoint is None and not under_trace((key, stacked, problem))
+        exact, model, decision = _along_path(rule, key, stacked, problem) if quick else _NO_PATH
+        if not exact:
+            model, decision = (
+                None,
+                _decided(rule, key, stacked, problem, stacked.each(Partial(assess, key, problem), run)),
+            )
+    *decided, flags = decision
     # The caller may write to a NumPy array before the winner is refitted.
     sample = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, problem.sample)
     sample = replace(sample, groups=plan.groups, gap=plan._gap)
@@ -161,4 +191,6 @@ def select(
     result = reported(loss, [result], schema, problem.sample.y)
     if not is_traced(decided):
         assign(result, learner=candidates[result.best])
+    if model is not None:
+        assign(result, model=with_schema(model, schema))
     return result

@@ -133,21 +133,13 @@ class KernelRidge(BaseLearner):
             smoother = Smoother.of(dot(sample.features, transform), right.T, y, error)
             return replace(smoother, info=_info(right, error <= PRECISE))
         kernel, overflows, _ = state
-        system, eye, trains = (
-            _System.of(kernel, weight, self.alpha),
-            jnp.eye(len(y), dtype=y.dtype),
-            weight[:, None] > 0,
-        )
-        inverse = system.scale[:, None] * system.factorised(eye) * system.scale
-        dual = dot(inverse, y) * jnp.where(overflows.any(), jnp.nan, 1)
+        system = _System.of(kernel, weight, self.alpha)
+        inverse = system.factorised(jnp.diag(system.scale)) * system.scale
+        inverse *= jnp.where(overflows.any(), jnp.nan, 1)
+        dual, smoother = dot(inverse, y), Smoother.of_dual(inverse, dot(kernel, inverse), y, weight, self.alpha)
         accurate = self._accurate(kernel, dual, y, weight)
-        # For training rows, these forms subtract no nearly equal numbers.
-        row_penalty = ratio(self.alpha, weight[:, None], 0)
-        residual = jnp.where(trains, row_penalty * dual, y - dot(kernel, dual))
-        held_out = jnp.where(trains, ratio(dual, jnp.diagonal(inverse)[:, None], 0), residual)
-        hat = jnp.where(trains, eye - row_penalty * inverse, dot(kernel, inverse))
         exact = jnp.full(len(y), accurate | (self.kernel.name != "linear"))  # Only that kernel has a better way.
-        return Smoother(residual, held_out, hat, eye, exact, _info(dual, accurate))
+        return replace(smoother, exact=exact, info=_info(dual, accurate))
 
 
 def kernel_ridge(

@@ -15,7 +15,7 @@ from jaxrisk.data._arrays import columns
 from jaxrisk.learners._model import Linear
 from jaxrisk.learners._protocol import Sample
 
-_COARSEST = 1e-2  # The share of their spread that a model's predictions may lose to rounding.
+COARSEST = 1e-2  # The share of their spread that a model's predictions may lose to rounding.
 
 
 def gaussian_likelihood(prediction: jax.Array, sample: Sample, freedom: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -27,7 +27,7 @@ def gaussian_likelihood(prediction: jax.Array, sample: Sample, freedom: jax.Arra
 
 def residual_spread(residual: jax.Array, weight: jax.Array, spread: jax.Array) -> jax.Array:
     """What a risk's rounding errors are measured against. Even a perfect fit is allowed some."""
-    return jnp.maximum(lengths(residual, weight / weight.sum()), _COARSEST * spread)
+    return jnp.maximum(lengths(residual, weight / weight.sum()), COARSEST * spread)
 
 
 def linear_model(
@@ -43,7 +43,7 @@ def linear_model(
     else:
         coef, origin = sample.affine.scale[:, None] * coef, (origin - sample.affine.shift) / sample.affine.scale
     model = Linear(coef.reshape(-1, *outputs), (level - dot(origin, coef)).reshape(outputs))
-    return model, jnp.any((jnp.finfo(coef.dtype).eps / 4 * size > _COARSEST * spread) & (spread > 0))
+    return model, jnp.any((jnp.finfo(coef.dtype).eps / 4 * size > COARSEST * spread) & (spread > 0))
 
 
 def is_wide(sample: Sample) -> bool:

@@ -10,17 +10,18 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxrisk._numerics.blocks import Weights, by_blocks
-from jaxrisk._numerics.conditioning import PRECISE, anchor, lengths
+from jaxrisk._numerics.branching import when
+from jaxrisk._numerics.conditioning import PRECISE, STABLE, anchor, lengths
 from jaxrisk._numerics.gram import Gram, plain_gram, single_gram
 from jaxrisk._numerics.linalg import dot, is_stable, iterate, solve, solve_if_stable
 from jaxrisk._numerics.span import stability_floor
-from jaxrisk._pytree import Flag, Tree, pytree
+from jaxrisk._pytree import Flag, Tree, pytree, replace
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._options import hyperparameter
 from jaxrisk.learners._model import Linear, predict_linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, Unshared, exact_if_whole
 from jaxrisk.learners._responses import target_array
-from jaxrisk.learners._smoother import Smoother
+from jaxrisk.learners._smoother import Path, Smoother
 from jaxrisk.learners.linear._basis import Basis
 from jaxrisk.learners.linear._features import (
     Features,
@@ -30,7 +31,8 @@ from jaxrisk.learners.linear._features import (
     linear_model,
     residual_spread,
 )
-from jaxrisk.learners.linear._newton import Rows, newton, problem_of
+from jaxrisk.learners.linear._newton import Dual, Rows, newton, problem_of
+from jaxrisk.learners.linear._ridge_path import ridge_path
 
 _MANY = 64  # With more features, and far more rows still, iterating costs less than a Gram matrix.
 _SETTLED = 1e-4  # Of the targets' spread: the most that a last step of refinement may move a fitted value.
@@ -66,6 +68,10 @@ class _System:
     @property
     def y(self) -> jax.Array:
         return self.rows[:, len(self.matrix) :]
+
+    def smoother(self, weight: jax.Array) -> Smoother:
+        right = dot(self.design, solve(self.matrix, jnp.eye(len(self.matrix)))) * weight[:, None]
+        return Smoother.of(self.design, right, self.y, self.basis.error)
 
     def solution(self, u: jax.Array) -> Solution:
         coef, intercept = self.basis.model(u.T)
@@ -166,9 +172,20 @@ class Ridge(BaseLearner):
         return predict_linear(model, x)
 
     def _smoother(self, state: _State | Rows, sample: Sample) -> Smoother:
-        system = state.system if isinstance(state, _State) else _System.of(Features.of(sample, self.alpha), sample)
-        right = dot(system.design, solve(system.matrix, jnp.eye(len(system.matrix)))) * sample.weight[:, None]
-        return Smoother.of(system.design, right, system.y, system.basis.error)
+        if isinstance(state, _State):
+            return state.system.smoother(sample.weight)
+        y, weight = columns(target_array(sample.y)), sample.weight
+        dual = cast(Dual, problem_of(state, sample, y.T, self.alpha))
+        excess = jnp.pad(jnp.diag(-weight), ((0, 0), (1, 0)))  # Of targets that are 1 for one row each.
+        u, stable = dual.step(jnp.ones_like(weight), excess, jnp.maximum(dual.floor, STABLE))
+        hat = dot(u[:, 1:], dual.products) + u[:, :1]
+        smoother = Smoother.of_dual(u[:, 1:].T, hat.T, y - anchor(y, weight), weight, self.alpha)
+        left, right = (jnp.pad(side, ((0, 0), (0, 1))) for side in (smoother.left, smoother.right))  # As a basis has.
+        smoother = replace(smoother, left=left, right=right, info={"imprecise": jnp.array(False)})
+        return when(~stable, lambda: _System.of(Features.of(sample, self.alpha), sample).smoother(weight), smoother)
+
+    def _path(self, sample: Sample) -> Path | None:
+        return None if jnp.ndim(self.alpha) > 1 or is_wide(sample) else ridge_path(self.alpha, sample)
 
     def _likelihood(self, fit: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
         system = _System.of(Features.of(sample, self.alpha), sample)
