@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(TESTS)
 unexport PYTHONDONTWRITEBYTECODE  # Tests and benchmarks start many processes, which would each compile JAX's source.
 
-.PHONY: demo test test-slow lint benchmark benchmark-release
+.PHONY: demo test test-slow lint benchmark benchmark-release gpu-check
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -27,6 +27,10 @@ benchmark: $(VENV)/.has-benchmark
 
 benchmark-release: $(VENV)/.has-benchmark
 	$(BIN)/python examples/benchmarks/release.py $(ROWS)
+
+# It installs nothing, so that it runs on a machine without a network.
+gpu-check:
+	PYTHONPATH=. $(PYTHON) examples/benchmarks/gpu_check.py
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -4,12 +4,18 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from typing import Any
 
 import scipy.linalg  # noqa: F401  JAX calls SciPy's LAPACK, which must be loaded to be found.
-from threadpoolctl import ThreadpoolController
 
-_libraries = cache(lambda: ThreadpoolController().select(user_api="blas"))
 _lock, _limit, _runs = threading.Lock(), ExitStack(), set[object]()
+
+
+@cache
+def _libraries() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
 
 
 @contextmanager

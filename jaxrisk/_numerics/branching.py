@@ -1,5 +1,6 @@
 """Branches that stay branches under `vmap`, where `lax.cond` would run both sides for everyone."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,9 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from jaxrisk._pytree import Tree, choose
+from jaxrisk._numerics.jaxprs import cost
+from jaxrisk._numerics.modes import on_cpu
+from jaxrisk._pytree import Tree, choose, take
 
 T = TypeVar("T")
+
+_GROUP, _GROUP_BYTES = 256, 2**26  # The most members that an accelerator refits at once, and their largest array.
 
 
 @custom_vmap
@@ -32,8 +37,8 @@ def when(flag: jax.Array, compute: Callable[[], T], otherwise: T) -> T:
 def fall_back(broken: jax.Array, value: T, compute: Callable[..., T], *args: Tree) -> T:
     """`value`, or `compute(*args)` where `broken`: a fast path's way out to the plain one.
 
-    The members of a batch that need it take their turns, so neither time nor memory is spent on the rest.
-    `compute` must close over no array. Reverse mode needs an enclosing `vmap`, as the engine provides.
+    The members of a batch that need it take their turns, singly on CPU, so neither time nor memory is spent
+    on the rest. `compute` must close over no array. Reverse mode needs an enclosing `vmap`, as in the engine.
     """
 
     def one(broken: jax.Array, value: T, args: Tree) -> T:
@@ -43,12 +48,36 @@ def fall_back(broken: jax.Array, value: T, compute: Callable[..., T], *args: Tre
         def spread(is_batched: bool, leaf: jax.Array) -> jax.Array:
             return leaf if is_batched else jnp.broadcast_to(leaf, (size, *jnp.shape(leaf)))
 
-        @jax.checkpoint
-        def member(index: jax.Array) -> T:
-            return one(*jax.tree.map(lambda b, leaf: leaf[index] if b else leaf, tuple(batched), inputs))
+        def members(places: jax.Array) -> tuple[Tree, ...]:
+            return jax.tree.map(lambda b, leaf: leaf[places] if b else leaf, tuple(batched), inputs)
 
-        values = jax.tree.map(spread, batched[1], inputs[1])
-        values = lax.cond(any_in_batch(inputs[0]), lambda: lax.map(member, jnp.arange(size)), lambda: values)
+        def one_by_one() -> T:
+            return lax.map(jax.checkpoint(lambda place: one(*members(place))), jnp.arange(size))
+
+        def in_groups() -> T:
+            """The broken come first, so few groups have any, and few branches wait for the host."""
+            largest = cost(jax.jit(compute).trace(*members(jnp.int32(0))[2]).jaxpr.jaxpr).largest
+            group = min(max(_GROUP_BYTES // max(largest, 1), 1), _GROUP, size)
+            side = math.ceil(math.sqrt(size / group))
+            order = jnp.argsort(~flags)
+            places = jnp.pad(order, (0, side**2 * group - size), "edge").reshape(side, side, group)
+
+            def of_group(places: jax.Array) -> T:
+                return jax.vmap(lambda place: one(*members(place)))(places)
+
+            def of_groups(places: jax.Array) -> T:
+                return lax.cond(
+                    any_in_batch(flags[places]),
+                    lambda: lax.map(jax.checkpoint(of_group), places),
+                    lambda: take(values, places),
+                )
+
+            return jax.tree.map(
+                lambda leaf: leaf.reshape(-1, *leaf.shape[3:])[jnp.argsort(order)], lax.map(of_groups, places)
+            )
+
+        flags, values = jax.tree.map(spread, tuple(batched[:2]), inputs[:2])
+        values = lax.cond(any_in_batch(flags), one_by_one if on_cpu() else in_groups, lambda: values)
         return values, jax.tree.map(lambda _: True, values)
 
     batchable = custom_vmap(one)

@@ -1,7 +1,7 @@
 """Every factorisation in the library.
 
 jaxlib up to 0.11.0 can deadlock on CPU when a program holds two independent batched LAPACK calls, so on
-CPU a batch is factorised one matrix at a time. Accelerators get the batched call.
+CPU a batch is factorised one matrix at a time. Accelerators get the batched call, where their library has one.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,9 @@ from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.scipy.sparse.linalg import cg
 
+from jaxrisk._numerics import householder
 from jaxrisk._numerics.branching import any_in_batch
+from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._pytree import Count, Number, Tree
 
 # Recent NVIDIA cards otherwise multiply float32 with ten bits of mantissa.
@@ -32,17 +34,23 @@ def _one_at_a_time(fn: Callable[..., Tree], *stacks: jax.Array) -> Tree:
     return lax.map(lambda matrices: fn(*matrices), stacks)
 
 
-def _batchable(fn: Callable[..., Tree], on_cpu: Callable[..., Tree] = _one_at_a_time) -> Callable[..., Tree]:
+def _batchable(
+    fn: Callable[..., Tree],
+    stacked_on_cpu: Callable[..., Tree] = _one_at_a_time,
+    elsewhere: Callable[..., Tree] | None = None,
+) -> Callable[..., Tree]:
     """`fn`, with all enclosing `vmap`s folded into one stack that each platform treats in its own way.
 
-    The result has no derivative.
+    On an accelerator, `elsewhere` stands in for a `fn` that would loop over the stack. The result has no derivative.
     """
 
     @custom_vmap
     def stacked(*stacks: jax.Array) -> Tree:
         if len(stacks[0]) == 1:
             return jax.tree.map(lambda leaf: leaf[None], fn(*(stack[0] for stack in stacks)))
-        return lax.platform_dependent(*stacks, cpu=partial(on_cpu, fn), default=jax.vmap(fn))
+        if elsewhere and not on_cpu():
+            return jax.vmap(elsewhere)(*stacks)
+        return lax.platform_dependent(*stacks, cpu=partial(stacked_on_cpu, fn), default=jax.vmap(elsewhere or fn))
 
     @stacked.def_vmap
     def _(size: int, batched: Tree, *stacks: jax.Array) -> tuple[Tree, Tree]:
@@ -58,11 +66,21 @@ def _batchable(fn: Callable[..., Tree], on_cpu: Callable[..., Tree] = _one_at_a_
 
 
 cholesky = _batchable(partial(lax.linalg.cholesky, symmetrize_input=False))
-qr_triangle = _batchable(lambda a: jnp.linalg.qr(a, mode="r"))
-qr_orthonormal = _batchable(lambda a: jnp.linalg.qr(a)[0])
-svd = _batchable(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)))
+
+
+def _triangle(a: jax.Array) -> jax.Array:
+    return jnp.linalg.qr(a, mode="r")
+
+
+def _inverse_root(triangle: Callable[[jax.Array], jax.Array], a: jax.Array) -> jax.Array:
+    return solve_triangular(triangle(a), jnp.eye(a.shape[1], dtype=a.dtype))
+
+
+qr_triangle = _batchable(_triangle, elsewhere=householder.triangle)
+qr_orthonormal = _batchable(lambda a: jnp.linalg.qr(a)[0], elsewhere=householder.orthonormal)
+svd = _batchable(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)))  # For no replicate: a GPU would loop.
 # The upper triangular `T` for which `a @ T` has orthonormal columns.
-inverse_root = _batchable(lambda a: solve_triangular(jnp.linalg.qr(a, mode="r"), jnp.eye(a.shape[1], dtype=a.dtype)))
+inverse_root = _batchable(partial(_inverse_root, _triangle), elsewhere=partial(_inverse_root, householder.triangle))
 
 
 def _cholesky_solve(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -15,8 +15,7 @@ from jaxrisk._numerics.blocks import Weights, block_rows
 from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.conditioning import PRECISE, STABLE, Rounding, compressed, has_squares, lengths, nonzero, zeroed
 from jaxrisk._numerics.gram import plain_gram
-from jaxrisk._numerics.linalg import cholesky, dot, inverse_root, qr_orthonormal, qr_triangle, solve_if_stable, svd
-from jaxrisk._numerics.masked import ratio
+from jaxrisk._numerics.linalg import cholesky, dot, inverse_root, qr_orthonormal, qr_triangle, solve_if_stable
 from jaxrisk._pytree import Number, pytree
 
 _LARGE = 2**26  # Rows times features times a hundred more: a QR factorisation of some ten milliseconds.
@@ -92,9 +91,13 @@ def _row_space_jvp(standardized: bool, primals: tuple, tangents: tuple) -> tuple
     span = _row_space(*primals, standardized)
     turned = dot(primals[0], span)
     unit = jnp.ones(len(turned), span.dtype) if standardized else nonzero(lengths(lax.stop_gradient(turned)))
-    left, values, right = svd(turned / unit)
-    kept = values > 30 * jnp.finfo(span.dtype).eps * values[0]
-    moved = dot(tangents[0].T, dot(left * ratio(kept, values, 0), right / unit))
+    scaled, ones = lax.stop_gradient(turned) / unit, jnp.ones_like(unit)
+    directions, null = _directions(
+        scaled, 30 * jnp.finfo(span.dtype).eps * lengths(scaled).max() * ones, ones, len(ones)
+    )
+    directions *= ~null
+    root = dot(directions, inverse_root(jnp.concatenate([dot(scaled, directions), jnp.diag(null)])))
+    moved = dot(tangents[0].T, dot(dot(scaled, root), root.T / unit))  # With the pseudo-inverse of the turned rows.
     return span, moved - dot(span, dot(span.T, moved))
 
 

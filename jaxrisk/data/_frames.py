@@ -1,11 +1,13 @@
-"""Frames and series of any library, read through narwhals."""
+"""Frames and series of any library, read through narwhals. Arrays alone never import it."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from numbers import Number
 from typing import Any
 
-import narwhals.stable.v2 as nw
+import jax
 import numpy as np
 
 from jaxrisk._diagnostics import listed
@@ -13,10 +15,19 @@ from jaxrisk._diagnostics import listed
 Names = tuple[Hashable, ...]
 
 
+def _narwhals() -> Any:
+    return import_module("narwhals.stable.v2")
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, np.ndarray | jax.Array | list | tuple | dict | str | Number | Table)
+
+
 def _opened(value: Any) -> Any:
     """A frame or series as narwhals's own, and anything else as it is."""
-    if isinstance(value, np.ndarray | list | tuple | Table):
+    if _is_plain(value):
         return value
+    nw = _narwhals()
     value = nw.from_native(value, pass_through=True, allow_series=True)
     if hasattr(value, "__arrow_c_stream__") and hasattr(value, "column_names"):  # Such as one record batch.
         value = nw.from_arrow(value, backend="pyarrow")
@@ -24,6 +35,10 @@ def _opened(value: Any) -> Any:
     # Arrow and Parquet store a pandas index in columns of this name.
     index = isinstance(value, nw.DataFrame) and [c for c in value.columns if str(c).startswith("__index_level_")]
     return value.drop(index) if index else value
+
+
+def _is_coded(dtype: Any) -> bool:
+    return isinstance(dtype, _narwhals().Categorical | _narwhals().Enum)
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,9 @@ class Table:
         """`value` as a table if it is a frame or a record array, else as it is."""
         if isinstance(value, np.ndarray) and value.dtype.names:
             return Table(value.dtype.names, [value[name] for name in value.dtype.names])
+        if _is_plain(value):
+            return value
+        nw = _narwhals()
         if nw.dependencies.is_pandas_dataframe(value) and not value.columns.is_unique:  # Narwhals refuses those.
             return Table(tuple(value.columns), [column for _, column in value.items()])
         frame = _opened(value)
@@ -66,7 +84,7 @@ class Table:
         """The number of levels that occur in each categorical column."""
         if isinstance(self._columns, list):
             return {}
-        coded = [name for name, dtype in self._columns.schema.items() if isinstance(dtype, nw.Categorical | nw.Enum)]
+        coded = [name for name, dtype in self._columns.schema.items() if _is_coded(dtype)]
         return {name: len(np.unique(self._columns.get_column(name).to_numpy())) for name in coded}
 
     def select(self, names: Sequence[Hashable], argument: str) -> "Table":
@@ -91,17 +109,19 @@ def unframed(value: Any) -> Any:
     if isinstance(table := Table.of(value), Table):
         columns = [unframed(column) for _, column in table.items()]
         return columns[0] if len(columns) == 1 else np.array(columns, object).T
-    if not isinstance(series := _opened(value), nw.Series):
+    if _is_plain(value) or not isinstance(series := _opened(value), (nw := _narwhals()).Series):
         return value
     return series.to_list() if isinstance(series.dtype, nw.Int128 | nw.UInt128) else series.to_numpy()
 
 
 def is_categorical(value: Any) -> bool:
-    series = _opened(value)
-    return isinstance(series, nw.Series) and isinstance(series.dtype, nw.Categorical | nw.Enum)
+    return not _is_plain(value) and isinstance(series := _opened(value), _narwhals().Series) and _is_coded(series.dtype)
 
 
 def row_labels(value: Any) -> np.ndarray | None:
     """The index of a pandas frame or series."""
+    if _is_plain(value):
+        return None
+    nw = _narwhals()
     has_index = nw.dependencies.is_pandas_dataframe(value) or nw.dependencies.is_pandas_series(value)
     return np.asarray(value.index.dropna()) if has_index else None

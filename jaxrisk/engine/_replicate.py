@@ -1,6 +1,8 @@
 """The engine's two loops: over replicates, which are independent, and over steps, which follow one another."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
 
 import jax
 import numpy as np
@@ -15,7 +17,7 @@ from jaxrisk.engine._checkpoint import NO_CHECKPOINT_IN_TRACE, Section
 from jaxrisk.engine._driver import Driver
 from jaxrisk.engine._run import Run, progress_bar
 from jaxrisk.engine._scan import scanned
-from jaxrisk.engine._sizing import MANY, batch_size, batches_in_range, thread_count
+from jaxrisk.engine._sizing import MANY, batch_size, batches_in_range, size_until, thread_count
 from jaxrisk.engine._stages import Fitting, Layout, Walker, fit_one, score_one
 from jaxrisk.engine._tally import Output, Tally, add_range, blanks, host_tally, with_keys, without_keys
 from jaxrisk.engine._until import Until, stretches
@@ -45,6 +47,8 @@ def replicate(
 
     `score` is a callable pytree, as the stages of `fitting` are. Outside a trace the tally holds NumPy arrays.
     """
+    if count >= 2**31:
+        raise ValueError(f"A run can have 2**31 - 1 replicates, but this one has {count:,}.")
     traces = [] if fitting is None else [fit_one.trace(shapes_of(fitting), np.int32(0))]
     subject = traces[0].out_info if traces else np.int32(0)
     traces.append(score_one.trace(shapes_of(score), subject))
@@ -59,24 +63,31 @@ def replicate(
     size = batch_size(run, count, costs, threads, inside)
     layout = Layout(size, 1, buckets, tuple(run.devices or ()))
     if inside:
-        tally = scanned(layout, count, *awaited((score, fitting, until)))
+        size = size if until is None else size_until(run, size, 0)
+        tally = scanned(layout._replace(size=size), count, *awaited((score, fitting, until)))
         return tally._replace(kept=with_keys(tally.kept))
 
     tally, section = host_tally(shapes, count, buckets), _section(run, traces)
     if section:
         tally = tally._replace(used=section.restore(tally[:2], tally.kept, count))
-    layout = layout._replace(batches=batches_in_range(size, costs[0].work, byte_count(subject) if fitting else kept))
-    if count < MANY:
-        layout = layout._replace(batches=min(layout.batches, -(-count // (size * threads))))
-    most = min(layout.batches, batches_in_range(size, sum(stage.work for stage in costs)))
-    driver = Driver(layout, threads, traces, score, fitting)
-    with driver.working(), progress_bar(run, count, tally.used, "replicates") as bar:
+
+    @cache
+    def driver_of(size: int) -> tuple[Driver, int]:
+        """Also the most batches that it is given at once."""
+        batches = batches_in_range(size, costs[0].work, byte_count(subject) if fitting else kept)
+        batches = min(batches, -(-count // (size * threads))) if count < MANY else batches
+        driver = Driver(layout._replace(size=size, batches=batches), threads, traces, score, fitting)
+        drivers.enter_context(driver.working())
+        return driver, min(batches, batches_in_range(size, sum(stage.work for stage in costs)))
+
+    with ExitStack() as drivers, progress_bar(run, count, tally.used, "replicates") as advance:
         for first, stop in stretches(count, until):
+            driver, most = driver_of(size if until is None else size_until(run, size, stop - first))
             for part in driver.tallies(first, tally.used, stop, most):
                 tally = add_range(tally, part)
                 if section:
                     section.save(tally[:2], tally.kept, tally.used)
-                bar.update(int(part.used))
+                advance(int(part.used))
             if until is not None and tally.used == stop and until.reached(tally):
                 break
     return tally._replace(kept=with_keys(tally.kept), used=np.int32(tally.used))
@@ -105,12 +116,12 @@ def run_steps(step: Callable[[Tree], tuple[Tree, Tree]], state: Tree, count: int
         stored = jax.tree.map(np.array, state)
         done = section.restore(stored, kept, count)
         state = stored if done else state
-    with progress_bar(run, count, done, "steps") as bar:
+    with progress_bar(run, count, done, "steps") as advance:
         for number in range(done, count):
             state, new = program_of(_one_step.trace(step, state), (step, state), _one_step)(step, state)
             for table, entry in zip(jax.tree.leaves(kept), jax.tree.leaves(new), strict=True):
                 table[number] = entry
             if section:
                 section.save(state, kept, number + 1)
-            bar.update()
+            advance(1)
     return with_keys(jax.device_put(state)), jax.device_put(kept)

@@ -2,12 +2,11 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import jax
-from tqdm.auto import tqdm
 
 from jaxrisk._numerics.compiling import under_trace
 from jaxrisk._pytree import Tree, assign, pytree, replace, static
@@ -58,7 +57,14 @@ def running(run: Run, method: str, **job: Tree) -> Iterator[Run]:
     checkpoint.write()
 
 
-def progress_bar(run: Run, total: int, done: int, unit: str) -> tqdm:
+@contextmanager
+def progress_bar(run: Run, total: int, done: int, unit: str) -> Iterator[Callable[[int], object]]:
+    """The function that moves it on."""
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    hidden = not (watched if run.progress is None else run.progress)
-    return tqdm(total=total, initial=done, unit=f" {unit}", disable=hidden, delay=0 if run.progress else 3)
+    if not (watched if run.progress is None else run.progress):
+        yield lambda count: None
+        return
+    from tqdm.auto import tqdm  # Like narwhals and threadpoolctl, it need not be there for `make gpu-check`.
+
+    with tqdm(total=total, initial=done, unit=f" {unit}", delay=0 if run.progress else 3) as bar:
+        yield bar.update

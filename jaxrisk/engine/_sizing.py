@@ -7,7 +7,7 @@ import numpy as np
 from jaxrisk._numerics import memory
 from jaxrisk._numerics.compiling import CORES
 from jaxrisk._numerics.jaxprs import Cost
-from jaxrisk._numerics.modes import current_device
+from jaxrisk._numerics.modes import on_cpu
 from jaxrisk.engine._run import Run
 
 _CACHE = 2**17, 2**19  # Bytes of a batch's largest array on CPU: the least that is aimed for, and the most.
@@ -19,6 +19,7 @@ _THREADS = 16
 _RANGE_WORK = 2**30  # At most 0.1 s: long enough to repay a return to Python, short enough for Ctrl-C.
 _RANGE_BYTES = 2**25  # What a range may hold between its stages.
 _RANGE_BATCHES = 256
+_FIRST_SIZE, _GROWTH = 200, 25
 _PADDING_WORK = 2**28
 MANY = 100  # From this count on, the batch size is chosen without regard to it, unless padding would be costly.
 # Counts are mostly round numbers, which these sizes divide without padding.
@@ -26,7 +27,7 @@ _ROUND = (1, 2, 5, 10, 25, 50, *(size * 10**power for power in range(7) for size
 
 
 def _on_cpu(run: Run) -> bool:
-    return (run.devices[0] if run.devices else current_device()).platform == "cpu"
+    return run.devices[0].platform == "cpu" if run.devices else on_cpu()
 
 
 def thread_count(run: Run, costs: list[Cost]) -> int:
@@ -65,6 +66,17 @@ def batch_size(run: Run, count: int, costs: list[Cost], threads: int, traced: bo
     advice = "Use a smaller Run(batch_size=)." if size > 1 else "Use fewer rows or a smaller model."
     memory.require(2 * size * largest, f"A batch of {size:,} replicates", advice)
     return size * devices
+
+
+def size_until(run: Run, size: int, stretch: int) -> int:
+    """The batch size for a `stretch` of replicates after which the run may end.
+
+    An accelerator's usual batch would do far more than is asked. Each size is compiled, so they grow in long steps.
+    """
+    if _on_cpu(run) or run.batch_size is not None:
+        return size
+    steps = max(0, math.floor(math.log(max(stretch, 1) / _FIRST_SIZE, _GROWTH)))
+    return min(size, _FIRST_SIZE * _GROWTH**steps * len(run.devices or [None]))
 
 
 def batches_in_range(size: int, work: float, held: int = 0) -> int:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple, Protocol, runtime_checkable
 
-import chex
 import jax
 import jax.numpy as jnp
 
@@ -28,7 +27,7 @@ class Smoother:
     @staticmethod
     def of(left: jax.Array, right: jax.Array, y: jax.Array, error: jax.Array) -> "Smoother":
         """From the hat matrix `left @ right.T`, of which the share `error` is rounding."""
-        chex.assert_equal_shape([left, right])
+        assert left.shape == right.shape
         residual, complement = y - dot(left, dot(right.T, y)), 1 - jnp.sum(left * right, axis=1)
         exact = complement > stability_floor(error)
         held_out = residual / jnp.where(exact, complement, 1)[:, None]

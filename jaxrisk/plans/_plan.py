@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -156,7 +155,7 @@ class Splitter:
         """The split in the plan's own types, which take less memory."""
         active = self.units.active
         weights = self.plan._draw(self.seed, self.units, jnp.asarray(replicate, jnp.int32))
-        chex.assert_equal_shape([*weights, self.units.rank])
+        assert weights[0].shape == weights[1].shape == self.units.rank.shape
         return Split(*(w if active is None else w * active for w in weights))
 
 

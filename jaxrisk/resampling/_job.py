@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
@@ -71,7 +70,7 @@ class Job:
 
     def _inputs(self, drawn: Draw) -> tuple[jax.Array, Sample]:
         sample = self.problem.sample
-        chex.assert_equal_shape([drawn.split.train, sample.weight])
+        assert drawn.counts.train.shape == sample.weight.shape
         if self.centre is not None:
             sample = replace(sample, factors=Weights((drawn.counts.train, sample.weight)))
         sample = replace(sample, weight=drawn.split.train * sample.weight, sizes=self.problem.sizes, whole=False)

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jaxrisk import plans
 from jaxrisk._diagnostics import HEALTHY, flag
 from jaxrisk._numerics.masked import deviation, weighted_mean
-from jaxrisk._numerics.modes import current_device
+from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._pytree import Number, Tree, by_row, replace
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import one_of
@@ -126,7 +126,7 @@ def assess_path(path: Path, problem: Problem) -> Assessment:
 def assess_inside(key: jax.Array, candidates: Candidates, states: States, problem: Problem) -> Assessment:
     """For use inside a learner, where `states` are the candidates' shared work."""
     # On CPU the batch of outer replicates is full already, and members would wait for the slowest to converge.
-    members = Run(batch_size=1 if current_device().platform == "cpu" else None)
+    members = Run(batch_size=1 if on_cpu() else None)
     return candidates.joined(candidates.each(Partial(assess, key, problem), Run(), states, members))
 
 

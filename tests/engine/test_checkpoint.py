@@ -48,7 +48,7 @@ def assert_same(ours, expected, rtol=2e-5):
 def worked(monkeypatch):
     """The replicates, or steps, that each loop has computed."""
     counts = []
-    monkeypatch.setattr("jaxrisk.engine._run.tqdm.update", lambda bar, count=1: counts.append(count))
+    monkeypatch.setattr("tqdm.auto.tqdm.update", lambda bar, count=1: counts.append(count))
     return counts
 
 

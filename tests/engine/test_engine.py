@@ -124,7 +124,7 @@ def test_an_interrupt_lands_within_three_batches(monkeypatch):
     def interrupt(bar, count):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("jaxrisk.engine._run.tqdm.update", interrupt)
+    monkeypatch.setattr("tqdm.auto.tqdm.update", interrupt)
     with pytest.raises(KeyboardInterrupt):
         replicate(Partial(step), 10_000, jaxrisk.Run(4))
     assert 4 <= len(seen) <= 12

@@ -29,6 +29,13 @@ def replicated(learner, x, y, weights):
 shared_fits = jax.jit(replicated)
 
 
+@jax.jit
+def fast_fits(learner, x, y, weights):
+    """The same without the way out to the plain path."""
+    shared = learner._prepare(KEY, Sample(x, y, jnp.ones(len(y))))
+    return jax.vmap(lambda weight: learner._train(shared, KEY, Sample(x, y, weight)))(weights)
+
+
 def plain_predictions(learner, x, y, weights):
     return np.stack([learner.predict(learner.fit(KEY, x, y, weight), x) for weight in weights])
 

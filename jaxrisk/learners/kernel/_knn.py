@@ -10,6 +10,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxrisk._numerics import memory
 from jaxrisk._numerics.branching import when
+from jaxrisk._numerics.linalg import dot
 from jaxrisk._pytree import Tree, by_row, pytree, static
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._labels import Classes, Target
@@ -35,14 +36,12 @@ class Neighbours(NamedTuple):
 
 def _mean_of(k: int, model: Neighbours, places: jax.Array) -> tuple[jax.Array, jax.Array]:
     """From each query's nearest rows, of shape `(count, queries)`. Also whether their weights fall short of `k`."""
-
-    def take(sums: _Sums, rows: jax.Array) -> tuple[_Sums, None]:
-        taken = jnp.minimum(model.weight[rows], sums[0])
-        return (sums[0] - taken, sums[1] + taken * columns(model.responses).T[:, rows]), None
-
-    start = jnp.full(places.shape[1], k, model.weight.dtype)
-    left, total = lax.scan(take, (start, jnp.zeros((model.responses[0].size, 1), start.dtype) * start), places)[0]
-    return (total / (k - left)).T.reshape(-1, *model.responses.shape[1:]), left.max() > 0
+    weight, count = model.weight[places], len(places)
+    # On CPU, a short running sum is quicker as a product.
+    before = dot(jnp.tri(count, k=-1, dtype=weight.dtype), weight) if count <= 64 else jnp.cumsum(weight, 0) - weight
+    taken = jnp.clip(k - before, 0, weight)
+    mean = jnp.sum(taken * columns(model.responses).T[:, places], axis=1) / taken.sum(axis=0)
+    return mean.T.reshape(-1, *model.responses.shape[1:]), weight.sum(axis=0).min() < k
 
 
 def _nearest_mean(k: int, model: Neighbours, queries: jax.Array) -> jax.Array:

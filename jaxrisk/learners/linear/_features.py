@@ -1,6 +1,5 @@
 """What linear learners have in common: their features, after linear steps or with more of them than rows."""
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -113,7 +112,7 @@ class Features:
         self, sample: Sample, coef: jax.Array, level: jax.Array, spread: Number, outputs: tuple[int, ...], shared: bool
     ) -> tuple[Linear, jax.Array]:
         """`linear_model`, from coefficients `(outputs, columns)` of `self.x`, which a replicate may have `shared`."""
-        chex.assert_shape(coef, (len(level), self.x.shape[1]))
+        assert coef.shape == (len(level), self.x.shape[1])
 
         def converted(coef: jax.Array, level: jax.Array) -> tuple[Linear, jax.Array]:
             coef = self.span.unrotated(coef.T)

@@ -1,0 +1,188 @@
+"""What can be known of a GPU without one: the programs lowered for CUDA, and its sizes and solvers run on the CPU."""
+
+import math
+import os
+import re
+import runpy
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from jax.extend.core import jaxprs_in_params
+from jax.tree_util import Partial
+from numpy.testing import assert_allclose
+from sklearn.linear_model import LinearRegression
+
+import jaxrisk
+from jaxrisk import learners, losses, plans
+from jaxrisk._numerics import householder, memory, modes
+from jaxrisk.engine._driver import Driver
+from jaxrisk.engine._replicate import replicate
+from jaxrisk.engine._stages import Layout, score_one
+from jaxrisk.engine._tally import Output
+from jaxrisk.learners import pipeline, select_features, standardize
+from tests.helpers import KEY, regression, sklearn_fits
+
+ROOT = Path(__file__).parent.parent
+CHECK = runpy.run_path(str(ROOT / "examples" / "benchmarks" / "gpu_check.py"))
+
+
+@contextmanager
+def accelerator(capacity=16 * 2**30):
+    """The library takes the CPU for a card. Traces that were made under one belief must not serve the other."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(modes, "current_device", lambda: SimpleNamespace(platform="gpu"))
+        patch.setattr(memory, "capacity", lambda: capacity)
+        jax.clear_caches()
+        yield
+        jax.clear_caches()
+
+
+def scans(jaxpr):
+    """The length of each scan that a GPU would run."""
+    for equation in jaxpr.eqns:
+        inners = list(jaxprs_in_params(equation.params))
+        if equation.params.get("branches_platforms"):
+            inners = inners[-1:]
+        if equation.primitive.name == "scan":
+            yield equation.params["length"]
+        for inner in inners:
+            yield from scans(inner)
+
+
+LOOPING = re.compile(r"solver_(gesvd|syevd|geqrf|orgqr)\w*\(.*: \(tensor<\d+x\d+x\d+x")  # On a stack of matrices.
+REALISTIC = {
+    "constant": (learners.constant(), 442, 10),
+    "ridge": (learners.ridge(), 442, 10),
+    "ridge 5000x200": (learners.ridge(), 5000, 200),
+    "ridge 1000000x20": (learners.ridge(), 1_000_000, 20),
+    "wide ridge": (pipeline(standardize(), learners.ridge()), 100, 2000),
+    "lasso": (learners.lasso(), 100, 2000),
+    "logistic": (pipeline(standardize(), learners.logistic()), 569, 30),
+    "logistic 10 classes": (pipeline(select_features(40), learners.logistic(classes=10)), 1797, 64),
+    "lda": (learners.lda(), 12, 1000),
+    "lda screened": (pipeline(select_features(150), learners.lda()), 1000, 300),
+    "knn": (learners.knn(5), 20_000, 100),
+    "knn scaled": (pipeline(standardize(), learners.knn(5)), 5000, 20),
+    "kernel_ridge": (learners.kernel_ridge(), 5000, 20),
+    "svm": (learners.svm(classes=10), 5000, 64),
+    "mlp": (learners.mlp(64, epochs=5), 1797, 64),
+    "gradient_descent": (CHECK["descent"](), 1797, 64),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REALISTIC)
+def test_the_cuda_program_neither_loops_over_replicates_nor_outgrows_the_card(name):
+    learner, n, d = REALISTIC[name]
+    classes, count = learner._target.classes, 100_000 if n * d < 20_000 else 1000
+    y, loss = np.arange(n) % (classes or 7), losses.zero_one if classes else losses.squared
+
+    def risk(x):
+        return jaxrisk.bootstrap_risk(KEY, learner, x, y, loss=loss, plan=plans.Bootstrap(count)).risk
+
+    with accelerator():
+        traced = jax.jit(risk).trace(jax.ShapeDtypeStruct((n, d), np.float32))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert not LOOPING.search(text)
+    assert "lapack" not in text and "callback" not in text
+    sizes = [math.prod(map(int, shape.split("x"))) for shape in set(re.findall(r"tensor<([\dx]+)xf32>", text))]
+    assert 4 * max(sizes) <= 2**31
+    assert max(scans(traced.jaxpr.jaxpr), default=0) <= 1000
+
+
+@pytest.mark.parametrize("factorise", [jnp.linalg.qr, jnp.linalg.svd])
+def test_a_looping_factorisation_would_be_noticed(factorise):
+    traced = jax.jit(factorise).trace(jax.ShapeDtypeStruct((10, 200, 150), np.float32))
+    assert LOOPING.search(traced.lower(lowering_platforms=("cuda",)).as_text())
+
+
+def test_every_learner_is_lowered_and_checked():
+    for names in (REALISTIC, CHECK["CASES"]):
+        words = {word.strip(",") for name in names for word in name.split()}
+        others = {"BaseLearner", "EarlyStopping", "early_stop", "pipeline", "standardize", "select_features"}
+        assert set(learners.__all__) - others <= words
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ridge, many rows", "lda, from scratch", "knn, scaled", "svm, classes"])
+def test_an_accelerators_sizes_and_solvers_give_the_cpus_results(name):
+    expected = CHECK["risks"](name, "cpu")
+    with accelerator():
+        assert_allclose(CHECK["risks"](name, "cpu"), expected, rtol=0.02 if "svm" in name else 2e-3)
+
+
+@pytest.mark.slow
+def test_inexact_fits_are_refitted_in_groups():
+    x, y = regression(30, 3)
+    x[:, 2] = np.arange(30) == 0  # A third of the replicates lack this column.
+    plan = plans.Bootstrap(700)
+
+    def tests(y):
+        return jaxrisk.cross_validate(KEY, learners.ridge(0.0), x, y, loss=losses.squared, plan=plan).replicates.test
+
+    slope = jax.grad(lambda y: tests(y).mean())
+    expected_slope = slope(y)
+    with accelerator():
+        found, found_slope = tests(y), slope(y)
+    splits = plan.splits(KEY, 30)
+    errors = [(fit.predict(x) - y) ** 2 for fit in sklearn_fits(LinearRegression(), x, y, splits)]
+    assert_allclose(found, np.average(errors, 1, np.asarray(splits.test)), rtol=1e-3)
+    assert_allclose(found_slope, expected_slope, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(40, 7), (7, 7), (5, 9)])
+def test_householder_against_lapack(shape):
+    a = np.random.default_rng(0).normal(size=shape).astype(np.float32) * np.logspace(-20, 20, shape[1], dtype="f")
+    q, r = np.linalg.qr(a.astype(float))
+    signs = np.sign(np.diagonal(householder.triangle(a)) * np.diagonal(r))
+    assert_allclose(householder.orthonormal(a) * signs, q, atol=2e-5)
+    assert_allclose(householder.triangle(a) * signs[:, None] / np.abs(r).max(0), r / np.abs(r).max(0), atol=2e-5)
+
+
+def test_a_tolerance_saves_work(monkeypatch):
+    sizes, tally_of = [], Driver._tally_of
+
+    def counted(driver, ends):
+        sizes.append(math.ceil((ends[1] - ends[0]) / driver.layout.size) * driver.layout.size)
+        return tally_of(driver, ends)
+
+    monkeypatch.setattr(Driver, "_tally_of", counted)
+    options = {"loss": losses.squared, "plan": plans.Bootstrap(1_000_000)}
+    with accelerator():
+        for tolerance in (0.01, 0.0012):
+            sizes.clear()
+            result = jaxrisk.bootstrap_risk(KEY, learners.constant(), *regression(), tolerance=tolerance, **options)
+            assert 200 < result.used <= sum(sizes) < 1.5 * result.used
+    assert len(sizes) < result.used / 500  # A long run's batches grow.
+
+
+def numbers(b):
+    return Output(sums=(b >= 2**31 - 1001).astype(int), kept=b)
+
+
+def test_counters_reach_the_last_replicate():
+    score, last = Partial(numbers), 2**31 - 1
+    driver = Driver(Layout(300, 4, 1, ()), 1, [score_one.trace(score, np.int32(0))], score, None)
+    (part,) = driver.tallies(last - 1000, last - 1000, last, 4)
+    assert part.sums == part.used == 1000 and part.kept[:1000].tolist() == list(range(last - 1000, last))
+    with pytest.raises(ValueError, match="has 2,147,483,648"):
+        replicate(score, 2**31, jaxrisk.Run())
+
+
+@pytest.mark.slow
+def test_the_gpu_check_needs_no_other_package(tmp_path):
+    for name in ("narwhals", "tqdm", "threadpoolctl", "sklearn", "pandas", "matplotlib"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError('It is not on that machine.')")
+    path = os.pathsep.join(map(str, (tmp_path, ROOT, ROOT / "examples" / "benchmarks")))
+    code = "import gpu_check; gpu_check.main('cpu', ['lasso'], 100)"
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "lasso: agrees" in done.stdout and "logistic, 100 replicates" in done.stdout
