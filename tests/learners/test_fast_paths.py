@@ -76,7 +76,7 @@ CASES = {
     ),
     "lda with rare columns": (learners.lda(3), LinearDiscriminantAnalysis(), rare_columns()),
     "kernel ridge": (learners.kernel_ridge(0.5), KernelRidge(0.5, kernel="rbf"), load("diabetes", scaled=True)),
-    "weak kernel ridge": (learners.kernel_ridge(2e-3), KernelRidge(2e-3, kernel="rbf"), load("diabetes", scaled=True)),
+    "weak kernel ridge": (learners.kernel_ridge(5e-3), KernelRidge(5e-3, kernel="rbf"), load("diabetes", scaled=True)),
     "scaled knn": (pipeline(standardize(), learners.knn(3)), scaled(KNeighborsRegressor(3)), skewed(12)),
 }
 

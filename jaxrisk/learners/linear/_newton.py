@@ -84,8 +84,8 @@ class Primal(NamedTuple):
         move, stable = solve_scaled(matrix, -excess.reshape(-1, len(matrix)).T, floor)
         return move.T.reshape(excess.shape), stable
 
-    def response(self, curvature: jax.Array, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
-        return self.step(curvature, excess, floor)
+    def response(self, curvature: jax.Array, excess: jax.Array) -> jax.Array:
+        return self.step(curvature, excess, 0.0)[0]
 
 
 @pytree
@@ -141,23 +141,31 @@ class Dual(NamedTuple):
     def conditions(self, u: jax.Array, slope: jax.Array) -> jax.Array:
         return jnp.column_stack([u[:, 1:].sum(axis=1), self.penalty * u[:, 1:] + self.weight * slope])
 
-    def step(self, curvature: jax.Array, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
-        """As `Primal.step`, but outputs must share their curvature."""
+    def _system(self, curvature: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         root = safe_sqrt(self.weight * jnp.ravel(curvature))
         # As `a` sums to 0, a constant added to the products only moves the level. It keeps the matrix regular.
         constant = dot(root, jnp.diagonal(self.products)) / root.sum() / len(root)
-        matrix = root[:, None] * (self.products + constant) * root + jnp.diag(self.penalty * (root > 0))
-        solution, stable = solve_scaled(matrix, jnp.column_stack([ratio(-excess[:, 1:], root, 0).T, root]), floor)
-        free, pushed = root * solution[:, :-1].T, root * solution[:, -1]
-        level = ratio(free.sum(axis=1) + excess[:, 0], pushed.sum(), 0)
-        return jnp.column_stack([level - constant * excess[:, 0], free - level[:, None] * pushed]), stable
+        return root[:, None] * (self.products + constant) * root + jnp.diag(self.penalty * (root > 0)), root, constant
 
-    def response(self, curvature: jax.Array, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
-        """`step`, if rows of weight 0 have an excess too, as they do in a derivative by their weight."""
+    @staticmethod
+    def _levelled(free: jax.Array, pushed: jax.Array, total: jax.Array, constant: jax.Array) -> jax.Array:
+        """The `free` move of `a`, less what the level that takes away its `total` has `pushed`."""
+        level = ratio(free.sum(axis=1) + total, pushed.sum(), 0)
+        return jnp.column_stack([level - constant * total, free - level[:, None] * pushed])
+
+    def step(self, curvature: jax.Array, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
+        """As `Primal.step`, but outputs must share their curvature."""
+        matrix, root, constant = self._system(curvature)
+        solved, stable = solve_scaled(matrix, jnp.column_stack([ratio(-excess[:, 1:], root, 0).T, root]), floor)
+        return self._levelled(root * solved[:, :-1].T, root * solved[:, -1], excess[:, 0], constant), stable
+
+    def response(self, curvature: jax.Array, excess: jax.Array) -> jax.Array:
+        """A step that JAX sees to be linear in `excess`, which in a derivative rows of weight 0 have too."""
+        matrix, root, constant = self._system(curvature)
         absent = jnp.where(self.weight == 0, -ratio(excess[:, 1:], self.penalty, 0), 0)
-        pushed = self.weight * jnp.ravel(curvature) * dot(absent, self.products)
-        move, stable = self.step(curvature, excess + jnp.column_stack([absent.sum(axis=1), pushed]), floor)
-        return move.at[:, 1:].add(absent), stable
+        rhs = ratio(-excess[:, 1:], root, 0) - root * dot(absent, self.products)
+        free, pushed = (root * solve_scaled(matrix, side.T, 0.0)[0].T for side in (rhs, root[None]))
+        return self._levelled(free, pushed[0], excess[:, 0] + absent.sum(axis=1), constant).at[:, 1:].add(absent)
 
 
 Problem = Primal | Dual
@@ -216,6 +224,6 @@ def _newton_jvp(derivatives: Derivatives, primals: tuple, tangents: tuple) -> tu
         return problem.conditions(u, derivatives(problem.predictions(u), problem.y)[0])
 
     excess = jax.jvp(conditions, primals[:1], tangents[:1])[1]
-    move = problem.response(derivatives(z, problem.y)[1], excess, 0.0)[0]
+    move = problem.response(derivatives(z, problem.y)[1], excess)
     moved = jax.jvp(type(problem).predictions, (problem, u), (tangents[0], move))[1]
     return (u, z, exact), (move, moved, jnp.zeros((), jax.dtypes.float0))

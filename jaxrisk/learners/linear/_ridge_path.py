@@ -27,7 +27,9 @@ def ridge_path(alphas: jax.Array, sample: Sample) -> Path:
     weakest = jnp.min(jnp.where(alphas > 0, alphas, jnp.maximum(alphas.max(), 1)))
     features, y_origin = Features.of(sample, weakest), anchor(y, weight)
     basis, y = Basis.of(features.x, weight, features.strength, features.span), y - y_origin
-    turn = jax.scipy.linalg.block_diag(1, svd(basis.coefs[1:])[0]).astype(y.dtype)
+    turn = svd(basis.coefs[1:])[0]
+    turn = dot(turn, svd(dot(turn.T, basis.coefs[1:]))[0])  # A second pass gets the digits of the small values.
+    turn = jax.scipy.linalg.block_diag(1, turn).astype(y.dtype)
     design, coefs = dot(basis.design(features.x, weight), turn), dot(turn.T, basis.coefs)
     data = plain_gram(design, weight)
     matrices = data + alphas[:, None, None] * dot(coefs, coefs.T)
