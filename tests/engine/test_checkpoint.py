@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -48,17 +49,16 @@ def assert_same(ours, expected, rtol=2e-5):
 def worked(monkeypatch):
     """The replicates, or steps, that each loop has computed."""
     counts = []
-    monkeypatch.setattr("tqdm.auto.tqdm.update", lambda bar, count=1: counts.append(count))
+    monkeypatch.setattr("jaxrisk.engine._replicate.progress_bar", lambda *_: nullcontext(counts.append))
     return counts
 
 
 JOB = """
-import sys, time, jax, numpy as np, jaxrisk
-from jaxrisk.engine import _checkpoint
-from tqdm.auto import tqdm
+import contextlib, sys, time, jax, numpy as np, jaxrisk
+from jaxrisk.engine import _checkpoint, _replicate
 from tests.helpers import KEY, regression
 _checkpoint._SECONDS = 0.05
-tqdm.update = lambda bar, count: time.sleep(0.1)
+_replicate.progress_bar = lambda *_: contextlib.nullcontext(lambda count: time.sleep(0.1))
 plan, run = jaxrisk.plans.Bootstrap(1_000_000), jaxrisk.Run(checkpoint=sys.argv[1])
 jaxrisk.bootstrap_risk(KEY, jaxrisk.learners.ridge(), *regression(), loss=jaxrisk.losses.squared, plan=plan, run=run)
 """

@@ -126,7 +126,7 @@ def test_an_interrupt_lands_within_three_batches(monkeypatch):
 
     monkeypatch.setattr("tqdm.auto.tqdm.update", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        replicate(Partial(step), 10_000, jaxrisk.Run(4))
+        replicate(Partial(step), 10_000, jaxrisk.Run(4, progress=True))
     assert 4 <= len(seen) <= 12
 
 

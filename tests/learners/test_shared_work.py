@@ -12,7 +12,7 @@ import jaxrisk
 from jaxrisk import learners, losses, plans
 from jaxrisk._pytree import pytree
 from jaxrisk.learners import pipeline, standardize
-from jaxrisk.learners._protocol import Fit
+from jaxrisk.learners._protocol import Fit, Unshared
 from jaxrisk.learners.linear._ridge import Ridge
 from tests.helpers import KEY, regression, sklearn_fits
 
@@ -41,7 +41,11 @@ class Telling(Ridge):
     """A ridge that reports which path it took."""
 
     def _train(self, state, key, sample):
-        return super()._train(state, key, sample)._replace(info={"shared": jnp.array(state is not None)})
+        return (
+            super()
+            ._train(state, key, sample)
+            ._replace(info={"shared": jnp.array(not isinstance(state, Unshared | None))})
+        )
 
 
 SQUARES = preprocessing.FunctionTransformer(lambda x: np.c_[x, x**2])

@@ -31,7 +31,7 @@ def test_solve_has_derivatives_and_flags_an_indefinite_matrix():
     assert np.isnan(jax.jit(jax.vmap(jaxrisk.solve))(a, b)).all(axis=1).tolist() == [False, True, False]
 
 
-@pytest.mark.parametrize(("n", "d", "table"), [(50, 4, True), (9000, 32, False), (50, 70, False)])
+@pytest.mark.parametrize(("n", "d", "table"), [(50, 4, True), (9000, 32, False), (2000, 70, False), (1100, 260, False)])
 def test_all_ways_to_a_gram_matrix_agree(n, d, table):
     rng = np.random.default_rng(0)
     rows, weights = rng.normal(size=(n, d)), rng.random((3, n))

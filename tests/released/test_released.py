@@ -36,8 +36,10 @@ def assert_reads_as_recorded(name, value, corrected=()):
             continue
         assert found[path]["type"] == recorded["type"], path
         expected = np.array(recorded["values"], float)
+        # An SVM's tolerance is on its margins, and leaves its dual coefficients less sure.
+        share = 5e-3 if name == "svm" and path.endswith("dual_coef") else 2e-4
         size = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-        np.testing.assert_allclose(np.array(found[path]["values"], float), expected, 1e-3, 2e-4 * size, err_msg=path)
+        np.testing.assert_allclose(np.array(found[path]["values"], float), expected, 1e-3, share * size, err_msg=path)
 
 
 def test_every_name_takes_the_arguments_that_it_took():

@@ -19,7 +19,7 @@ from jaxrisk.learners._smoother import Path
 from jaxrisk.learners.linear._basis import Basis
 from jaxrisk.learners.linear._features import COARSEST, Features
 
-_COUPLING = 300  # In units of precision: what rounding may leave off the diagonal, next to what is on it.
+_COUPLING = 2000  # In units of precision: what rounding may leave off the diagonal, next to what is on it.
 
 
 def ridge_path(alphas: jax.Array, sample: Sample) -> Path:
