@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._pytree import Tree, pytree, row_count
@@ -15,6 +16,7 @@ from jaxrisk._pytree import Tree, pytree, row_count
 _MANY_ROWS = 2**14  # On CPU, a batch's arrays over more rows than this leave the cache.
 _NUMBERS = 2**16, 2**26  # In a block's largest shared array: on CPU, and on an accelerator, which has to be filled.
 _ROWS = 256, 1024  # The least in a block, and the most on CPU.
+_THINNING = 17  # A prime, so that it falls in step with few patterns in the rows' order.
 
 
 def are_many(rows: int) -> bool:
@@ -63,6 +65,14 @@ def by_blocks(fn: Callable[..., jax.Array], *arrays: Tree) -> jax.Array:
         return lax.dynamic_update_slice_in_dim(result, fn(*block.of(arrays)), block.start, 0)
 
     return over_blocks(write, jnp.zeros_like(jax.eval_shape(fn, *arrays)), n, block_rows())
+
+
+def holds_for_rows(test: Callable[..., jax.Array], *arrays: Tree) -> jax.Array:
+    """`test(*arrays)`, for a test that more rows can only help to pass. Of many rows, a few are tried first."""
+    if not are_many(row_count(arrays)):
+        return test(*arrays)
+    passed = test(*jax.tree.map(lambda a: lax.slice_in_dim(a, 0, None, _THINNING), arrays))
+    return when(~passed, lambda: test(*arrays), passed)
 
 
 @pytree

@@ -14,7 +14,6 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve, solve_triangular
-from jax.scipy.sparse.linalg import cg
 
 from jaxrisk._numerics import householder
 from jaxrisk._numerics.branching import any_in_batch
@@ -221,19 +220,29 @@ def _at_root_jvp(residual: Callable[..., jax.Array], primals: Tree, tangents: Tr
     return root, iterate(lambda step: jax.jvp(lambda point: residual(point, args), (root,), (step,))[1], -push, inverse)
 
 
-def iterate(product: Callable[[jax.Array], jax.Array], b: jax.Array, inverse: jax.Array | None = None) -> jax.Array:
-    """Solve `product(x) = b` to rounding by conjugate gradients, preconditioned by `inverse`."""
-    tolerance, steps = 10 * float(jnp.finfo(b.dtype).eps), 100 + 4 * b.size
+def iterate(
+    product: Callable[[jax.Array], jax.Array], b: jax.Array, inverse: jax.Array | None = None, slack: Number = 1
+) -> jax.Array:
+    """Solve `product(x) = b` to `slack` times rounding by conjugate gradients, preconditioned by `inverse`."""
 
-    # Called bare, `cg` makes its starting point outside the solve, which a checkpointed branch cannot transpose.
     def solved(product: Callable[[jax.Array], jax.Array], b: jax.Array) -> jax.Array:
-        return cg(product, b, M=partial(apply_matrix, inverse), tol=tolerance, maxiter=steps)[0]
+        def as_row(fn: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+            return lambda row: fn(row.reshape(b.shape)).reshape(1, -1)
+
+        scaled = None if inverse is None else as_row(partial(apply_matrix, inverse))
+        return conjugate_gradients(as_row(product), b.reshape(1, -1), 100 + 4 * b.size, scaled, slack)[0].reshape(
+            b.shape
+        )
 
     return lax.custom_linear_solve(product, b, solved, symmetric=True)
 
 
 def conjugate_gradients(
-    product: Callable[[jax.Array], jax.Array], b: jax.Array, steps: Count
+    product: Callable[[jax.Array], jax.Array],
+    b: jax.Array,
+    steps: Count,
+    precondition: Callable[[jax.Array], jax.Array] | None = None,
+    slack: Number = 1,
 ) -> tuple[jax.Array, jax.Array]:
     """Solve `product(x) = b` for each row of `b`, without a derivative, and say whether `steps` were enough."""
     unit = jnp.maximum(jnp.abs(b).max(axis=1, keepdims=True), jnp.finfo(b.dtype).tiny)  # Or squares might overflow.
@@ -241,22 +250,27 @@ def conjugate_gradients(
     def total(values: jax.Array) -> jax.Array:
         return dot(values, jnp.ones_like(b[0]))[:, None]  # On CPU a product is several times quicker than a sum.
 
-    b, goal = b / unit, total((b / unit) ** 2) * (10 * jnp.finfo(b.dtype).eps) ** 2
+    def measured(residual: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scaled = precondition(residual) if precondition else residual
+        return scaled, total(residual * scaled)
 
     def step(state: Tree) -> Tree:
         x, residual, direction, size, done = state
         moved, going = product(direction), size > goal
         length = jnp.where(going, size / total(direction * moved), 0)
         residual -= length * moved
-        new = total(residual**2)
-        return x + length * direction, residual, residual + jnp.where(going, new / size, 0) * direction, new, done + 1
+        scaled, new = measured(residual)
+        return x + length * direction, residual, scaled + jnp.where(going, new / size, 0) * direction, new, done + 1
 
+    b /= unit
+    direction, size = measured(b)
+    goal = size * (10 * jnp.finfo(b.dtype).eps * slack) ** 2
     x, _, _, size, _ = lax.while_loop(
-        lambda s: any_in_batch((s[3] > goal) & (s[4] < steps)), step, (0 * b, b, b, total(b**2), jnp.int32(0))
+        lambda s: any_in_batch((s[3] > goal) & (s[4] < steps)), step, (0 * direction, b, direction, size, jnp.int32(0))
     )
     return unit * x, jnp.all(size <= goal)
 
 
 def apply_matrix(matrix: jax.Array | None, vector: jax.Array) -> jax.Array:
-    """A symmetric matrix (None: the identity) times a flattened array."""
-    return vector if matrix is None else dot(vector.ravel(), matrix).reshape(vector.shape)
+    """A symmetric matrix (None: the identity) times a flattened array, or times each of its rows."""
+    return vector if matrix is None else dot(vector.reshape(-1, len(matrix)), matrix).reshape(vector.shape)

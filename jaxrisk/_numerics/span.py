@@ -23,6 +23,12 @@ _REGULAR = 1e-4  # The least eigenvalue of correlations whose rounding errors do
 _FREE = 1e-12  # What the coefficient of an unpenalised column adds to a solution's length, next to a penalised one's.
 
 
+def is_large(x: jax.Array) -> bool:
+    """Whether the rows are so many that more code to compile is repaid by fewer passes over them."""
+    n, d = x.shape
+    return n >= 2 * d and n * d * (d + 100) >= _LARGE
+
+
 def _triangle(
     x: jax.Array, shift: Number, weight: jax.Array, factorise: Callable[[jax.Array], jax.Array]
 ) -> tuple[jax.Array, jax.Array | None]:
@@ -30,18 +36,18 @@ def _triangle(
 
     If so, the Gram matrix itself is accurate enough, and for large data several times quicker to get.
     """
-    (n, d), (x, shift, weight) = x.shape, lax.stop_gradient((x, shift, weight))
+    x, shift, weight = lax.stop_gradient((x, shift, weight))
 
     def by_rows() -> jax.Array:
         return factorise(jnp.sqrt(weight)[:, None] * (x - shift))
 
-    if n < 2 * d or n * d * (d + 100) < _LARGE:
+    if not is_large(x):
         return by_rows(), None
 
     def sums(weight: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
         return plain_gram(rows - shift, weight), dot(weight, jnp.abs(rows - shift))
 
-    gram, sizes = Weights.of(weight).summed(sums, x, size=block_rows(d // 4 + 1))
+    gram, sizes = Weights.of(weight).summed(sums, x, size=block_rows(x.shape[1] // 4 + 1))
     norm = jnp.sqrt(jnp.diagonal(gram))
     correlation = gram / nonzero(norm) / nonzero(norm)[:, None] + jnp.diag(sizes == 0)
     regular = has_squares(norm) & solve_if_stable(correlation, correlation[:, :1], _REGULAR)[1]

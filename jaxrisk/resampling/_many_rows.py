@@ -35,7 +35,8 @@ class _BlockScorer(Walker):
         x, y, weight, counts = block.of((self.x, self.scorer.y, self.scorer.weight, drawn.counts))
         scorer, split = replace(self.scorer, y=y, weight=weight * block.fresh), drawn._replace(counts=counts).split
         coef, level = fit.prediction
-        prediction = jnp.moveaxis(einsum("d...,nd->...n", coef, x - self.centre) + level[..., None], -1, 0)
+        design = jnp.pad(x - self.centre, ((0, 0), (0, 1)), constant_values=1)  # Adding `level` would cost as much.
+        prediction = jnp.moveaxis(einsum("d...,nd->...n", jnp.concatenate([coef, level[None]]), design), -1, 0)
         sums, values = zip(*(scorer.loss_sums(loss, prediction, split) for loss in scorer.measures), strict=True)  # type: ignore[arg-type]
         rows = tuple(RowSums.of(each, split.test * block.fresh) for each in values)
         return scorer.output(Sums(rows, None, None), sums)
@@ -57,5 +58,6 @@ def stages(job: Job, problem: Problem, full: bool = False) -> tuple[Callable[...
     plain = not problem.drop and not problem.keeps_predictions and getattr(x, "ndim", None) == 2
     if not (by_rows and plain and are_many(len(x)) and job.learner._predicts_affinely):
         return scorer, job
+    x = job.problem.sample.x  # This one is on the device already.
     centre = _centre(x)
     return _BlockScorer(scorer, x, centre), replace(job, centre=centre)

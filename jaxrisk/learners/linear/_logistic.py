@@ -1,6 +1,5 @@
 """Logistic regression, for two classes or many."""
 
-from functools import partial
 from typing import cast
 
 import jax
@@ -75,7 +74,7 @@ class _State:
         # A small gradient proves a small error only if the replicate's curvature has not collapsed.
         if squares is None or diagonal is None:
             u, decrement = quasi_newton(fixed, start.u, start.inverse, threshold, _STEPS // 2)
-            curved = is_stable(partial(fixed.bend, u, start.basis.unused), u, start.inverse, STABLE)
+            curved = fixed.is_curved(u, start.basis.unused, start.inverse)
         else:
             u, z, *_, decrement, _ = descend(fixed, start.u, start.inverse, threshold, _STEPS, backtrack=False)
             curved = lax.cond(

@@ -17,12 +17,12 @@ import scipy.linalg
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxrisk._numerics.blocks import Weights, by_blocks
+from jaxrisk._numerics.blocks import Weights, by_blocks, holds_for_rows
 from jaxrisk._numerics.branching import any_in_batch
-from jaxrisk._numerics.conditioning import PRECISE, nonzero
+from jaxrisk._numerics.conditioning import PRECISE, STABLE, nonzero
 from jaxrisk._numerics.gram import Gram, plain_gram
-from jaxrisk._numerics.linalg import apply_matrix, at_root, dot, is_stable, probe, solve
-from jaxrisk._numerics.span import Span
+from jaxrisk._numerics.linalg import apply_matrix, at_root, dot, einsum, is_stable, probe, solve, solve_scaled
+from jaxrisk._numerics.span import Span, is_large
 from jaxrisk._pytree import Tree, pytree, replace
 from jaxrisk.learners.linear._basis import Basis
 
@@ -31,6 +31,7 @@ _FEW = 16  # Up to so many classes, sums over them are written out.
 _ROUNDS = 40
 _STEPS_IN_ROUND = 8
 _PROBE_STEPS = 2000
+_CONDITIONED = 1e-4  # The least eigenvalue of a scaled Hessian that can do without a basis.
 _LEAST_CURVATURE = 1e-26  # It keeps a basis alive where every row is fitted perfectly.
 _SEPARATED_LOSS = 3e-9  # Where a fit without a minimum stops: the separated rows' loss, about as in statsmodels.
 
@@ -78,6 +79,16 @@ def _residual(z: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where(is_class, -wrong, odds) * (1 / _over_classes(jnp.add, odds))
 
 
+def _odds_against(z: jax.Array, y: jax.Array) -> jax.Array:
+    """Each row's log odds of any class but its own."""
+    if len(z) == 1:
+        return (1 - 2 * y.astype(z.dtype)) * z[0]
+    is_class = _is_class(y, len(z))
+    behind = jnp.where(is_class, -jnp.inf, z - _over_classes(jnp.add, is_class * z))
+    most = _over_classes(jnp.maximum, behind)
+    return most + jnp.log(_over_classes(jnp.add, jnp.exp(behind - most)))
+
+
 def _curvatures(probability: jax.Array) -> jax.Array:
     """Each row's second derivatives by its contrasts."""
     contrast = jnp.asarray(contrasts(len(probability)), probability.dtype)
@@ -117,7 +128,7 @@ class Objective:
         return z if len(z) == 1 else jnp.where(self.present[:, None], z, -1e30)
 
     def moved(self, step: jax.Array) -> jax.Array:
-        return dot(lifted(step), self.design.T)
+        return einsum("kd,nd->kn", lifted(step), self.design)
 
     def at(self, u: jax.Array) -> jax.Array:
         return self.logits + self.moved(u)
@@ -155,19 +166,25 @@ class Objective:
         """The gradient, in one pass over the rows."""
         return self._over_blocks(u, Objective.residual) + self._shrinkage(self.coef + dot(u, self.coefs))
 
-    def bend(self, u: jax.Array, unused: jax.Array, step: jax.Array) -> jax.Array:
-        """What `hessian` gives, likewise."""
-        change = self._over_blocks(u, lambda block, z: jax.jvp(block.residual, (z,), (block.moved(step),))[1])
-        return change + self._shrinkage(dot(step, self.coefs)) + unused * step
+    def is_curved(self, u: jax.Array, unused: jax.Array, inverse: jax.Array | None) -> jax.Array:
+        """Whether the Hessian keeps a stable share of the one that has this `inverse`. It goes by blocks too."""
+
+        def test(design: jax.Array, logits: jax.Array, y: jax.Array, weights: Weights) -> jax.Array:
+            part = replace(self, design=design, logits=logits.T, y=y, weights=weights)
+
+            def product(step: jax.Array) -> jax.Array:
+                change = part._over_blocks(u, lambda block, z: jax.jvp(block.residual, (z,), (block.moved(step),))[1])
+                return change + self._shrinkage(dot(step, self.coefs)) + unused * step
+
+            return is_stable(product, u, inverse, STABLE)
+
+        return holds_for_rows(test, self.design, self.logits.T, self.y, self.weights)
 
     def cost(self, u: jax.Array) -> jax.Array:
         return jnp.sum((jnp.sqrt(self.penalty) * (self.coef + dot(u, self.coefs))) ** 2) / 2
 
     def value(self, u: jax.Array, z: jax.Array) -> jax.Array:
-        scores = contrasts(2).astype(z.dtype) * z if len(z) == 1 else self._competing(z)
-        is_class = _is_class(self.y, len(scores))
-        behind = jnp.where(is_class, -jnp.inf, scores - jnp.sum(is_class * scores, axis=0))
-        return dot(self.weight, jax.nn.softplus(jax.nn.logsumexp(behind, axis=0))) + self.cost(u)
+        return dot(self.weight, jax.nn.softplus(_odds_against(self._competing(z), self.y))) + self.cost(u)
 
     def size(self, u: jax.Array, z: jax.Array) -> jax.Array:
         """What the tolerance is relative to. The floor ends a fit whose objective may tend to 0."""
@@ -257,8 +274,11 @@ def quasi_newton(
         decrement = jnp.abs(dot(gradient, newton))
         return point + move, jnp.where(decrement > threshold, newton, 0), gradient, inverse, decrement, done + 1
 
-    zero, inverse = jnp.zeros(u.size, u.dtype), jnp.eye(u.size, dtype=u.dtype) if inverse is None else inverse
-    first = u.ravel(), zero, zero, inverse, jnp.asarray(jnp.inf, u.dtype), jnp.int32(0)
+    gradient = objective.slope(u).ravel()  # Apart from the rest, since a batch shares the scores at the start.
+    inverse = jnp.eye(u.size, dtype=u.dtype) if inverse is None else inverse
+    newton = -dot(inverse, gradient)
+    decrement = -dot(gradient, newton)
+    first = u.ravel(), jnp.where(decrement > threshold, newton, 0), gradient, inverse, decrement, jnp.int32(0)
     end = lax.while_loop(lambda s: any_in_batch(s[4] > threshold) & (s[5] < steps), step, first)
     return end[0].reshape(u.shape), end[4]
 
@@ -349,6 +369,29 @@ def _improved(objective: Objective, curvature: jax.Array, start: Coordinates) ->
     return replace(start, inverse=inverse, u=jnp.where(jnp.isnan(decrement), jnp.nan, u), info=info)
 
 
+def _first_round(
+    x: jax.Array, y: jax.Array, weight: jax.Array, penalty: jax.Array, span: Span, classes: int
+) -> tuple[jax.Array, jax.Array]:
+    """Coefficients and intercepts after a round from zero, where the Hessian follows from the span's triangle.
+
+    It is a preconditioner here, which spares large data a Gram matrix and a design. If it is too ill-conditioned
+    for that, they stay zero.
+    """
+    (n, d), k, shift = x.shape, classes - 1, dot(weight, x) / weight.sum()
+    curvature = 1 / 4 if k == 1 else 1 / classes
+    hessian = curvature * dot(span.triangle.T, span.triangle) + jnp.diag(penalty)
+    hessian = jax.scipy.linalg.block_diag(curvature * weight.sum(), hessian)
+    inverse = solve_scaled(hessian, jnp.eye(d + 1, dtype=x.dtype), _CONDITIONED)[0]
+    design, weights = jnp.pad(x - shift, ((0, 0), (1, 0)), constant_values=1), Weights.of(weight)
+    zero, coefs = jnp.zeros((k, d + 1), x.dtype), jnp.eye(d + 1, d, -1, x.dtype)
+    logits, present = jnp.zeros((len(lifted(zero)), n), x.dtype), present_classes(y, weights, classes)
+    objective = Objective(design, logits, coefs, zero[:, 1:], y, weights, penalty, present)
+    threshold = tolerance(x.dtype) * objective.size(zero, logits)
+    u = descend(objective, zero, inverse, threshold, _STEPS_IN_ROUND, backtrack=True).u
+    u = jnp.where(jnp.isfinite(u).all(), u, 0)
+    return u[:, 1:], u[:, 0] - dot(u[:, 1:], shift)
+
+
 @jax.jit(static_argnums=5)
 def minimise(
     x: jax.Array, y: jax.Array, weight: jax.Array, penalty: jax.Array, span: Span, classes: int
@@ -370,5 +413,6 @@ def minimise(
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(Basis.of, x, weight, penalty, span))
     inverse = jnp.eye(zero.size, dtype=x.dtype) if k > 1 and zero.size <= _EXPLICIT else None
     info = dict.fromkeys(("converged", "separated", "imprecise"), jnp.array(False))
-    first = Coordinates(blank, zero[:, 1:], zero[:, 0], inverse, zero, info)
+    start = _first_round(x, y, weight, penalty, span, classes) if is_large(x) else (zero[:, 1:], zero[:, 0])
+    first = Coordinates(blank, *start, inverse, zero, info)
     return lax.while_loop(lambda s: ~s[0].info["converged"] & (s[1] < _ROUNDS), one_round, (first, jnp.int32(0)))[0]

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxrisk._numerics.blocks import Weights, by_blocks
+from jaxrisk._numerics.blocks import Weights, are_many, by_blocks, holds_for_rows
 from jaxrisk._numerics.branching import when
-from jaxrisk._numerics.conditioning import PRECISE, STABLE, anchor, lengths
+from jaxrisk._numerics.conditioning import PRECISE, STABLE, anchor, lengths, nonzero
 from jaxrisk._numerics.gram import Gram, plain_gram, single_gram
 from jaxrisk._numerics.linalg import dot, is_stable, iterate, solve, solve_if_stable
 from jaxrisk._numerics.span import stability_floor
@@ -34,7 +34,7 @@ from jaxrisk.learners.linear._features import (
 from jaxrisk.learners.linear._newton import Dual, Rows, newton, problem_of
 from jaxrisk.learners.linear._ridge_path import ridge_path
 
-_MANY = 64  # With more features, and far more rows still, iterating costs less than a Gram matrix.
+_MANY = 64, 16  # With more features, iterating costs less than a Gram matrix: on far more rows still, and on many.
 _SETTLED = 1e-4  # Of the targets' spread: the most that a last step of refinement may move a fitted value.
 
 Solution = tuple[jax.Array, jax.Array, jax.Array]  # Coefficients, intercepts and fitted values, by target.
@@ -87,11 +87,12 @@ class _State:
     penalty: Gram
     floor: jax.Array
     shareable: Flag
+    start: jax.Array  # The all-rows solution, without a derivative.
 
     def solve(self, weights: Weights, penalty: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A replicate's coordinates, and whether the basis suits it."""
         n, size = self.system.design.shape
-        u, stable = (self.iterated if _MANY < size < n // 8 else self.eliminated)(weights, penalty)
+        u, stable = (self.iterated if _MANY[are_many(n)] < size < n // 8 else self.eliminated)(weights, penalty)
         return u, stable & self.shareable
 
     def eliminated(self, weights: Weights, penalty: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -100,20 +101,28 @@ class _State:
         return solve_if_stable(matrix, gram[:size, size:], self.floor)
 
     def iterated(self, weights: Weights, penalty: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Without forming the matrix. It is so near the identity that a dozen products solve it."""
-        design, coefs, unused = self.system.design, self.system.basis.coefs, self.system.basis.unused
+        """Without forming the matrix. It is so near the identity that a few products lead from the all-rows fit."""
+        rows, basis, start = self.system.rows, self.system.basis, self.start
+        size, targets = start.shape
 
-        def product(parts: Tree, u: jax.Array) -> jax.Array:
-            design, weights, penalty = parts
-            fitted = weights.summed(lambda weight, rows: dot(dot(u, rows.T) * weight, rows), design)
-            return fitted + dot(dot(u, coefs) * penalty, coefs.T) + u * unused
+        def product(rows: jax.Array, weights: Weights, penalty: jax.Array, u: jax.Array) -> jax.Array:
+            """Entries of `u` past the coordinates multiply the targets."""
+            whole = jnp.pad(u, (0, size + targets - len(u)))
+            fitted = weights.summed(lambda weight, block: dot(dot(whole, block.T) * weight, block), rows)[:size]
+            return fitted + dot(dot(u[:size], basis.coefs) * penalty, basis.coefs.T) + u[:size] * basis.unused
 
-        parts = design, weights, penalty
-        stable = is_stable(partial(product, lax.stop_gradient(parts)), unused, None, self.floor)
-        rhs = jnp.where(
-            stable, weights.summed(lambda weight, rows, y: dot(y.T * weight, rows), design, self.system.y), 0
-        )
-        return jax.vmap(partial(iterate, partial(product, parts)))(rhs).T, stable
+        def curved(rows: jax.Array, weights: Weights) -> jax.Array:
+            return is_stable(
+                partial(product, *lax.stop_gradient((rows, weights, penalty))), start[:, 0], None, self.floor
+            )
+
+        def solved(start: jax.Array, target: jax.Array) -> jax.Array:
+            rhs = jnp.where(stable, product(rows, weights, penalty, jnp.concatenate([-start, target])), 0)
+            slack = jnp.clip(jnp.linalg.norm(start) / nonzero(jnp.linalg.norm(lax.stop_gradient(rhs))), 1, 100)
+            return start + iterate(partial(product, rows, weights, penalty), rhs, slack=slack)
+
+        stable = holds_for_rows(curved, rows, weights)
+        return jax.vmap(solved)(start.T, jnp.eye(targets, dtype=start.dtype)).T, stable
 
 
 def _derivatives(z: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -137,7 +146,8 @@ class Ridge(BaseLearner):
         system = _System.of(features, sample)
         table, penalty = Gram.of(system.rows).table, Gram.of(system.basis.coefs.T)
         floor, shareable = stability_floor(system.basis.error), features.shareable(sample.weight)
-        return _State(features.without_rows(), system, table, penalty, floor, shareable)
+        start = lax.stop_gradient(solve(system.matrix, system.sums))
+        return _State(features.without_rows(), system, table, penalty, floor, shareable, start)
 
     def _by_newton(self, rows: Rows | None, sample: Sample) -> Fit:
         y, shape = columns(target_array(sample.y)), sample.y.shape
