@@ -52,8 +52,8 @@ def standard_error(statistic):
     return jaxrisk.bootstrap(KEY, statistic, SKEWED, plan=plans.Bootstrap(5000)).standard_error
 
 
-def best_risk(candidates, x, y, plan):
-    result = jaxrisk.select(KEY, candidates, x, y, loss=losses.squared, plan=plan)
+def best_risk(candidates, x, y, plan, loss=losses.squared):
+    result = jaxrisk.select(KEY, candidates, x, y, loss=loss, plan=plan)
     jax.block_until_ready((result.risk, result.model))
     return result.risks[result.best]
 

@@ -15,10 +15,16 @@ COMMAND = [sys.executable, __file__, "--here"]
 def here(name=None):
     """Run one row, or list them by group. The parent leaves JAX alone, since it would claim a GPU's memory."""
     import everyday
+    import growth
     import scale
     import speed
 
-    groups = {"small": {row.__name__: row for row in speed.ROWS}, "everyday": everyday.ROWS, "large": scale.ROWS}
+    groups = {
+        "small": {row.__name__: row for row in speed.ROWS},
+        "everyday": everyday.ROWS,
+        "large": scale.ROWS,
+        "growth": growth.ROWS,
+    }
     if name is None:
         print(json.dumps({group: list(rows) for group, rows in groups.items()}))
     else:
