@@ -35,10 +35,9 @@ def _scores(margins: jax.Array, classes: int) -> jax.Array:
     """scikit-learn's `decision_function`: each class's votes, with ties broken by its summed margins."""
     if classes == 2:
         return margins * jnp.array([-0.5, 0.5], margins.dtype)
-    first, second = np.triu_indices(classes, 1)
-    zero, margins = jnp.zeros((classes, len(margins)), margins.dtype), margins.T
-    total = zero.at[second].add(margins).at[first].add(-margins)
-    votes = zero.at[second].add(margins > 0).at[first].add(~(margins > 0))
+    first, second = np.eye(classes, dtype=margins.dtype)[_pairs(classes).T]
+    total = dot((second - first).T, margins.T)
+    votes = dot((second - first).T, (margins.T > 0).astype(margins.dtype)) + first.sum(axis=0)[:, None]
     return (votes + total / (3 * (jnp.abs(total) + 1))).T
 
 

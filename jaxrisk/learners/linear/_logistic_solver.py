@@ -202,8 +202,13 @@ class Objective:
         if k == 1 or size > _EXPLICIT:
             return None
         contrast = jnp.asarray(contrasts(k + 1), self.design.dtype)
-        curvatures = self.weight * _curvatures(jax.nn.softmax(self._competing(self.logits), axis=0))
-        blocks = jax.vmap(jax.vmap(Gram(self.design)))(curvatures)
+        # Each pair of classes adds curvature to the difference of their scores, so no digits cancel.
+        probability, (first, second) = jax.nn.softmax(self._competing(self.logits), axis=0), np.triu_indices(k + 1, 1)
+        pairs = jax.vmap(Gram(self.design))(self.weight * probability[first] * probability[second])
+        blocks = jnp.zeros((k + 1, k + 1, *pairs.shape[1:]), pairs.dtype).at[first, second].set(pairs)
+        blocks += blocks.swapaxes(0, 1)
+        blocks = jnp.eye(k + 1)[:, :, None, None] * blocks.sum(axis=0) - blocks
+        blocks = einsum("ak,bl,abij->klij", contrast, contrast, blocks)
         blocks += jnp.eye(k)[:, :, None, None] * (plain_gram(self.coefs.T, self.penalty) + jnp.diag(unused))
         blocks += plain_gram(contrast, ~self.present)[:, :, None, None] * jnp.eye(len(unused))
         hessian = blocks.transpose(0, 2, 1, 3).reshape(size, size)
