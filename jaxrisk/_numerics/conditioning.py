@@ -74,10 +74,14 @@ def lengths(x: jax.Array, weight: jax.Array | None = None) -> jax.Array:
     return unit * safe_sqrt(dot(weight, jnp.minimum(squares, jnp.finfo(x.dtype).max)))
 
 
-def has_squares(x: jax.Array) -> jax.Array:
-    """Whether sums of the entries' squares neither overflow nor underflow."""
+def least_square(x: jax.Array) -> jax.Array:
+    """For each column, what a mean of its squares must reach, so that those that underflow do not matter.
+
+    It is 0 if none underflows, and NaN, which nothing reaches, if a sum might overflow.
+    """
     size, most = jnp.abs(lax.stop_gradient(x)), float(jnp.finfo(x.dtype).max) ** 0.375
-    return jnp.all((size < most) & ((size > 1 / most) | (size == 0)))
+    least = jnp.any((size > 0) & (size <= 1 / most), axis=0) * jnp.asarray(most**-2, x.dtype)
+    return jnp.where(jnp.all(size < most, axis=0), least, jnp.nan)
 
 
 def compressed(rows: jax.Array) -> jax.Array:

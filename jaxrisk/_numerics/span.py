@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxrisk._numerics.blocks import Weights, block_rows
 from jaxrisk._numerics.branching import when
-from jaxrisk._numerics.conditioning import PRECISE, STABLE, Rounding, compressed, has_squares, lengths, nonzero, zeroed
+from jaxrisk._numerics.conditioning import PRECISE, STABLE, Rounding, compressed, least_square, lengths, nonzero, zeroed
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import cholesky, dot, inverse_root, qr_orthonormal, qr_triangle, solve_if_stable
 from jaxrisk._pytree import Number, pytree
@@ -50,7 +50,7 @@ def _triangle(
     gram, sizes = Weights.of(weight).summed(sums, x, size=block_rows(x.shape[1] // 4 + 1))
     norm = jnp.sqrt(jnp.diagonal(gram))
     correlation = gram / nonzero(norm) / nonzero(norm)[:, None] + jnp.diag(sizes == 0)
-    regular = has_squares(norm) & solve_if_stable(correlation, correlation[:, :1], _REGULAR)[1]
+    regular = jnp.all(least_square(norm) == 0) & solve_if_stable(correlation, correlation[:, :1], _REGULAR)[1]
     return when(~regular, by_rows, cholesky(correlation).T * norm), regular
 
 

@@ -29,16 +29,18 @@ def table(fit, x, y):
     return -fit.predict_log_proba(x)[np.arange(len(y)), y]
 
 
-def rare(x):
+def rare(x, row=5):
     """With a column that many replicates lack, and one that depends on others."""
-    return np.c_[x[:, 20:], np.arange(N) == 5, x[:, 20] * 2]
+    return np.c_[x, np.arange(N) == row, x[:, 0] * 2]
 
 
 @pytest.mark.parametrize(
     ("learner", "estimator", "x", "y"),
     [
         (learners.ridge(), linear_model.Ridge(solver="svd"), X, VALUES),
-        (learners.ridge(1e-4), linear_model.Ridge(1e-4, solver="svd"), rare(X), VALUES),
+        (learners.ridge(1e-4), linear_model.Ridge(1e-4, solver="svd"), rare(X[:, 20:]), VALUES),
+        (learners.ridge(), linear_model.Ridge(solver="svd"), np.sign(_x[:, :16]) * 3 + 40, VALUES),
+        (learners.ridge(1e-4), linear_model.Ridge(1e-4, solver="svd"), rare(regression(N, 66)[0], row=0), VALUES),
         (
             pipeline(standardize(), learners.lasso(0.05)),
             make_pipeline(StandardScaler(), linear_model.LassoLars(0.05)),
@@ -47,9 +49,22 @@ def rare(x):
         ),
         (pipeline(standardize(), learners.logistic()), make_pipeline(StandardScaler(), LOGISTIC), X, TWO),
         (learners.logistic(classes=3), LOGISTIC, _x[:, :8], THREE),
+        (learners.logistic(classes=3), LOGISTIC, _x * 10, THREE),
+        (learners.logistic(), LOGISTIC, np.c_[_x, _x[:, 0] * 2], TWO),
         (learners.lda(3), LinearDiscriminantAnalysis(), X[:, 25:], THREE),
     ],
-    ids=["ridge", "ridge with refits", "lasso", "logistic", "three classes", "lda"],
+    ids=[
+        "ridge",
+        "ridge with refits",
+        "ridge of even leverages",
+        "iterated ridge with refits",
+        "lasso",
+        "logistic",
+        "three classes",
+        "three classes and more features",
+        "dependent features",
+        "lda",
+    ],
 )
 def test_the_bootstrap(learner, estimator, x, y):
     loss, splits = losses.squared if y.dtype.kind == "f" else losses.log_loss, PLAN.splits(KEY, N)

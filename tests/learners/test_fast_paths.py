@@ -44,6 +44,15 @@ def skewed(d):
     return np.c_[np.exp(x), np.arange(300) == 0], y
 
 
+def dusty(x, y):
+    """Where a median was subtracted, rounding leaves values such as these in place of 0."""
+    x = x - np.sort(x, axis=0)[len(x) // 2]
+    x[::7, :2] = 0, 1e-20
+    x[::5, 0] = -1e-25
+    x[1::7, 1] = 0
+    return x, y
+
+
 def scaled(*steps):
     return make_pipeline(StandardScaler(), *steps)
 
@@ -64,6 +73,12 @@ CASES = {
         wide(),
     ),
     "screened lasso": (pipeline(standardize(), select_features(5), learners.lasso(0.1)), scaled(BEST, LASSO), wide()),
+    "rounding dust": (
+        pipeline(standardize(), select_features(5), learners.lasso(0.1)),
+        scaled(BEST, LASSO),
+        dusty(*regression(60, 8)),
+    ),
+    "dust under a lasso": (learners.lasso(0.1), LASSO, dusty(*regression(60, 8))),
     "screened logistic": (
         pipeline(standardize(), select_features(10), learners.logistic()),
         scaled(SelectKBest(k=10), LOGISTIC),

@@ -155,9 +155,10 @@ class Knn(BaseLearner):
         if state is None or sample.whole:
             return Fit(model, self._predict(model, sample.x), {})
         if isinstance(state, Shortlist):
-            places = state.nearest(cast(Affine, sample.affine).scale, weight > 0, self.k)
+            scale = cast(Affine, sample.affine).scale
+            places = state.nearest(scale, weight > 0, self.k)
             mean, short = _mean_of(self.k, model._replace(responses=values), places)
-            return Fit(model, as_prediction(mean, self.classes.classes), {}, state.usable & ~short)
+            return Fit(model, as_prediction(mean, self.classes.classes), {}, state.serves(scale) & ~short)
         order, usable = state
         left, total = _replicates_last(_walked)(
             _Walk(order, columns(values), weight, jnp.asarray(self.k, weight.dtype))

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxrisk._numerics.branching import any_in_batch
-from jaxrisk._numerics.conditioning import anchor, has_squares
+from jaxrisk._numerics.conditioning import anchor, least_square
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.modes import on_cpu
@@ -62,7 +62,7 @@ class Shortlist:
     rows: jax.Array  # The source less its anchor.
     lists: _Lists  # Stacked, for blocks of rows that stay in the cache.
     metric: jax.Array  # What each squared difference counts for in `beyond`.
-    usable: jax.Array
+    least_square: jax.Array
 
     @staticmethod
     def of(affine: Affine, weight: jax.Array, k: int) -> "Shortlist | None":
@@ -85,7 +85,10 @@ class Shortlist:
             return _Lists(places[some].T, squares, beyond[some])
 
         blocks = jnp.minimum(jnp.arange(n + -n % size), n - 1).reshape(-1, size)
-        return Shortlist(rows, lax.map(lists, blocks), metric / scale**2, has_squares(rows))
+        return Shortlist(rows, lax.map(lists, blocks), metric / scale**2, least_square(rows))
+
+    def serves(self, scale: jax.Array) -> jax.Array:
+        return jnp.all(scale**2 >= self.least_square)
 
     def nearest(self, scale: jax.Array, trains: jax.Array, k: int) -> jax.Array:
         """Each row's `k` nearest among those that train, of shape `(k, n)`, if the features are divided by `scale`."""
@@ -103,5 +106,5 @@ class Shortlist:
             found = nearest(self.rows[some], self.rows, trains, k, stretch)[1]
             return places.at[:, some].set(found.T), left.at[some].set(0)
 
-        left = (self.usable & ~proven).astype(scale.dtype)
+        left = (self.serves(scale) & ~proven).astype(scale.dtype)
         return lax.while_loop(lambda state: any_in_batch(state[1].max() > 0), searched, (places, left))[0]

@@ -15,7 +15,7 @@ from jaxrisk._numerics.conditioning import (
     anchor,
     centred,
     compressed,
-    has_squares,
+    least_square,
     lengths,
     nonzero,
     subtract,
@@ -46,7 +46,7 @@ class _State:
     origin: jax.Array
     rows: jax.Array  # The features and the targets, less the origin.
     products: Gram | jax.Array  # Of wide rows, only the squares.
-    usable: jax.Array  # Whether those neither overflow nor underflow.
+    least_square: jax.Array
 
 
 def _side_by_side(sample: Sample) -> jax.Array:
@@ -94,7 +94,7 @@ class _Problem:
         else:
             shift, square = dot(mass, rows), dot(mass, state.products)
         # Far from the shared origin, the difference of squares loses digits.
-        exact = state.usable & jnp.all(square - shift**2 >= 0.1 * square)
+        exact = jnp.all((square >= state.least_square) & (square - shift**2 >= 0.1 * square))
         scale = safe_sqrt(jnp.where(exact, square - shift**2, 0))
         factor = ratio(jnp.ones_like(scale), scale, 0)
         if is_wide(sample):
@@ -127,7 +127,7 @@ class Lasso(BaseLearner):
         data = _side_by_side(sample)
         origin = anchor(data, sample.weight)
         rows = subtract(data, origin)
-        return _State(origin, rows, rows**2 if is_wide(sample) else Gram.of(rows), has_squares(rows))
+        return _State(origin, rows, rows**2 if is_wide(sample) else Gram.of(rows), least_square(rows))
 
     def _train(self, state: _State | Unshared | None, key: jax.Array, sample: Sample) -> Fit:
         shape, d = sample.y.shape, sample.source.shape[1]

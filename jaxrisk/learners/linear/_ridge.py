@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxrisk._numerics.blocks import Weights, are_many, by_blocks, holds_for_rows
-from jaxrisk._numerics.branching import when
+from jaxrisk._numerics.branching import any_in_batch, when
 from jaxrisk._numerics.conditioning import PRECISE, STABLE, anchor, lengths, nonzero
 from jaxrisk._numerics.gram import Gram, plain_gram, single_gram
 from jaxrisk._numerics.linalg import dot, is_stable, iterate, solve, solve_if_stable
@@ -34,7 +34,8 @@ from jaxrisk.learners.linear._features import (
 from jaxrisk.learners.linear._newton import Dual, Rows, newton, problem_of
 from jaxrisk.learners.linear._ridge_path import ridge_path
 
-_MANY = 64, 16  # With more features, iterating costs less than a Gram matrix: on far more rows still, and on many.
+_MANY = 64  # With more features, and far more rows still, iterating costs less than a Gram matrix.
+_SOME, _EVEN = 16, 1e-3  # So it does with this many, if the rows are many and none has more leverage than this.
 _SETTLED = 1e-4  # Of the targets' spread: the most that a last step of refinement may move a fitted value.
 
 Solution = tuple[jax.Array, jax.Array, jax.Array]  # Coefficients, intercepts and fitted values, by target.
@@ -69,6 +70,11 @@ class _System:
     def y(self) -> jax.Array:
         return self.rows[:, len(self.matrix) :]
 
+    def leverage(self, weight: jax.Array) -> jax.Array:
+        """As the basis makes the matrix the identity."""
+        in_design = (jnp.arange(self.rows.shape[1]) < len(self.matrix)).astype(weight.dtype)
+        return weight * by_blocks(lambda rows: dot((rows * in_design) ** 2, in_design), self.rows)
+
     def smoother(self, weight: jax.Array) -> Smoother:
         right = dot(self.design, solve(self.matrix, jnp.eye(len(self.matrix)))) * weight[:, None]
         return Smoother.of(self.design, right, self.y, self.basis.error)
@@ -88,11 +94,15 @@ class _State:
     floor: jax.Array
     shareable: Flag
     start: jax.Array  # The all-rows solution, without a derivative.
+    even: jax.Array | None  # Whether all leverages are small. None if the sizes alone decide how to solve.
 
     def solve(self, weights: Weights, penalty: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A replicate's coordinates, and whether the basis suits it."""
         n, size = self.system.design.shape
-        u, stable = (self.iterated if _MANY[are_many(n)] < size < n // 8 else self.eliminated)(weights, penalty)
+        if self.even is not None:
+            u, stable = lax.cond(any_in_batch(~self.even), self.eliminated, self.iterated, weights, penalty)
+        else:
+            u, stable = (self.iterated if _MANY < size < n // 8 else self.eliminated)(weights, penalty)
         return u, stable & self.shareable
 
     def eliminated(self, weights: Weights, penalty: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -147,7 +157,9 @@ class Ridge(BaseLearner):
         table, penalty = Gram.of(system.rows).table, Gram.of(system.basis.coefs.T)
         floor, shareable = stability_floor(system.basis.error), features.shareable(sample.weight)
         start = lax.stop_gradient(solve(system.matrix, system.sums))
-        return _State(features.without_rows(), system, table, penalty, floor, shareable, start)
+        undecided = are_many(len(sample.weight)) and _SOME < len(start) <= _MANY
+        even = system.leverage(sample.weight).max() < _EVEN if undecided else None
+        return _State(features.without_rows(), system, table, penalty, floor, shareable, start, even)
 
     def _by_newton(self, rows: Rows | None, sample: Sample) -> Fit:
         y, shape = columns(target_array(sample.y)), sample.y.shape

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrisk._numerics.conditioning import anchor, centred, has_squares, lengths, nonzero, subtract
+from jaxrisk._numerics.conditioning import anchor, centred, least_square, lengths, nonzero, subtract
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, safe_sqrt
 from jaxrisk._pytree import Tree, pytree, replace, static
@@ -14,9 +14,8 @@ from jaxrisk.data._options import whole_number
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 
 _KEPT = 0.03  # The share of a mean square that a variance must be, if it is found by subtracting.
-_State = tuple[
-    jax.Array, ...
-]  # The features less their anchor, their squares, the targets, and whether squares are safe.
+# The features less their anchor, their squares, the targets, and the `least_square` of features and of targets.
+_State = tuple[jax.Array, ...]
 
 
 def _normalised(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -44,7 +43,7 @@ class SelectFeatures(BaseLearner):
         x, y, weight = lax.stop_gradient((sample.source, self._targets(sample), sample.weight))
         x = subtract(x, anchor(x, weight))
         y = subtract(y, anchor(y, weight)) if self.ranks_classes is None else y
-        return x, x**2, y, has_squares(x) & has_squares(y)
+        return x, x**2, y, least_square(x), least_square(y)
 
     def _targets(self, sample: Sample) -> jax.Array:
         return columns(sample.y) if self.ranks_classes is None else jax.nn.one_hot(sample.y, self.ranks_classes)
@@ -58,12 +57,13 @@ class SelectFeatures(BaseLearner):
 
     def _from_sums(self, state: _State, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The same from products that a batch shares, and whether their differences kept enough digits."""
-        (x, squares, y, usable), mass = state, lax.stop_gradient(weight / weight.sum())
+        (x, squares, y, least, y_least), mass = state, lax.stop_gradient(weight / weight.sum())
         mean, square, y_mean, y_square = (dot(mass, values) for values in (x, squares, y, y**2))
         variance, y_variance = square - mean**2, y_square - (y_mean**2 if self.ranks_classes is None else 0)
         covariance = dot(y.T * mass, x) - y_mean[:, None] * mean
         explained = ratio(ratio(covariance, safe_sqrt(y_variance)[:, None], 0) ** 2, variance, 0).sum(axis=0)
-        exact = usable & jnp.all(variance >= _KEPT * square) & jnp.all(y_variance >= _KEPT * y_square)
+        exact = jnp.all((square >= least) & (variance >= _KEPT * square))
+        exact &= jnp.all((y_square >= y_least) & (y_variance >= _KEPT * y_square))
         return jnp.where(square > 0, explained, -1), exact
 
     def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxrisk._numerics.conditioning import STABLE, anchor, centred, has_squares, lengths, nonzero, subtract
+from jaxrisk._numerics.conditioning import STABLE, anchor, centred, least_square, lengths, nonzero, subtract
 from jaxrisk._numerics.masked import safe_sqrt
 from jaxrisk._pytree import Flag, Tree, pytree
 from jaxrisk.data._arrays import float_type
@@ -36,7 +36,7 @@ class Standardize(BaseLearner):
     def _prepare(self, key: jax.Array, sample: Sample) -> tuple[jax.Array, ...]:
         origin = anchor(sample.features, sample.weight)
         x = subtract(sample.features, origin)
-        return origin, x, x**2, has_squares(x)
+        return origin, x, x**2, least_square(x)
 
     def _train(self, state: tuple[jax.Array, ...] | None, key: jax.Array, sample: Sample) -> Fit:
         weight, exact = sample.weight, cast(Flag, True)
@@ -46,7 +46,7 @@ class Standardize(BaseLearner):
         else:  # Two matrix products for a whole batch, whose difference must keep enough digits.
             shift, square = sample.weights.means(*state[1:3])
             mean, variance = state[0] + shift, square - shift**2
-            scale, exact = safe_sqrt(variance), state[3] & jnp.all(variance >= STABLE * square)
+            scale, exact = safe_sqrt(variance), jnp.all((square >= state[3]) & (variance >= STABLE * square))
         model = Scaler(_shaped_like(sample.x, mean), _shaped_like(sample.x, nonzero(scale)))
         return Fit(model, self._predict(model, sample.x), {}, exact)
 
