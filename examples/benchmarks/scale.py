@@ -31,12 +31,15 @@ def gradient():
 
 
 def large(kind, n, d):
-    timing, peak = warm(JOBS[f"{kind}_{n}x{d}"](), 1), peak_megabytes()
+    call = JOBS[f"{kind}_{n}x{d}"]()
+    timing, peak = warm(call, 3), peak_megabytes()
     estimators, flops = {"cholesky": linear_model.Ridge(solver="cholesky")}, n * d * min(d, 64)
     if kind == "logistic":
         estimators, flops = {name: LOGISTIC[name] for name in ("lbfgs", "newton-cholesky")}, 4 * n * d * 8
-    report(f"{kind}, {n:,} x {d}", 100, timing, loops(estimators, *simulated(kind, n, d)), flops)
-    print(f"  peak {peak:,.0f} MB")
+    peer = loops(estimators, *simulated(kind, n, d))
+    report(f"{kind}, {n:,} x {d}", 100, timing, peer, flops)
+    each = warm(partial(call.func, *call.args[:-1], 1000), 1)[1] / 1000
+    print(f"  peak {peak:,.0f} MB; with 1,000 replicates, {each * 1e6:,.1f} us each and {peer[1] / each:.1f}x")
 
 
 def leave_one_out_rows():
