@@ -18,16 +18,12 @@ from jaxrisk.learners._model import Linear, predict_linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, Unshared, exact_if_whole
 from jaxrisk.learners._responses import as_prediction
 from jaxrisk.learners.linear._features import Features, is_wide, linear_model
+from jaxrisk.learners.linear._logistic_objective import Objective, contrasts, derivatives, lifted, present_classes
 from jaxrisk.learners.linear._logistic_solver import (
     Coordinates,
-    Objective,
-    contrasts,
-    derivatives,
     descend,
     differentiable,
-    lifted,
     minimise,
-    present_classes,
     quasi_newton,
     tolerance,
 )
