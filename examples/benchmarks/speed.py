@@ -104,9 +104,8 @@ def mean_and_median():
         beside("one SciPy call", timing[1] / 5000, once(partial(work, 5000, np.random.default_rng(0)))[0] / 5000)
 
 
-def search_row(name, fits, ours, peer_name, theirs, flops):
-    timing = warm(ours)
-    _, seconds, answer = warm(theirs, 1 if fits != 50 * 442 else 21)
+def search_row(name, fits, ours, peer_name, theirs, flops, repeats=(7, 1)):
+    timing, (_, seconds, answer) = map(warm, (ours, theirs), repeats)
     report(name, fits, timing, (peer_name, seconds / fits, answer), flops)
     print(f"  whole call: {timing[1] * 1e3:,.1f} ms against {seconds * 1e3:,.1f} ms")
 
@@ -134,6 +133,7 @@ def leave_one_out():
         "RidgeCV",
         lambda: -linear_model.RidgeCV(alphas).fit(x, y).best_score_,
         8 * 11**2,
+        repeats=(21, 21),
     )
 
 
