@@ -16,10 +16,12 @@ from jaxrisk._numerics.branching import any_in_batch
 from jaxrisk._numerics.linalg import at_root, dot, inverted
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.places import place_in, with_places
+from jaxrisk._pytree import Number
 
 _ROUNDS = 40
 _STEPS_IN_ROUND = 1000  # At least, and five for each row.
 _COARSEST = 1e-2  # Margins with more rounding error than this do not count as a solution.
+_AIM = 0.2  # Actual noise is about this share of its bound. Early rounds that were cut short aim for that.
 _ADMM_STEPS = 48  # Later ones each save fewer pair steps than they cost.
 _SETTLED = 3e-3  # The length of a move of all margins at which it ends sooner.
 _RELAXATION = 1.9
@@ -90,11 +92,15 @@ def minimise(dual: Dual, start: jax.Array) -> tuple[jax.Array, jax.Array, jax.Ar
     def noise(a: jax.Array) -> jax.Array:
         return 4 * eps * jnp.sqrt(diagonal.max()) * jnp.sqrt(jnp.sum(diagonal * a**2))
 
-    def fresh(a: jax.Array, steps: jax.Array) -> _Pairs:
+    def is_open(a: jax.Array, residual: jax.Array, share: Number) -> jax.Array:
+        """Whether the optimality conditions fail by more than a `share` of the bound on their noise."""
+        top, bottom = dual.bracket(a, residual)
+        return top - bottom > 2 * jnp.clip(share * noise(a), tolerance, _COARSEST)
+
+    def fresh(a: jax.Array, steps: jax.Array, ambitious: jax.Array) -> _Pairs:
         """With the intercept taken out of the residuals, the last bits of those that matter are very small."""
         residual = dual.residual(a)
-        top, bottom = dual.bracket(a, residual)
-        going = top - bottom > 2 * jnp.clip(noise(a), tolerance, _COARSEST)
+        (top, bottom), going = dual.bracket(a, residual), is_open(a, residual, jnp.where(ambitious, _AIM, 1))
         return _Pairs(a, residual - jnp.where(going, (top + bottom) / 2, 0), going, steps)
 
     def while_going(step: Callable[[_Pairs], _Pairs], first: _Pairs, turns: int) -> _Pairs:
@@ -106,10 +112,10 @@ def minimise(dual: Dual, start: jax.Array) -> tuple[jax.Array, jax.Array, jax.Ar
     def one_round(state: _Pairs) -> _Pairs:
         """Updates let the residuals drift, so each round ends by computing them anew."""
         state = while_going(partial(_pair_step, dual, tolerance), state, length)
-        return fresh(state.a, state.steps)
+        return fresh(state.a, state.steps, state.going & (state.steps < _ROUNDS // 2 * length))
 
-    a, residual, going, steps = while_going(one_round, fresh(start, jnp.int32(0)), _ROUNDS)
-    return a, ~going & (noise(a) <= _COARSEST) & ~jnp.isnan(residual).any(), steps
+    a, residual, _, steps = while_going(one_round, fresh(start, jnp.int32(0), jnp.array(True)), _ROUNDS)
+    return a, ~is_open(a, residual, 1) & (noise(a) <= _COARSEST) & ~jnp.isnan(residual).any(), steps
 
 
 def _centred(u: jax.Array, free: jax.Array) -> jax.Array:

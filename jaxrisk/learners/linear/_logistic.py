@@ -73,8 +73,9 @@ class _State:
             curved = fixed.is_curved(u, start.basis.unused, start.inverse)
         else:
             u, z, *_, decrement, _ = descend(fixed, start.u, start.inverse, threshold, _STEPS, backtrack=False)
+            firm = jnp.all(fixed.penalty >= _FIRM * diagonal[: len(fixed.penalty)]) & fixed.ties_classes(z)
             curved = lax.cond(
-                any_in_batch(self.shareable & jnp.any(fixed.penalty < _FIRM * diagonal[: len(fixed.penalty)])),
+                any_in_batch(self.shareable & ~firm),
                 lambda: is_stable(fixed.hessian(z, start.basis.unused), u, start.inverse, STABLE),
                 lambda: jnp.all(_hessian_diagonal(fixed, z, squares) >= STABLE * diagonal),
             )

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxrisk._numerics.blocks import Weights, holds_for_rows
 from jaxrisk._numerics.conditioning import STABLE
 from jaxrisk._numerics.gram import Gram, plain_gram
-from jaxrisk._numerics.linalg import dot, einsum, is_stable, solve
+from jaxrisk._numerics.linalg import dot, einsum, is_stable, solve, solve_if_stable
 from jaxrisk._pytree import pytree, replace
 
 EXPLICIT = 1024  # The most unknowns for which a Hessian of several contrasts is formed.
@@ -162,6 +162,16 @@ class Objective:
             return is_stable(product, u, inverse, STABLE)
 
         return holds_for_rows(test, self.design, self.logits.T, self.y, self.weights)
+
+    def ties_classes(self, z: jax.Array) -> jax.Array:
+        """Whether the intercepts, which no penalty holds, have curvature of one size in all directions."""
+        if len(z) == 1:
+            return jnp.array(True)
+        probability = self.residual(z) + _is_class(self.y, len(z))
+        pairs = dot(self.weight * probability, probability.T) * ~jnp.eye(len(z), dtype=bool)
+        own = pairs.sum(axis=0)
+        pinned = own.max() * (jnp.diag(~self.present) + 1 / len(z))  # Absent classes, and a shift of all scores.
+        return solve_if_stable(jnp.diag(own) - pairs + pinned, own[:, None], STABLE)[1]
 
     def cost(self, u: jax.Array) -> jax.Array:
         return jnp.sum((jnp.sqrt(self.penalty) * (self.coef + dot(u, self.coefs))) ** 2) / 2

@@ -32,6 +32,7 @@ _ROUNDS = 40
 _STEPS_IN_ROUND = 8
 _PROBE_STEPS = 2000
 _CONDITIONED = 1e-4  # The least eigenvalue of a scaled Hessian that can do without a basis.
+_FLAT, _NEARLY_FLAT = 0.8, 0.25  # Flatness at which steps stall, and at which rounding moves a logit by about 0.01.
 _SEPARATED_LOSS = 3e-9  # Where a fit without a minimum stops: the separated rows' loss, about as in statsmodels.
 
 
@@ -143,17 +144,17 @@ class Coordinates:
         return self.coef + coef, self.intercept + intercept
 
 
-def _is_flat(objective: Objective, basis: Basis, inverse: jax.Array | None) -> jax.Array:
-    """Whether some contrast has next to no curvature in a direction in which others have."""
+def _flatness(objective: Objective, basis: Basis, inverse: jax.Array | None) -> jax.Array:
+    """The damping's share of the curvature, where some contrast has least in a direction in which others have more."""
     k, damping = len(objective.coef), damping_of(basis.coefs.dtype)
     if inverse is not None:
-        share = damping * k * inverse  # Its eigenvalues are the damping's shares of the curvature.
+        share = damping * k * inverse
         weakest = dot(dot(probe(inverse[0]), share), share)
-        return jnp.linalg.norm(dot(weakest, share)) > 0.8 * jnp.linalg.norm(weakest)
+        return jnp.linalg.norm(dot(weakest, share)) / jnp.linalg.norm(weakest)
     if k == 1:
-        return jnp.array(False)
+        return jnp.zeros((), basis.coefs.dtype)
     hessian, like = objective.hessian(objective.logits, basis.unused), jnp.tile(basis.unused, (k, 1))
-    return objective.present.all() & ~is_stable(hessian, like, None, damping, _PROBE_STEPS)
+    return (objective.present.all() & ~is_stable(hessian, like, None, damping, _PROBE_STEPS)).astype(like.dtype)
 
 
 def _improved(objective: Objective, curvature: jax.Array, start: Coordinates) -> Coordinates:
@@ -173,14 +174,15 @@ def _improved(objective: Objective, curvature: jax.Array, start: Coordinates) ->
         jnp.max(moved**2, axis=0),
     )
     variance, moves = curvature / nonzero(objective.weight), jnp.minimum(motion, 1)
-    sliding, flat = dot(leverage, moves) > 1e-3, _is_flat(objective, basis, inverse)
+    sliding, flatness = dot(leverage, moves) > 1e-3, _flatness(objective, basis, inverse)
+    flat = flatness > _FLAT
     in_tail = dot(leverage, jnp.where(variance < 1e-7, 1, moves * (variance < 1e-2))) > 0.2
     underflows = dot(leverage, variance < 10 * LEAST_CURVATURE) > 0.2
 
     level = decrement < 100 * tolerance(np.float32) * size
     separated = level & ~objective.penalty.any() & (flat | in_tail)
     converged = separated | (level & flat) | ((decrement < 100 * tolerance(zero.dtype) * size) & ~sliding)
-    imprecise = ~separated & (flat | underflows | (basis.error > PRECISE))
+    imprecise = ~separated & ((flatness > _NEARLY_FLAT) | underflows | (basis.error > PRECISE))
 
     threshold = jnp.where(level & sliding, 1e-3 * decrement, tolerance(zero.dtype) * size)
     steps = _STEPS_IN_ROUND if len(zero) == 1 or inverse is not None else 20 * _STEPS_IN_ROUND
