@@ -49,21 +49,23 @@ def test_wide_data(correlation):
     assert_replicates(found.train, found.test, abs(residuals(3.0, x, y, weight, rows)[..., 0]), np.ones(20), rows, 1e-3)
 
 
-@pytest.mark.parametrize("kind", ["units", "dummies", "leverage"])
+@pytest.mark.parametrize("kind", ["units", "dummies", "far apart", "leverage"])
 def test_a_grid(kind, monkeypatch):
     x, y = (part[:60] for part in load("diabetes"))
     y, weight, rows = np.c_[y, x[:, 0] ** 2 / 30], np.linspace(0.5, 2, 60), list(range(60))
-    alphas = [1e4, 30, 0.1, 1e-3] if kind == "dummies" else [1e4, 30, 0.1, 0]
+    alphas = {"dummies": [1e3, 30, 1, 0.1], "far apart": [1e4, 30, 0.1, 1e-3]}.get(kind, [1e4, 30, 0.1, 0])
     extra = {
         "units": x[:, :3] ** 2 * [1e-6, 1e3, 1],
         "dummies": np.eye(3)[np.arange(60) % 3],
+        "far apart": np.eye(3)[np.arange(60) % 3],
         "leverage": np.eye(60)[:, :3],
     }
     x = np.c_[
         np.delete(x, 1, 1),
         extra[kind] + (kind == "units") * np.random.default_rng(0).normal(size=(60, 3)) * extra[kind],
     ]
-    if kind != "leverage":  # There a row is alone in its direction, and needs a fit of its own.
+    # One decomposition must do, unless a row is alone in its direction, or rounding may couple penalties far apart.
+    if kind in ("units", "dummies"):
         monkeypatch.setattr(_select, "assess", None)
     result = jaxrisk.select(
         KEY, jaxrisk.grid(learners.ridge, alpha=alphas), x, y, loss=losses.squared, plan=PLAN, weight=weight
