@@ -136,8 +136,23 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
     ),
     "categorical": Diagnostic(
         listed,
-        "The levels of the categorical {found} are numbers, and enter the model as one quantity. Give each level a "
-        "column of its own, or convert to numbers if a quantity is meant.",
+        "The levels of the categorical {found} are numbers, and enter the model as one quantity. Use "
+        "learners.one_hot() or tabular, or convert to numbers if a quantity is meant.",
+    ),
+    "levels_alike": Diagnostic(
+        lambda r: listed(r[1]),
+        "The column {r[0]!r} has levels that differ only in case or spaces ({found}), and they count as different "
+        "categories. Spell them alike.",
+    ),
+    "dates_as_text": Diagnostic(
+        listed,
+        "The column {found} looks like dates, and each date counts as a category. Convert them to numbers, such as "
+        "days since the first.",
+    ),
+    "id_like": Diagnostic(
+        listed,
+        "The column {found} has nearly as many levels as rows, as a name or an id does, so a model can only memorise "
+        "it. Drop it, or pass it to the plan as groups=.",
     ),
     "saved_index": Diagnostic(
         listed,

@@ -12,7 +12,7 @@ from jaxrisk._diagnostics import sentences
 Columns = dict[str, list[Any]]  # By heading.
 
 
-def _cell(value: object) -> str:
+def cell(value: object) -> str:
     if isinstance(value, str):
         return value
     if not isinstance(value, np.ndarray | np.generic | jax.Array | int | float) or isinstance(value, jax.core.Tracer):
@@ -21,6 +21,12 @@ def _cell(value: object) -> str:
     if array.ndim:
         return np.array2string(array, precision=4, threshold=8).replace("\n", "")
     return f"{array:.5g}" if array.dtype.kind == "f" else str(array)
+
+
+def aligned(rows: list[tuple[str, ...]]) -> list[str]:
+    """A table's lines, with the first column flush left."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Report:
         }
 
     def _text(self) -> tuple[list[tuple[str, ...]], list[str]]:
-        columns = [[heading, *map(_cell, column)] for heading, column in self._table().items()]
+        columns = [[heading, *map(cell, column)] for heading, column in self._table().items()]
         try:
             notes = self._notes()
         except (TypeError, ValueError):  # A traced or vmapped result has no single verdict.
@@ -67,11 +73,7 @@ class Report:
 
     def __repr__(self) -> str:
         rows, notes = self._text()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
-            for row in rows[rows[0] == ("quantity", "value") :]
-        ]
+        lines = aligned(rows)[rows[0] == ("quantity", "value") :]
         return "\n".join([self._heading, *lines, *(f"Note: {note}" for note in notes)])
 
     def _repr_html_(self) -> str:

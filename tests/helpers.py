@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn import datasets
 from sklearn.base import clone
@@ -46,7 +47,7 @@ def sklearn_fits(estimator, x, y, splits):
     """A clone fitted to each replicate's training rows, with repeats written out."""
     for counts in np.asarray(splits.train).astype(int):
         rows = np.repeat(np.arange(len(y)), counts)
-        yield clone(estimator).fit(x[rows], y[rows])
+        yield clone(estimator).fit(x.iloc[rows] if hasattr(x, "iloc") else x[rows], y[rows])
 
 
 def finite_difference(fn, at, direction=1.0, step=1e-2):
@@ -67,3 +68,20 @@ def skewed_limits(centre, margin, skewness, quantile):
 def near(expected, rel=1e-6, abs=0.0):
     """`pytest.approx` for a JAX scalar on either side."""
     return pytest.approx(float(expected), rel, abs or 1e-12)
+
+
+def messy_table(n=120, seed=0):
+    """A frame with gaps, text and rare levels, and a target that depends on all of it."""
+    rng = np.random.default_rng(seed)
+    age, income, rooms = rng.normal(50, 12, n), rng.lognormal(10, 0.6, n), rng.integers(1, 5, n)
+    city = rng.choice(["Bern", "Lima", "Oslo"], n).astype(object)
+    city[:2] = "Accra", "Quito"
+    y = age / 12 + np.log(income) + (city == "Oslo") + rooms / 2 + rng.normal(size=n)
+    frame = pd.DataFrame({"age": age, "city": city, "income": income, "rooms": rooms, "smokes": rng.random(n) < 0.3})
+    for name in ("age", "city", "rooms"):
+        frame[name] = frame[name].mask((rng.random(n) < 0.12) & (frame.index > 1))
+    return frame, y - y.mean()
+
+
+def member(stack, b):
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[b], stack)

@@ -1,6 +1,7 @@
 """Summaries that run in NumPy when their inputs are concrete, so that a new length compiles nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar, cast
@@ -17,6 +18,10 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+class NeedsJax(ValueError, TypeError):
+    """Also a `TypeError`, as JAX's own errors of this kind are."""
+
+
 def namespace(*values: object) -> ModuleType:
     """`jax.numpy` if any of the values is JAX's, else `numpy`."""
     return jnp if any(isinstance(value, jax.Array) for value in values) else np
@@ -29,6 +34,17 @@ def special(*values: object) -> ModuleType:
 
 def stop_gradient(value: T) -> T:
     return jax.lax.stop_gradient(value) if is_traced(value) else value
+
+
+@contextmanager
+def needing_jax(what: str, advice: str) -> Iterator[None]:
+    """For a block that traces a user's function, which may have been written for NumPy."""
+    try:
+        yield
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise NeedsJax(
+            f"{what} asks for the values of its arrays, as NumPy code does, but it is traced. {advice}"
+        ) from error
 
 
 def to_host(tree: T) -> T:

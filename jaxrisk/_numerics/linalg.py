@@ -77,7 +77,9 @@ def _inverse_root(triangle: Callable[[jax.Array], jax.Array], a: jax.Array) -> j
 
 qr_triangle = _batchable(_triangle, elsewhere=householder.triangle)
 qr_orthonormal = _batchable(lambda a: jnp.linalg.qr(a)[0], elsewhere=householder.orthonormal)
-svd = _batchable(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)))  # For no replicate: a GPU would loop.
+# A GPU loops over a batch of these two, once a side exceeds 32.
+svd = _batchable(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)))
+eigh = _batchable(lambda a: tuple(jnp.linalg.eigh(a)))
 # The upper triangular `T` for which `a @ T` has orthonormal columns.
 inverse_root = _batchable(partial(_inverse_root, _triangle), elsewhere=partial(_inverse_root, householder.triangle))
 

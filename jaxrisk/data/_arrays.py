@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxrisk._diagnostics import announce
 from jaxrisk._pytree import Tree, is_traced
 from jaxrisk.data._frames import Table, unframed
+from jaxrisk.data._text import offending
 
 _ROUNDING = 1e-3  # The share of a column's standard deviation that a cast to float32 may cost.
 
@@ -27,12 +28,12 @@ def place(name: str, flags: ArrayLike) -> str:
     return f"{name}[{', '.join(str(i) for i in np.argwhere(flags)[0])}]"
 
 
-def _is_missing(value: object) -> bool:
+def is_missing(value: object) -> bool:
     # pandas' NA answers every comparison with itself.
     return value is None or ((value == value) is value and not isinstance(value, bool | np.bool_)) or value != value
 
 
-def _as_array(value: Any, name: str, exact: bool) -> np.ndarray:
+def as_array(value: Any, name: str, exact: bool) -> np.ndarray:
     try:
         array = np.asarray(value)
         if array.dtype == object and array.size and isinstance(array.flat[0], list | np.ndarray):
@@ -49,26 +50,30 @@ def _as_array(value: Any, name: str, exact: bool) -> np.ndarray:
     )
 
 
+def _fill_in(name: str) -> str:
+    return "Drop that row or fill it in" + (", as learners.impute() and tabular do." if name[0] == "x" else ".")
+
+
 def host_array(value: Any, name: str, exact: bool = False) -> np.ndarray:
     """One array of numbers or text, with nothing missing. If `exact`, numbers that would merge stay objects."""
     if scipy.sparse.issparse(value):
         raise ValueError(f"{name} is a sparse matrix. Pass {name}.toarray().")
-    array = _as_array(unframed(value), name, exact)
+    array = as_array(unframed(value), name, exact)
     missing = np.ma.getmask(value) if np.ma.isMaskedArray(value) else np.False_
     if array.dtype == object:
-        missing = missing | np.array(list(map(_is_missing, array.flat)), bool).reshape(array.shape)
+        missing = missing | np.array(list(map(is_missing, array.flat)), bool).reshape(array.shape)
     elif array.dtype.kind in "mM":
         missing = missing | np.isnat(array)
     if missing.any():
-        raise ValueError(f"{place(name, missing)} is missing. Drop that row or fill it in.")
+        raise ValueError(f"{place(name, missing)} is missing. {_fill_in(name)}")
     if array.dtype == object and all(isinstance(v, numbers.Number | np.bool_) for v in array.flat):
         plain = np.array(array.tolist())
         plain = plain.astype(float) if plain.dtype == object else plain
         array = array if exact and len(set(array.flat)) > len(np.unique(plain)) else plain
     if jnp.issubdtype(array.dtype, jnp.floating) and not np.isfinite(array).all():
         bad = ~np.isfinite(array)
-        found = "NaN" if np.isnan(array[bad][0]) else "infinite"
-        raise ValueError(f"{place(name, bad)} is {found}. Drop that row or fill it in.")
+        found = f"NaN. {_fill_in(name)}" if np.isnan(array[bad][0]) else "infinite. Drop that row or fill it in."
+        raise ValueError(f"{place(name, bad)} is {found}")
     return array
 
 
@@ -133,11 +138,9 @@ def numeric(value: Any, name: str, own: bool = False) -> Any:
         return array.astype(_integer_type(array.dtype) if array.dtype.kind in "biu" else float_type())
     array = host_array(value, name)
     if is_text(array):
-        bad = np.vectorize(lambda v: not isinstance(v, numbers.Number), otypes=[bool])(array)
-        raise ValueError(
-            f"{place(name, bad)} is {array[bad].tolist()[0]!r}, not a number. Encode text as numbers first, "
-            "for example one column for each category."
-        )
+        bad = np.arange(array.size).reshape(array.shape) == offending(array.ravel().tolist())
+        advice = " For categories, use learners.one_hot() or tabular." * (name[0] == "x")
+        raise ValueError(f"{place(name, bad)} is {array[bad].tolist()[0]!r}, not a number. Convert it first.{advice}")
     if array.dtype.kind in "mMcV" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(f"{name} has type {array.dtype}. Convert it to real numbers first.")
     whole = array.dtype.kind in "biu"

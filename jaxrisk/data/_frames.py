@@ -85,7 +85,7 @@ class Table:
         if isinstance(self._columns, list):
             return {}
         coded = [name for name, dtype in self._columns.schema.items() if _is_coded(dtype)]
-        return {name: len(np.unique(self._columns.get_column(name).to_numpy())) for name in coded}
+        return {name: self._columns.get_column(name).drop_nulls().n_unique() for name in coded}
 
     def select(self, names: Sequence[Hashable], argument: str) -> "Table":
         """The columns that a model was fitted on, in its order."""
@@ -111,6 +111,8 @@ def unframed(value: Any) -> Any:
         return columns[0] if len(columns) == 1 else np.array(columns, object).T
     if _is_plain(value) or not isinstance(series := _opened(value), (nw := _narwhals()).Series):
         return value
+    if _is_coded(series.dtype) and series.null_count():  # Arrow would give a level in place of a null.
+        return np.array(series.to_list(), object)
     return series.to_list() if isinstance(series.dtype, nw.Int128 | nw.UInt128) else series.to_numpy()
 
 

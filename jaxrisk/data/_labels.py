@@ -28,6 +28,7 @@ class Target(NamedTuple):
     margins: bool = False  # The scores are not logits.
     neighbours: int = 0  # It takes rows until their weights sum to this, so the scale of the weights matters.
     picks_columns: bool = False  # It reads columns by number, and would not notice that `x` has others.
+    reads_columns: bool = False  # It may take text or missing values, so the boundary describes them and lets it judge.
 
     @staticmethod
     def of(classes: Any) -> "Target":

@@ -10,7 +10,9 @@ import numpy as np
 from jaxrisk._diagnostics import announce, listed
 from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import is_array_like, rows_of
+from jaxrisk.data._columns import Columns
 from jaxrisk.data._frames import Names, Table, row_labels
+from jaxrisk.data._tables import as_table, described
 
 Labels = tuple[Any, ...]
 
@@ -22,6 +24,7 @@ class Header(NamedTuple):
     paths: tuple[str, ...]
     names: tuple[Names | None, ...]  # Of each array's columns, if it was a table.
     widths: tuple[int, ...]
+    columns: Columns | None = None  # If `x` was read as a table.
 
     def lined_up(self, value: Tree, argument: str, rows: int | None) -> Tree:
         """Whatever has names goes by them. The rest goes by position."""
@@ -95,8 +98,29 @@ def read(
         fitted.check_widths(header, argument, own and not always)
     elif argument == "x" and not own:
         announce([[name for t in tables for name, levels in t.categorical().items() if levels > 2]], ["categorical"])
-        announce([[name for t in tables for name in t.names[:1] if name in ("", "Unnamed: 0")]], ["saved_index"])
+        _announce_saved_index(tables)
     return arrays, header if always or tables or (header.paths != ("",) and not own) else None
+
+
+def _announce_saved_index(tables: list[Table]) -> None:
+    announce([[name for t in tables for name in t.names[:1] if name in ("", "Unnamed: 0")]], ["saved_index"])
+
+
+def read_table(x: Tree, rows: int | None, fitted: Header | None = None) -> tuple[Tree, Header] | None:
+    """As `read`, but one matrix, which may stand for text and missing values. None if `x` has no such form."""
+    if (table := as_table(x, rows)) is None:
+        return None
+    table = table if fitted is None else fitted.lined_up(table, "x", rows)
+    matrix, columns = described(table, fitted and fitted.columns)
+    if rows is not None and len(matrix) != rows:
+        raise ValueError(f"x has {len(matrix)} rows but y has {rows}. Rows come first in both.")
+    is_table = isinstance(table, Table)
+    header = Header(jax.tree.structure(0), ("",), (table.names if is_table else None,), (len(columns),), columns)
+    if fitted is not None:
+        fitted.check_widths(header, "x", own=False)
+    else:
+        _announce_saved_index([table] * is_table)
+    return matrix, header
 
 
 def indexes(**arguments: Tree) -> dict[str, np.ndarray]:

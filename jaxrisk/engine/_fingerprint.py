@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 
 from jaxrisk._pytree import is_key
+from jaxrisk.data._labels import Target
 from jaxrisk.engine._tally import without_keys
 
 
@@ -37,6 +38,8 @@ class Fingerprint:
                 self._add(part)
 
     def _parts(self, value: Any) -> Iterable[Any]:
+        if isinstance(value, Target):  # The later fields follow from the learner, and a release may add more.
+            return value[:6]
         if isinstance(value, tuple | list | frozenset):
             return sorted(value, key=str) if isinstance(value, frozenset) else value
         if isinstance(value, dict):

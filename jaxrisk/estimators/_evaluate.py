@@ -205,7 +205,7 @@ def evaluate(
     (0.0, 0.1)
     """
     target = _coding(checked_learner(learner)._target, model, y)
-    sample, schema = checked_sample(target, x, y, weight, schema_of(model), indexes(groups=groups))
+    sample, schema = checked_sample([learner], x, y, weight, schema_of(model), indexes(groups=groups), target)
     groups = identifiers(groups, "groups")
     if groups is not None and len(groups) != len(sample.weight):
         raise ValueError(

@@ -1,6 +1,7 @@
 """Ready learners, and the parts to build more."""
 
 from jaxrisk.learners._protocol import BaseLearner
+from jaxrisk.learners._tabular import tabular
 from jaxrisk.learners.compose._pipeline import pipeline
 from jaxrisk.learners.kernel._kernel_ridge import kernel_ridge
 from jaxrisk.learners.kernel._knn import knn
@@ -13,8 +14,14 @@ from jaxrisk.learners.linear._ridge import ridge
 from jaxrisk.learners.neural._early_stopping import EarlyStopping, early_stop
 from jaxrisk.learners.neural._gradient_descent import gradient_descent
 from jaxrisk.learners.neural._mlp import mlp
+from jaxrisk.learners.steps._impute import impute
+from jaxrisk.learners.steps._one_hot import one_hot
+from jaxrisk.learners.steps._pca import pca
+from jaxrisk.learners.steps._polynomial import polynomial
 from jaxrisk.learners.steps._select_features import select_features
+from jaxrisk.learners.steps._splines import splines
 from jaxrisk.learners.steps._standardize import standardize
+from jaxrisk.learners.steps._transform import transform
 
 __all__ = [
     "BaseLearner",
@@ -22,15 +29,22 @@ __all__ = [
     "constant",
     "early_stop",
     "gradient_descent",
+    "impute",
     "kernel_ridge",
     "knn",
     "lasso",
     "lda",
     "logistic",
     "mlp",
+    "one_hot",
+    "pca",
     "pipeline",
+    "polynomial",
     "ridge",
     "select_features",
+    "splines",
     "standardize",
     "svm",
+    "tabular",
+    "transform",
 ]

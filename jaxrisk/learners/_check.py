@@ -92,7 +92,7 @@ def check_learner(learner: BaseLearner, x: Tree, y: Tree) -> LearnerCheck:
     """
     if is_traced((learner, x, y)):
         raise ValueError("check_learner compares values, so call it outside jit, vmap and grad.")
-    sample = checked_sample(checked_learner(learner)._target, x, y)[0]
+    sample = checked_sample([checked_learner(learner)], x, y)[0]
     x, y, n = sample.x, sample.y, len(sample.weight)
     if n < _FEWEST:
         raise ValueError(f"check_learner needs at least {_FEWEST} rows, but there are {n}.")
@@ -104,7 +104,7 @@ def check_learner(learner: BaseLearner, x: Tree, y: Tree) -> LearnerCheck:
     def fit(shared: bool, seen_x: Tree, seen_y: Tree, counts: np.ndarray = counts) -> tuple[Tree, np.ndarray]:
         """The model, and its predictions for `x`, then for the sample's training rows."""
         weight: Any = counts.astype(sample.weight.dtype)
-        everyone = Sample(seen_x, seen_y, np.ones_like(weight), None, (int(counts.sum()),))
+        everyone = Sample(seen_x, seen_y, np.ones_like(weight), None, (int(counts.sum()),), columns=sample.columns)
         model, own, fresh = _fit(learner, everyone, weight, x, _prepared(learner, everyone) if shared else None)
         return model, np.concatenate([_table(fresh), _table(own)[counts > 0]])
 

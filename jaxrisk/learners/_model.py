@@ -1,7 +1,7 @@
 """Models that several families return: the linear one, and one that holds a schema or leaves that are no arrays."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrisk._pytree import Tree, pytree, replace, static
+from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
+from jaxrisk._report import aligned, cell
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._schema import Header, Labels, Schema
 
@@ -65,7 +66,7 @@ class Model:
         return True
 
     def __repr__(self) -> str:
-        return f"Model({self.value!r}, labels={self.labels!r})"
+        return _coefficients(self) or f"Model({self.value!r}, labels={self.labels!r})"
 
 
 def _stand_in(name: str, operation: Callable[..., Any] | None = None) -> None:
@@ -123,6 +124,49 @@ class Linear(NamedTuple):
 
     coef: jax.Array
     intercept: jax.Array
+
+
+def _feature_names(header: Header, steps: Sequence[Tree]) -> list[Any] | None:
+    """Of the columns that come out of these fitted steps. None after a user's own."""
+    if header.columns:
+        names = [column.name for column in header.columns]
+    else:
+        names = []
+        for path, own, width in zip(header.paths, header.names, header.widths, strict=True):
+            stem = path.strip("[]'") or "x"
+            names += (
+                own if own and len(own) == width else [f"{stem}[{j}]" for j in range(width)] if width > 1 else [stem]
+            )
+    for step in steps:
+        if is_array(step) and step.ndim == 1 and step.dtype.kind == "i":  # The choice of `select_features`.
+            names = [names[place] for place in np.asarray(step).clip(0, len(names) - 1)]
+        elif type(step).__module__.startswith("jaxrisk.learners.steps"):
+            names = list(getattr(step, "names", names))
+        else:
+            return None
+    return names
+
+
+def _coefficients(model: Model) -> str | None:
+    """One linear model as a table by name; None for any other."""
+    value, (header, of_y) = model.value, model._headers
+    *steps, last = value if type(value) is tuple and value else [value]
+    if header is None or not isinstance(last, Linear) or not all(map(is_array, last)) or is_traced(value):
+        return None
+    names, table = _feature_names(header, steps), np.concatenate([np.ravel(last.intercept), np.ravel(last.coef)])
+    outputs = model.labels or (of_y and of_y.names[0]) or ("coef",)
+    if names is None or last.coef.shape[0] != len(names) or len(table) != (1 + len(names)) * len(outputs):
+        return None
+    table, headings = table.reshape(-1, len(outputs)), list(map(str, outputs))
+    if model.labels and len(outputs) == 2:
+        table, headings = np.diff(table), [f"log odds of {outputs[1]!r}"]
+    names = ["(intercept)", *(f"x[{name}]" if isinstance(name, int) else str(name) for name in names)]
+    return "\n".join(
+        [
+            "Linear model",
+            *aligned([("", *headings), *((name, *map(cell, row)) for name, row in zip(names, table, strict=True))]),
+        ]
+    )
 
 
 def predict_linear(model: Linear, x: Tree) -> jax.Array:

@@ -1,7 +1,8 @@
 """The protocol between learners and estimators, and one fit through it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, cast, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -16,22 +17,14 @@ from jaxrisk._numerics.integers import check_integers
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, row_count, static
 from jaxrisk.data._arrays import columns, weights
+from jaxrisk.data._columns import Columns, LevelsUnknown, numbered, require_numbers
 from jaxrisk.data._labels import Ids, Target, targets
 from jaxrisk.data._options import random_key
-from jaxrisk.data._schema import Labels, Schema, check_order, indexes, read
+from jaxrisk.data._schema import Header, Labels, Schema, check_order, indexes, read, read_table
+from jaxrisk.data._tables import announce_levels, with_levels
+from jaxrisk.learners._lineage import Affine, Lineage, Mixing
 from jaxrisk.learners._model import nan_where, schema_of, unwrapped, with_schema
 from jaxrisk.losses._measure import Measure
-
-
-class Affine(NamedTuple):
-    """How linear steps made a sample's features: they equal `(source - shift) / scale`."""
-
-    source: jax.Array  # The same in every replicate.
-    shift: jax.Array
-    scale: jax.Array
-
-    def then(self, shift: jax.Array, scale: jax.Array) -> "Affine":
-        return Affine(self.source, self.shift + shift * self.scale, self.scale * scale)
 
 
 @pytree
@@ -51,6 +44,17 @@ class Sample:
     labels: Labels | None = static(default=None, repr=False)
     pair_rows: int | None = static(default=None, repr=False)  # No two classes have more rows than this, if it is known.
     factors: Weights | None = None  # `weight` as a product, for a learner that `_predicts_affinely` on many rows.
+    mixing: Mixing | None = None  # In place of `affine`, once a step has done more than shift and scale.
+    columns: Columns | None = static(default=None)  # If the boundary has described them.
+
+    @property
+    def described(self) -> Columns:
+        return self.columns or numbered(sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self.x)))
+
+    @property
+    def lineage(self) -> Lineage:
+        """None if no linear step came just before."""
+        return self.mixing or self.affine
 
     @property
     def weights(self) -> Weights:
@@ -79,13 +83,19 @@ class Fit(NamedTuple):
     exact: Any = True  # A `Flag`: if false, the rest is void and the plain path must be taken. None once settled.
 
 
+Effect = Literal["fixed", "linear", "general"]
+
+
 class BaseLearner:
     """The type of every learner. For one of your own, use `jaxrisk.Learner`."""
 
-    # As a step: "fixed" fits nothing, and "linear" is a `LinearStep`.
-    _effect: ClassVar[Literal["fixed", "linear", "general"]] = "general"
     _follows_affine: ClassVar[bool] = False  # Its shared work survives linear steps, through `Sample.affine`.
+    _follows_mixing: ClassVar[bool] = False  # Likewise through `Sample.mixing`.
     _takes_unshared: ClassVar[bool] = False  # It has a fast path for after any step.
+    _takes_gaps: ClassVar[bool] = False  # `x` may hold NaN.
+    _ignores_constants: ClassVar[bool] = False  # A column that is constant in training never moves a prediction.
+    _learns_from_y: ClassVar[bool] = True
+    _is_always_exact: ClassVar[bool] = False  # So its shared work is worth using whatever step comes next.
     # Its predictions are a matrix times the features, plus a constant. Many rows can then be scored in blocks.
     _predicts_affinely = False
 
@@ -96,17 +106,34 @@ class BaseLearner:
     @public
     def predict(self, model: Tree, x: Tree) -> Tree:
         """One entry for each row. Classifiers give scores of shape `(rows, classes)`."""
-        target = self._target
-        return predictions(self, model, read(x, "x", None, target.own, schema_of(model).x, target.picks_columns)[0])
+        return predictions(self, model, _features([self], self._target, x, None, schema_of(model))[0])
 
     @property
     def _target(self) -> Target:
         """What it takes as `y`, and what it predicts."""
         return Target()
 
-    def _bind(self, target: Target) -> "BaseLearner":
-        """On the host, once: this learner as a step of a pipeline that predicts `target`."""
+    def _bind(self, later: Sequence["BaseLearner"]) -> "BaseLearner":
+        """On the host, once: this learner as a step of a pipeline, which ends with these."""
         return self
+
+    @property
+    def _members(self) -> Sequence["BaseLearner"]:
+        """The learners inside it that get the very `x` that it does."""
+        return ()
+
+    def _passes_on(self, columns: Columns) -> Columns | None:
+        """Refuse columns that it cannot take. A step also describes those that it makes, if it can."""
+        for member in self._members:
+            member._passes_on(columns)
+        if not self._members:
+            require_numbers(columns, "the learner", self._takes_gaps)
+            announce([[c.name for c in columns if c.kind == "category" and len(c.levels) > 2]], ["categorical"])
+        return None
+
+    def _effect(self, sample: Sample) -> Effect:
+        """As a step: "fixed" gives every replicate the same features, and "linear" is a `LinearStep`."""
+        return "general"
 
     def _prepare(self, key: jax.Array, sample: Sample) -> Tree:
         """Work on all rows that replicates share, or None. It may change their answers by rounding only."""
@@ -124,8 +151,8 @@ class BaseLearner:
 
 
 class LinearStep(Protocol):
-    def _affine(self, model: Tree) -> tuple[jax.Array, jax.Array]:
-        """The shift and the scale of each column."""
+    def _lineage(self, state: Tree, fit: Fit, sample: Sample) -> Lineage:
+        """That of the features which this fit has made."""
 
 
 @runtime_checkable
@@ -145,11 +172,17 @@ def likelihood(learner: BaseLearner, fit: Fit, sample: Sample) -> tuple[jax.Arra
 
 def prepared(learner: BaseLearner, key: jax.Array, sample: Sample) -> Tree:
     """The shared work of a learner inside another, whose features may differ between replicates."""
-    return learner._prepare(key, sample) if sample.affine is None or learner._follows_affine else None
+    if sample.lineage is None or (learner._follows_mixing if sample.mixing else learner._follows_affine):
+        return learner._prepare(key, sample)
+    return unshared(learner)
+
+
+def unshared(learner: BaseLearner) -> Unshared | None:
+    return Unshared() if learner._takes_unshared else None
 
 
 def plain_fit(learner: BaseLearner, key: jax.Array, sample: Sample) -> Fit:
-    return learner._train(None, key, replace(sample, affine=None, whole=False))
+    return learner._train(None, key, replace(sample, affine=None, mixing=None, whole=False))
 
 
 def exact_fit(learner: BaseLearner, state: Tree, key: jax.Array, sample: Sample) -> Fit:
@@ -181,8 +214,10 @@ def common_target(learners: Sequence[BaseLearner]) -> Target:
 
 
 @jax.jit
-def _fit_and_score(data: tuple[Tree, Tree], learners: Sequence[BaseLearner], losses: Sequence[Callable]) -> Tree:
-    sample = Sample(*data, jnp.ones(row_count(data)), None, (row_count(data),))
+def _fit_and_score(
+    data: tuple[Tree, Tree], like: Sample, learners: Sequence[BaseLearner], losses: Sequence[Callable]
+) -> Tree:
+    sample = replace(like, x=data[0], y=data[1], weight=jnp.ones(row_count(data)), sizes=(row_count(data),))
     fits = [plain_fit(learner, jax.random.key(0), sample) for learner in learners]
     return [loss(fit.prediction, sample.y) for fit in fits for loss in losses]
 
@@ -192,24 +227,60 @@ def check_users_integers(learners: Sequence[BaseLearner], sample: Sample, measur
     own = [learner for learner in learners if learner._target.own]
     own_measures = [measure for measure in measures if measure._traits.name is None]
     if own or own_measures:
-        check_integers(_fit_and_score, (sample.x, sample.y), own or learners[:1], own_measures)
+        like = replace(sample, x=None, y=None, weight=None)
+        check_integers(_fit_and_score, (sample.x, sample.y), like, own or learners[:1], own_measures)
+
+
+def _accepted(learners: Sequence[BaseLearner], matrix: Any, columns: Columns) -> Columns:
+    """`columns`, once every learner has taken them, with the levels that their steps have asked for."""
+    try:
+        for learner in learners:
+            learner._passes_on(columns)
+    except LevelsUnknown as error:
+        if (listed := with_levels(matrix, columns, error.columns)) is None:
+            raise ValueError(str(error)) from None
+        return _accepted(learners, matrix, listed)
+    return columns
+
+
+def _features(
+    learners: Sequence[BaseLearner], target: Target, x: Tree, rows: int | None, fitted: Schema | None
+) -> tuple[Tree, Header | None]:
+    """`x` as these learners take it, lined up with a `fitted` model's, and its header."""
+    old = fitted and fitted.x
+    table = read_table(x, rows, old) if (old.columns if old else target.reads_columns) else None
+    if table is None:
+        return read(x, "x", rows, target.own, old, target.picks_columns)
+    (matrix, header), columns = table, cast(Columns, table[1].columns)
+    if old and old.columns:
+        now = tuple(
+            column._replace(gaps=column.gaps or new.gaps) for column, new in zip(old.columns, columns, strict=True)
+        )
+        if any(column.gaps and not before.gaps for column, before in zip(now, old.columns, strict=True)):
+            _accepted(learners, matrix, now)
+        return matrix, old
+    columns = _accepted(learners, matrix, columns)
+    announce_levels(columns, len(matrix))
+    return matrix, header._replace(columns=columns)
 
 
 def checked_sample(
-    target: Target,
+    learners: Sequence[BaseLearner],
     x: Tree,
     y: Tree,
     weight: ArrayLike | None = None,
     fitted: Schema | None = None,
     others: Mapping[str, np.ndarray] = {},
+    target: Target | None = None,
 ) -> tuple[Sample, Schema]:
     """A user's data as a sample, lined up with a `fitted` model's, and its own schema.
 
-    `others` are the pandas indexes of the call's other arguments.
+    `others` are the pandas indexes of the call's other arguments. `target` stands in for the learners' own.
     """
+    target = target or common_target(learners)
     arrays, schema = targets(y, target, fitted and fitted.y)
     n = row_count(arrays)
-    features, header = read(x, "x", n, target.own, fitted and fitted.x, target.picks_columns)
+    features, header = _features(learners, target, x, n, fitted)
     sample = Sample(features, arrays, weights(weight, "weight", n), None, (n,) if weight is None else None)
     check_order({**indexes(x=x, y=y, weight=weight), **others})
     if target.neighbours and weight is not None and fitted is None and not is_traced(sample.weight):
@@ -221,7 +292,8 @@ def checked_sample(
         largest = int(np.sort(np.bincount(arrays))[-2:].sum())
         step = 2 ** max(largest.bit_length() - 3, 4)  # Rounded up, so that like data shares a compiled program.
         sample = replace(sample, pair_rows=largest + -largest % step)
-    return replace(sample, labels=schema.labels if schema.is_recoded else None), schema._replace(x=header)
+    sample = replace(sample, labels=schema.labels if schema.is_recoded else None, columns=header and header.columns)
+    return sample, schema._replace(x=header)
 
 
 @compiled
@@ -247,7 +319,7 @@ def fit(key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, weight: ArrayLik
     >>> round(float(model.coef[0]), 4), round(float(model.intercept), 4)
     (2.0, 1.0)
     """
-    sample, schema = checked_sample(checked_learner(learner)._target, x, y, weight)
+    sample, schema = checked_sample([checked_learner(learner)], x, y, weight)
     check_users_integers([learner], sample)
     model, info = fit_sample(random_key(key), learner, sample)
     announce([info], troubles("fit"))

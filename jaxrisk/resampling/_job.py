@@ -57,7 +57,7 @@ class Job:
         splitter = Splitter.of(plan, plan_key, len(sample.weight), active)
         sample = replace(sample, groups=plan.groups, gap=sample.gap if plan._gap is None else plan._gap)
         if state is None:
-            sample = replace(sample, affine=None, whole=True)
+            sample = replace(sample, affine=None, mixing=None, whole=True)
             state = learner._prepare(state_key, replace(sample, whole=False))
         return Job(learner, state, replace(problem, sample=sample), splitter, fit_key, spare_key)
 

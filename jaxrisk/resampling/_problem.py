@@ -83,6 +83,7 @@ class Problem:
             "plan": self.plan._uncounted(),
             "keep": (self.keeps_predictions, self.keeps_models),
             "on_failure": self.drop,
+            **({"columns": self.sample.columns} if self.sample.columns else {}),
         }
 
     def with_sizes(self, train_units: Callable[[int], Iterable[int]]) -> "Problem":
@@ -144,7 +145,7 @@ def checked_problem(
 ) -> tuple[Problem, Schema]:
     """An entry point's arguments, checked, and what its models are to remember of the data."""
     target, others = common_target(learners), indexes(test_weight=test_weight) | getattr(plan, "_indexes", {})
-    sample, schema = checked_sample(target, x, y, weight, others=others)
+    sample, schema = checked_sample(learners, x, y, weight, others=others)
     n = len(sample.weight)
     plan = checked_plan(plan, n)
     keep = () if keep is None else keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]

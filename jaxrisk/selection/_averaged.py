@@ -117,11 +117,15 @@ class Averaged(BaseLearner):
     plan: plans.Plan | None
     classifies: bool = static()
 
-    _follows_affine = True
+    _follows_affine = _follows_mixing = True
 
     @property
     def _target(self) -> Target:
         return self.candidates.target
+
+    @property
+    def _members(self) -> list[BaseLearner]:
+        return self.candidates.kinds
 
     @property
     def _of_logits(self) -> bool:

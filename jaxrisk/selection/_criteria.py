@@ -102,7 +102,7 @@ def information_criteria(
     if penalty is not None and not callable(penalty):
         raise ValueError(f"penalty must be a function such as lambda k, n: 3 * k, but it is {penalty!r}.")
     stacked, names = Candidates.of(candidates)
-    sample = checked_sample(stacked.target, x, y, weight)[0]
+    sample = checked_sample(stacked.kinds, x, y, weight)[0]
     with running(run, "information_criteria", key=key, candidates=stacked, data=sample) as run:
         parts = stacked.each(Partial(_assess, random_key(key), sample), run)
     columns, flags, n = _criteria(stacked, parts, sample.weight)

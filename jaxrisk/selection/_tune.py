@@ -215,6 +215,10 @@ class GradientTuned(BaseLearner):
     def _target(self) -> Target:
         return self.classes
 
+    @property
+    def _members(self) -> list[BaseLearner]:
+        return [self.descent.make_learner(self.descent.start)]
+
     def _predict(self, model: Descended, x: Tree) -> Tree:
         return nan_where(~model.valid, self.descent.make_learner(model.params)._predict(model.model, x))
 

@@ -87,11 +87,15 @@ class Tuned(BaseLearner):
     plan: plans.Plan
     rule: str = static()
 
-    _follows_affine = True
+    _follows_affine = _follows_mixing = True
 
     @property
     def _target(self) -> Target:
         return self.candidates.target
+
+    @property
+    def _members(self) -> list[BaseLearner]:
+        return self.candidates.kinds
 
     def _predict(self, model: Choice, x: Tree) -> Tree:
         wins, predictions = _of_winner(

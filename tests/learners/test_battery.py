@@ -1,6 +1,7 @@
 """The checks that every built-in learner and pipeline passes, through the real estimators. Add a new one to CASES."""
 
 import pickle
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxrisk
 from jaxrisk import learners, losses, plans
 from jaxrisk.learners import pipeline, standardize
-from tests.helpers import KEY, regression
+from tests.helpers import KEY, member, regression
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +34,7 @@ class Case(NamedTuple):
     loss: object = losses.squared
     splits_rows: bool = False  # It draws splits of its own, which tell a weight of 2 from two copies.
     pickles: bool = True
+    gaps: bool = False
 
 
 def zeros(key, x):
@@ -70,6 +72,11 @@ CASES = {
     "standardize tuned": Case(
         pipeline(standardize(), jaxrisk.tuned(RIDGES, loss=losses.squared, plan=plans.KFold(3))), splits_rows=True
     ),
+    "impute one_hot tabular": Case(learners.tabular(learners.logistic()), TWO, losses.log_loss, gaps=True),
+    "transform polynomial pca": Case(
+        pipeline(learners.transform(softsign), learners.polynomial(), learners.pca(3), learners.ridge())
+    ),
+    "splines": Case(pipeline(learners.splines(3), learners.ridge())),
     "averaged": Case(jaxrisk.averaged({"ridge": learners.ridge(), "mean": learners.constant()}, weights=[2, 1])),
 }
 
@@ -79,25 +86,32 @@ case = pytest.fixture(params=CASES.values(), ids=list(CASES), scope="module", na
 )
 
 
+def table(case, x):
+    """With gaps and a column of text, if the learner takes them."""
+    if not case.gaps:
+        return x
+    return {"a": np.where(np.arange(N) % 7 == 3, np.nan, x[:, 0]), "b": x[:, 2], "c": np.where(x[:, 1] > 5, "hi", "lo")}
+
+
 def estimate(case, x=X, y=None, weight=WEIGHT):
-    y = case.y if y is None else y
+    x, y = table(case, x), case.y if y is None else y
     return jaxrisk.bootstrap_risk(KEY, case.learner, x, y, loss=case.loss, plan=PLAN, weight=weight, keep="models")
 
 
 def predictions(case, models):
     """Of each stacked model, for the rows of X."""
-    stack = [jax.tree.map(lambda leaf, b=b: np.asarray(leaf)[b], models) for b in range(len(TRAIN))]
-    return np.stack([case.learner.predict(model, X) for model in stack])
+    stack = [member(models, b) for b in range(len(TRAIN))]
+    return np.stack([case.learner.predict(model, table(case, X)) for model in stack])
 
 
-def plain_model(learner, x, y, weight, key, split):
+def plain_model(learner, y, weight, key, split, x):
     return jaxrisk.fit(key, learner, x, y, weight * split.train)
 
 
 def plain_models(case, x=X, y=None, weight=WEIGHT):
     """One `fit` for each replicate, with the key that the estimators give it."""
-    data = x, case.y if y is None else y, weight.astype(np.float32)
-    return jaxrisk.resample(KEY, Partial(plain_model, case.learner, *data), N, plan=PLAN)
+    data = case.y if y is None else y, weight.astype(np.float32)
+    return jaxrisk.resample(KEY, Partial(partial(plain_model, x=table(case, x)), case.learner, *data), N, plan=PLAN)
 
 
 def assert_same_predictions(ours, expected):
@@ -117,9 +131,9 @@ def test_the_fast_path_equals_the_plain_one(case, rare):
         x[:, 2] = np.where(np.arange(N) == 0, 3, -1)
     result, plain = estimate(case, x), plain_models(case, x)
     assert_same_predictions(predictions(case, result.models), predictions(case, plain))
-    each = [case.learner.predict(jax.tree.map(lambda a, b=b: np.asarray(a)[b], plain), x) for b in range(len(TRAIN))]
-    table = np.stack([case.loss(prediction, case.y) for prediction in each])
-    assert_allclose(result.replicates.test, np.average(table, 1, (TRAIN == 0) * WEIGHT), rtol=3e-3)
+    x = table(case, x)
+    each = [case.loss(case.learner.predict(member(plain, b), x), case.y) for b in range(len(TRAIN))]
+    assert_allclose(result.replicates.test, np.average(each, 1, (TRAIN == 0) * WEIGHT), rtol=3e-3)
     apparent = np.average(case.loss(case.learner.predict(result.model, x), case.y), weights=WEIGHT)
     assert_allclose(result.apparent, apparent, rtol=1e-3)
 
@@ -141,7 +155,7 @@ def test_a_weight_counts_copies_of_a_row(case):
     def models(rows, first_two):
         options = {"plan": plans.Explicit.from_indices(samples), "weight": np.r_[first_two, np.ones(N - 2)]}
         result = jaxrisk.cross_validate(
-            KEY, case.learner, X[rows], case.y[rows], loss=case.loss, keep="models", **options
+            KEY, case.learner, table(case, X[rows]), case.y[rows], loss=case.loss, keep="models", **options
         )
         return predictions(case, result.models)
 

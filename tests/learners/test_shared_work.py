@@ -26,9 +26,15 @@ RUNS = []
 class Squares(learners.BaseLearner):
     """A fixed step that notes the rows it has worked on."""
 
-    _effect = "fixed"
+    def _effect(self, sample):
+        return "fixed" if sample.lineage is None else "general"
+
+    def _prepare(self, key, sample):
+        return self._train(None, key, sample).prediction
 
     def _train(self, state, key, sample):
+        if state is not None:
+            return Fit((), state, {})
         jax.debug.callback(lambda weight: RUNS.append(weight), sample.weight)
         return Fit((), self._predict((), sample.x), {})
 

@@ -74,7 +74,7 @@ def test_held_out_row(learner):
 def test_the_warm_start_saves_steps():
     learner, weights = learners.svm(gamma=0.1), oracles.counts(len(Y))
     warm = oracles.shared_fits(learner, X, TWO, weights).info["steps"][0]
-    cold = fit_sample(KEY, learner, checked_sample(learner._target, X, TWO, weights[0])[0])[1]["steps"]
+    cold = fit_sample(KEY, learner, checked_sample([learner], X, TWO, weights[0])[0])[1]["steps"]
     assert warm < 0.7 * cold
 
 

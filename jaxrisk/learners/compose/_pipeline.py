@@ -7,28 +7,28 @@ import jax
 
 from jaxrisk._diagnostics import merged
 from jaxrisk._pytree import Tree, pytree, replace
+from jaxrisk.data._columns import Columns
 from jaxrisk.data._labels import Target
+from jaxrisk.learners._lineage import Mixing
 from jaxrisk.learners._protocol import (
-    Affine,
     BaseLearner,
     Fit,
     LinearStep,
     Sample,
-    Unshared,
     checked_learner,
     likelihood,
     plain_fit,
     prepared,
+    unshared,
 )
 
 
-def _onward(step: BaseLearner, fit: Fit, sample: Sample) -> Sample:
+def _onward(step: BaseLearner, state: Tree, fit: Fit, sample: Sample) -> Sample:
     """The next step's sample."""
-    affine = None
-    if step._effect == "linear":
-        shift, scale = cast(LinearStep, step)._affine(fit.model)
-        affine = Affine(sample.features, shift, scale) if sample.affine is None else sample.affine.then(shift, scale)
-    return replace(sample, x=fit.prediction, affine=affine)
+    lineage = cast(LinearStep, step)._lineage(state, fit, sample) if step._effect(sample) == "linear" else None
+    affine, mixing = (None, lineage) if isinstance(lineage, Mixing) else (lineage, None)
+    columns = step._passes_on(sample.described) if sample.columns or step._target.reads_columns else None
+    return replace(sample, x=fit.prediction, affine=affine, mixing=mixing, columns=columns)
 
 
 @pytree
@@ -37,11 +37,12 @@ class Pipeline(BaseLearner):
 
     steps: tuple[BaseLearner, ...]
 
-    _follows_affine = True
+    _follows_affine = _follows_mixing = True
 
     @property
     def _target(self) -> Target:
-        return self.steps[-1]._target._replace(picks_columns=self.steps[0]._target.picks_columns)
+        first, reads_columns = self.steps[0]._target, any(step._target.reads_columns for step in self.steps)
+        return self.steps[-1]._target._replace(picks_columns=first.picks_columns, reads_columns=reads_columns)
 
     @property
     def _predicts_affinely(self) -> bool:  # type: ignore[override]
@@ -51,44 +52,48 @@ class Pipeline(BaseLearner):
         yield from ((step, jax.random.fold_in(key, place)) for place, step in enumerate(self.steps[:-1]))
         yield self.steps[-1], key
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> tuple[list[Fit], list[Tree]] | None:
-        """The fits of the leading fixed steps, and the states of as many later ones as can use one."""
-        fixed: list[Fit] = []
-        states: list[Tree] = []
-        for place, (step, step_key) in enumerate(self._keyed(key)):
-            last = place == len(self.steps) - 1
-            if step._effect == "fixed" and sample.affine is None and not last:
-                fixed.append(fit := plain_fit(step, step_key, sample))
-            else:
-                states.append(prepared(step, step_key, sample))
-                if step._effect != "linear" or last:
-                    break
-                fit = step._train(states[-1], step_key, replace(sample, whole=True))
-            sample = _onward(step, fit, sample)
-        if states[-1] is None:  # A linear step's fast path is only worth its risk of a refit if what follows has one.
-            states = [None] * len(states)
-        states += [Unshared() if step._takes_unshared else None for step in self.steps[len(fixed) + len(states) :]]
-        return (fixed, states) if fixed or any(state is not None for state in states) else None
+    def _passes_on(self, columns: Columns) -> Columns | None:
+        passed = columns if self._target.reads_columns else super()._passes_on(columns)
+        for step in self.steps:
+            passed = passed and step._passes_on(passed)
+        return passed
 
-    def _train(self, state: tuple[list[Fit], list[Tree]] | None, key: jax.Array, sample: Sample) -> Fit:
-        fixed, states = state or ([], [])
+    def _start(self, sample: Sample) -> Sample:
+        """What other candidates have had described must not change what these steps do."""
+        return sample if self._target.reads_columns else replace(sample, columns=None)
+
+    def _prepare(self, key: jax.Array, sample: Sample) -> list[Tree] | None:
+        """The states of as many steps as can use one."""
+        states, sample = list[Tree](), self._start(sample)
+        for step, step_key in self._keyed(key):
+            states.append(prepared(step, step_key, sample))
+            if (effect := step._effect(sample)) == "general" or len(states) == len(self.steps):
+                break
+            sample = _onward(step, states[-1], step._train(states[-1], step_key, replace(sample, whole=True)), sample)
+            if effect == "linear" and sample.lineage is None:
+                break
+        if states[-1] is None:  # A step's fast path is only worth its risk of a refit if what follows has one.
+            safe = next(p for p, step in enumerate(self.steps) if p == len(states) - 1 or not step._is_always_exact)
+            states[safe:] = [None] * (len(states) - safe)
+        states += map(unshared, self.steps[len(states) :])
+        return states if any(state is not None for state in states) else None
+
+    def _train(self, state: list[Tree] | None, key: jax.Array, sample: Sample) -> Fit:
         info: dict[str, jax.Array] = {}
-        models, exact, own_states = [], True, dict(enumerate(states, len(fixed)))
-        for place, (step, step_key) in enumerate(self._keyed(key)):
-            if place < len(fixed):
-                fit = fixed[place]
-            elif own_states.get(place) is None and step._follows_affine:
-                # The source tells how many digits the features had before they were centred.
-                fit = step._train(None, step_key, replace(sample, whole=False))
-            elif own_states.get(place) is None:
-                fit = plain_fit(step, step_key, sample)
-            else:
-                fit = step._train(own_states[place], step_key, sample)
+        models, exact, sample = [], True, self._start(sample)
+        for (step, step_key), own in zip(self._keyed(key), state or [None] * len(self.steps), strict=True):
+            if own is not None:
+                fit = step._train(own, step_key, sample)
                 exact &= fit.exact
+            elif step._follows_affine:  # The source tells how many digits the features had before they were centred.
+                fit = step._train(None, step_key, replace(sample, mixing=None, whole=False))
+            else:
+                fit = plain_fit(step, step_key, sample)
             models.append(fit.model)
             info = merged(info, fit.info)
-            sample = _onward(step, fit, sample)
-        return Fit(tuple(models), sample.x, info, exact)
+            if len(models) < len(self.steps):
+                sample = _onward(step, own, fit, sample)
+        return Fit(tuple(models), fit.prediction, info, exact)
 
     def _predict(self, model: tuple[Tree, ...], x: Tree) -> Tree:
         for step, part in zip(self.steps, model, strict=True):
@@ -96,8 +101,11 @@ class Pipeline(BaseLearner):
         return x
 
     def _likelihood(self, fit: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
-        if any(step._effect == "general" for step in self.steps[:-1]):
-            raise ValueError("Only standardize may come before a learner whose parameters are to be counted.")
+        if any(step._learns_from_y for step in self.steps[:-1]):
+            raise ValueError(
+                "A step that looks at y, as select_features does, spends parameters that cannot be counted. "
+                "Compare such pipelines with select."
+            )
         x = Pipeline(self.steps[:-1])._predict(fit.model[:-1], sample.x)
         return likelihood(self.steps[-1], fit._replace(model=fit.model[-1]), replace(sample, x=x))
 
@@ -115,4 +123,4 @@ def pipeline(*steps: BaseLearner) -> BaseLearner:
         flat += step.steps if isinstance(step, Pipeline) else [checked_learner(step, "Each step of a pipeline")]
     if not flat:
         raise ValueError("A pipeline needs at least one step.")
-    return Pipeline(tuple(step._bind(flat[-1]._target) for step in flat))
+    return Pipeline(tuple(step._bind(flat[place + 1 :] or [step]) for place, step in enumerate(flat)))

@@ -15,7 +15,8 @@ from jaxrisk._pytree import Tree, by_row, pytree, static
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import whole_number
-from jaxrisk.learners._protocol import Affine, BaseLearner, Fit, Sample
+from jaxrisk.learners._lineage import Affine
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import as_prediction, responses
 from jaxrisk.learners.kernel._kernels import in_blocks, training_rows
 from jaxrisk.learners.kernel._search import EXPONENT, magnifier, nearest

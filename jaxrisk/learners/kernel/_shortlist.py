@@ -19,7 +19,7 @@ from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._numerics.places import place_in, with_places
 from jaxrisk._pytree import pytree
-from jaxrisk.learners._protocol import Affine
+from jaxrisk.learners._lineage import Affine
 from jaxrisk.learners.kernel._kernels import in_blocks
 from jaxrisk.learners.kernel._search import nearest
 

@@ -119,7 +119,7 @@ class _Problem:
 class Lasso(BaseLearner):
     alpha: jax.Array
 
-    _follows_affine = True
+    _follows_affine = _ignores_constants = True
     _predicts_affinely = True
     _takes_unshared = True
 

@@ -112,7 +112,7 @@ class Lda(BaseLearner):
     classes: Target = static()
 
     _follows_affine = True  # Scaling the features changes no score.
-    _predicts_affinely = True
+    _predicts_affinely = _ignores_constants = True
 
     @property
     def _target(self) -> Target:

@@ -27,7 +27,7 @@ from jaxrisk.learners.linear._logistic_solver import (
     quasi_newton,
     tolerance,
 )
-from jaxrisk.learners.linear._newton import Problem, Rows, newton, problem_of
+from jaxrisk.learners.linear._newton import Problem, Products, Rows, Shared, newton, problem_of
 from jaxrisk.losses import log_loss
 
 _STEPS = 100  # A replicate that needs more from the warm start is better off in coordinates of its own.
@@ -88,7 +88,7 @@ class Logistic(BaseLearner):
     C: jax.Array
     classes: Target = static()
 
-    _follows_affine = True
+    _follows_affine = _follows_mixing = _ignores_constants = True
     _predicts_affinely = True
     _takes_unshared = True
 
@@ -106,15 +106,20 @@ class Logistic(BaseLearner):
     def _count(self) -> int:
         return self.classes.classes or 2
 
-    def _newton(self, rows: Rows | None, sample: Sample) -> tuple[Problem, tuple[jax.Array, ...]]:
-        problem = problem_of(rows, sample, sample.y, 1 / self.C)
-        start = jnp.zeros((self._count - 1, len(sample.y))) if rows is None or rows.start is None else rows.start
+    def _has_many_contrasts(self, sample: Sample) -> bool:
+        return self._count > 2 and (is_wide(sample) or (self._count - 1) * sample.source.shape[1] > _NEWTON_UNKNOWNS)
+
+    def _newton(self, shared: Shared | None, sample: Sample) -> tuple[Problem, tuple[jax.Array, ...]]:
+        problem = problem_of(shared, sample, sample.y, 1 / self.C)
+        start = jnp.zeros((self._count - 1, len(sample.y))) if shared is None or shared.start is None else shared.start
         return problem, newton(derivatives, problem, start, jnp.asarray(_SETTLED, start.dtype))
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State | Rows | None:
-        if is_wide(sample) and self._count == 2:
-            rows = Rows.of(sample)
-            return replace(rows, start=lax.stop_gradient(self._newton(rows, sample)[1][1]))
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State | Shared | None:
+        if sample.mixing is not None and self._has_many_contrasts(sample):
+            return None
+        if sample.mixing is not None or (is_wide(sample) and self._count == 2):
+            shared = Rows.of(sample) if sample.mixing is None else Products.of(sample.mixing)
+            return replace(shared, start=lax.stop_gradient(self._newton(shared, sample)[1][1]))
         if is_wide(sample) and sample.affine is not None:
             return None
         features, coordinates, objective = self._minimised(sample)
@@ -127,19 +132,18 @@ class Logistic(BaseLearner):
         squares = jnp.concatenate([x, fixed.design], axis=1) ** 2
         return replace(state, squares=squares, diagonal=_hessian_diagonal(fixed, fixed.logits, squares))
 
-    def _by_newton(self, rows: Rows | None, sample: Sample) -> Fit:
-        problem, (u, z, exact) = self._newton(rows, sample)
+    def _by_newton(self, shared: Shared | None, sample: Sample) -> Fit:
+        problem, (u, z, exact) = self._newton(shared, sample)
         coef, intercept, scores = _by_class(problem.coef(u), u[:, 0], lifted(z), jnp.ones(self._count, bool))
         model, coarse = linear_model(sample, coef.T, intercept, problem.origin, 1.0, (self._count,))
         return Fit(model, scores, {"converged": exact, "separated": jnp.array(False), "imprecise": coarse}, exact)
 
-    def _train(self, state: _State | Rows | Unshared | None, key: jax.Array, sample: Sample) -> Fit:
-        many = is_wide(sample) or (self._count - 1) * sample.source.shape[1] > _NEWTON_UNKNOWNS
-        if isinstance(state, Unshared) and self._count > 2 and many:
+    def _train(self, state: _State | Shared | Unshared | None, key: jax.Array, sample: Sample) -> Fit:
+        if isinstance(state, Unshared) and self._has_many_contrasts(sample):
             state = None
-        if isinstance(state, Rows | Unshared):
+        if isinstance(state, Shared | Unshared):
             return exact_if_whole(
-                self, self._by_newton(state if isinstance(state, Rows) else None, sample), key, sample
+                self, self._by_newton(state if isinstance(state, Shared) else None, sample), key, sample
             )
         features, coordinates, objective = (
             self._minimised(sample) if state is None else (state.features, state.coordinates, state.objective)

@@ -1,26 +1,28 @@
 """Newton's method on a replicate's own normal equations, for when no basis can be shared.
 
-That is so after a step that gives each replicate other features, and with more features than rows, where a replicate
-loses most directions. Normal equations square the condition number, so they only give the steps. Whether a fit is
-optimal is judged on the rows themselves.
+That is so after a step that gives each replicate other features or mixes shared ones, and with more features than
+rows, where a replicate loses most directions. Normal equations square the condition number, so they only give the
+steps. Whether a fit is optimal is judged on the rows themselves.
 
 The unknowns `u` have a row for each output, which begins with its prediction at the `origin`.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxrisk._numerics.branching import any_in_batch
-from jaxrisk._numerics.conditioning import PRECISE, STABLE, anchor, subtract
-from jaxrisk._numerics.gram import Gram
+from jaxrisk._numerics.conditioning import PRECISE, STABLE, anchor, least_square, subtract
+from jaxrisk._numerics.gram import Gram, plain_gram
 from jaxrisk._numerics.linalg import dot, solve_scaled
 from jaxrisk._numerics.masked import ratio, safe_sqrt
 from jaxrisk._pytree import Number, choose, pytree
+from jaxrisk.learners._lineage import Mixing
 from jaxrisk.learners._protocol import Sample
 from jaxrisk.learners.linear._features import is_wide
 
@@ -81,6 +83,80 @@ class Primal(NamedTuple):
         weighted = (self.weight * curvature).reshape(outputs, 1, outputs, -1) * self.design[:, None]
         matrix = dot(weighted.reshape(-1, len(self.weight)), self.design.T).reshape(outputs * self.size, -1)
         matrix += jnp.diag(jnp.tile(self.penalty, outputs))
+        move, stable = solve_scaled(matrix, -excess.reshape(-1, len(matrix)).T, floor)
+        return move.T.reshape(excess.shape), stable
+
+    def response(self, curvature: jax.Array, excess: jax.Array) -> jax.Array:
+        return self.step(curvature, excess, 0.0)[0]
+
+
+@pytree
+class Products:
+    """What replicates share if their features mix the same columns."""
+
+    gram: Gram  # Of ones and those columns.
+    least_square: jax.Array
+    start: jax.Array | None = None  # Predictions near those of any replicate.
+
+    @staticmethod
+    def of(mixing: Mixing) -> "Products":
+        return Products(
+            Gram.of(jnp.pad(mixing.source, ((0, 0), (1, 0)), constant_values=1)), least_square(mixing.source)
+        )
+
+
+class Mixed(NamedTuple):
+    """One unknown for each feature. The features are never formed, so a batch shares every product with the rows."""
+
+    origin: jax.Array
+    gram: Gram
+    turn: jax.Array  # From the shared columns to ones and the features less their origin.
+    penalty: jax.Array  # A matrix.
+    y: jax.Array
+    weight: jax.Array
+    floor: jax.Array
+
+    @staticmethod
+    def of(products: Products, mixing: Mixing, weight: jax.Array, y: jax.Array, strength: jax.Array) -> "Mixed":
+        squares = lax.stop_gradient(dot(weight, mixing.source**2) / weight.sum())
+        floor = _floor(
+            jnp.max(jnp.where(squares >= products.least_square, ratio(mixing.origin**2, squares, 0), jnp.inf))
+        )
+        penalty = jnp.diag(jnp.broadcast_to(strength, mixing.offset.shape))
+        if strength.ndim == 0:
+            # The best or shortest coefficients are orthogonal to a redundant combination, so a penalty on it changes
+            # nothing but the condition number.
+            size = ratio(mixing.redundant**2, dot(squares, mixing.matrix**2), 0).sum(axis=1)
+            penalty += plain_gram(mixing.redundant, lax.stop_gradient(ratio(weight.sum() / 4, size, 0)))
+        turn = jnp.pad(mixing.matrix, (1, 0)).at[0, 0].set(1)
+        return Mixed(mixing.offset, products.gram, turn, jnp.pad(penalty, (1, 0)), y, weight, floor)
+
+    @property
+    def size(self) -> int:
+        return len(self.penalty)
+
+    def coef(self, u: jax.Array) -> jax.Array:
+        return u[:, 1:]
+
+    def predictions(self, u: jax.Array) -> jax.Array:
+        return dot(dot(u, self.turn.T), self.gram.rows.T)
+
+    def conditions(self, u: jax.Array, slope: jax.Array) -> jax.Array:
+        return dot(dot(self.weight * slope, self.gram.rows), self.turn) + dot(u, self.penalty)
+
+    def step(self, curvature: jax.Array, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
+        """As `Primal.step`."""
+        outputs = len(curvature) if jnp.ndim(curvature) else 1
+        weights, pairs = (self.weight * curvature).reshape(outputs, outputs, -1), np.triu_indices(outputs)
+        grams = jax.vmap(self.gram)(weights[pairs]) if outputs > 1 else self.gram(weights[0, 0])[None]
+        place = np.zeros((outputs, outputs), int)
+        place[pairs] = np.arange(len(grams))
+        blocks = dot(self.turn.T, dot(grams, self.turn))[np.maximum(place, place.T)]
+        matrix = (blocks + np.eye(outputs, dtype=bool)[:, :, None, None] * self.penalty).swapaxes(1, 2)
+        matrix = matrix.reshape(outputs * self.size, -1)
+        # A feature that is a small difference of shared columns has lost digits to them.
+        sizes = dot(jnp.diagonal(grams[np.diagonal(place)], axis1=1, axis2=2), self.turn**2).ravel()
+        floor *= jnp.maximum(lax.stop_gradient(ratio(sizes, jnp.diagonal(matrix), 0)).max(), 1)
         move, stable = solve_scaled(matrix, -excess.reshape(-1, len(matrix)).T, floor)
         return move.T.reshape(excess.shape), stable
 
@@ -168,14 +244,17 @@ class Dual(NamedTuple):
         return self._levelled(free, pushed[0], excess[:, 0] + absent.sum(axis=1), constant).at[:, 1:].add(absent)
 
 
-Problem = Primal | Dual
+Problem = Primal | Mixed | Dual
+Shared = Rows | Products
 
 
-def problem_of(rows: Rows | None, sample: Sample, y: jax.Array, strength: jax.Array) -> Problem:
-    """Without shared `rows`, from the sample alone."""
+def problem_of(shared: Shared | None, sample: Sample, y: jax.Array, strength: jax.Array) -> Problem:
+    """Without `shared` work, from the sample alone."""
     y, strength = y.astype(sample.weight.dtype), jnp.asarray(strength, sample.weight.dtype)
+    if isinstance(shared, Products):
+        return Mixed.of(shared, cast(Mixing, sample.mixing), sample.weight, y, strength)
     if is_wide(sample) and strength.ndim == 0:
-        return Dual.of(rows or Rows.of(sample, shared=False), sample, y, strength)
+        return Dual.of(shared or Rows.of(sample, shared=False), sample, y, strength)
     return Primal.of(sample, y, strength)
 
 

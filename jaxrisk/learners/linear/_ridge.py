@@ -31,7 +31,7 @@ from jaxrisk.learners.linear._features import (
     linear_model,
     residual_spread,
 )
-from jaxrisk.learners.linear._newton import Dual, Rows, newton, problem_of
+from jaxrisk.learners.linear._newton import Dual, Products, Rows, Shared, newton, problem_of
 from jaxrisk.learners.linear._ridge_path import ridge_path
 
 _MANY = 64  # With more features, and far more rows still, iterating costs less than a Gram matrix.
@@ -143,11 +143,13 @@ def _derivatives(z: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
 class Ridge(BaseLearner):
     alpha: jax.Array
 
-    _follows_affine = True
+    _follows_affine = _follows_mixing = _ignores_constants = True
     _predicts_affinely = True
     _takes_unshared = True
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State | Rows | None:
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State | Shared | None:
+        if sample.mixing is not None:
+            return Products.of(sample.mixing)
         if is_wide(sample) and jnp.ndim(self.alpha) == 0:
             return Rows.of(sample)
         if is_wide(sample) and sample.affine is not None:
@@ -161,21 +163,21 @@ class Ridge(BaseLearner):
         even = system.leverage(sample.weight).max() < _EVEN if undecided else None
         return _State(features.without_rows(), system, table, penalty, floor, shareable, start, even)
 
-    def _by_newton(self, rows: Rows | None, sample: Sample) -> Fit:
+    def _by_newton(self, shared: Shared | None, sample: Sample) -> Fit:
         y, shape = columns(target_array(sample.y)), sample.y.shape
         y_origin = lax.stop_gradient(y[jnp.argmax(sample.weight)])
         y = y - y_origin
-        problem = problem_of(rows, sample, y.T, checked_strength(self.alpha, sample))
+        problem = problem_of(shared, sample, y.T, checked_strength(self.alpha, sample))
         spread = lengths(y, sample.weight / sample.weight.sum())
         u, z, exact = newton(_derivatives, problem, jnp.zeros_like(y.T), lax.stop_gradient(_SETTLED * spread[:, None]))
         spread = residual_spread(y - z.T, sample.weight, spread) if sample.whole else spread
         model, coarse = linear_model(sample, problem.coef(u).T, u[:, 0] + y_origin, problem.origin, spread, shape[1:])
         return Fit(model, (z.T + y_origin).reshape(shape), {"imprecise": coarse}, exact)
 
-    def _train(self, state: _State | Rows | Unshared | None, key: jax.Array, sample: Sample) -> Fit:
-        if isinstance(state, Rows | Unshared):
+    def _train(self, state: _State | Shared | Unshared | None, key: jax.Array, sample: Sample) -> Fit:
+        if isinstance(state, Shared | Unshared):
             return exact_if_whole(
-                self, self._by_newton(state if isinstance(state, Rows) else None, sample), key, sample
+                self, self._by_newton(state if isinstance(state, Shared) else None, sample), key, sample
             )
         shape, exact = target_array(sample.y).shape, cast(Flag, True)
         features = Features.of(sample, self.alpha) if state is None else state.features

@@ -1,5 +1,7 @@
 """Keeping the features that explain most of `y`."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -9,6 +11,7 @@ from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, safe_sqrt
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._arrays import columns
+from jaxrisk.data._columns import Column, Columns, require_numbers
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import whole_number
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
@@ -36,8 +39,12 @@ class SelectFeatures(BaseLearner):
     def _target(self) -> Target:
         return Target(picks_columns=True)
 
-    def _bind(self, target: Target) -> BaseLearner:
-        return replace(self, ranks_classes=target.classes)
+    def _bind(self, later: Sequence[BaseLearner]) -> BaseLearner:
+        return replace(self, ranks_classes=later[-1]._target.classes)
+
+    def _passes_on(self, columns: Columns) -> Columns:
+        require_numbers(columns, "select_features")
+        return tuple(Column(f"selected{place + 1}") for place in range(self.k))
 
     def _prepare(self, key: jax.Array, sample: Sample) -> _State:
         x, y, weight = lax.stop_gradient((sample.source, self._targets(sample), sample.weight))

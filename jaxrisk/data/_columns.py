@@ -1,0 +1,69 @@
+"""What is known of each column of a feature matrix, on its way from a table through the steps to a learner."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from jaxrisk._diagnostics import listed
+
+
+class Column(NamedTuple):
+    """A missing value is NaN. Text is the place of its level, or -1 for one that the model has not seen."""
+
+    name: Hashable
+    kind: Literal["number", "binary", "category", "text"] = "number"  # The levels of a "category" are numbers.
+    gaps: bool | None = False  # Whether a value is missing in any row. None if that cannot be known.
+    levels: tuple[Any, ...] = ()  # Sorted. Other numbers have them only if a step has asked.
+    place: int | None = None  # In the user's table, as long as no step has changed its values.
+    doubt: str | None = None  # For text that looks like numbers: the refusal, with the offending cell.
+
+    @property
+    def is_category(self) -> bool:
+        return self.kind in ("category", "text")
+
+    @property
+    def label(self) -> str:
+        """For the names of columns that are made from this one."""
+        return f"x{self.name}" if isinstance(self.name, int) else str(self.name)
+
+    @property
+    def codes(self) -> np.ndarray:
+        """What the matrix holds for each level."""
+        return np.arange(len(self.levels), dtype=float) if self.kind == "text" else np.array(self.levels, float)
+
+
+Columns = tuple[Column, ...]
+
+
+class LevelsUnknown(ValueError):
+    """A step takes these columns of numbers for categories. The boundary lists their levels if it can."""
+
+    def __init__(self, columns: Iterable[Column]) -> None:
+        self.columns = tuple(columns)
+        super().__init__(
+            f"one_hot cannot know the levels of {listed(column.name for column in self.columns)}. Put it before the "
+            "steps that change those columns, or give them a categorical type. Under jit, vmap or grad, close over x."
+        )
+
+
+def numbered(width: int) -> Columns:
+    """Columns of which nothing is known."""
+    return tuple(Column(place, gaps=None) for place in range(width))
+
+
+def require_numbers(columns: Iterable[Column], user: str, takes_gaps: bool = False) -> None:
+    """Refuse text and missing values, which `user` cannot take."""
+    columns = tuple(columns)
+    if doubts := [column.doubt for column in columns if column.doubt]:
+        raise ValueError(doubts[0])
+    if text := [column.name for column in columns if column.kind == "text"]:
+        raise ValueError(
+            f"x has text in {listed(text)}, which {user} cannot take. Put learners.one_hot() before it, use "
+            "learners.tabular, or drop the column."
+        )
+    if not takes_gaps and (gaps := [column.name for column in columns if column.gaps]):
+        raise ValueError(
+            f"x has missing values in {listed(gaps)}, which {user} cannot take. Put learners.impute() before it, "
+            "use learners.tabular, or drop those rows."
+        )

@@ -1,0 +1,84 @@
+"""How linear steps made a replicate's features from columns that all replicates share."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrisk._numerics.conditioning import anchor, nonzero, subtract
+from jaxrisk._numerics.masked import weighted_mean
+from jaxrisk._pytree import pytree, replace, static
+from jaxrisk.data._columns import Column, Columns
+
+_WIDEST = 256  # With more shared columns, their products cost more than a replicate's own.
+
+
+class Affine(NamedTuple):
+    """The features equal `(source - shift) / scale`."""
+
+    source: jax.Array  # The same in every replicate.
+    shift: jax.Array
+    scale: jax.Array
+
+    def then(self, shift: jax.Array, scale: jax.Array) -> "Affine":
+        return Affine(self.source, self.shift + shift * self.scale, self.scale * scale)
+
+
+def _width(column: Column) -> int:
+    return (len(column.levels) if column.is_category else 1) + (column.gaps is not False)
+
+
+@pytree
+class Mixing:
+    """The features equal `source @ matrix + offset`, where they are not missing.
+
+    Each column of the table has a block of the source: its values, or a mark for each of its levels, and then a mark
+    for the rows that lack it. Filling those in, or any function of a category, only changes `matrix`.
+    """
+
+    source: jax.Array  # The same in every replicate. Values are centred, and none is larger than 1.
+    origin: jax.Array  # What was subtracted from each of its columns, in their present units.
+    matrix: jax.Array
+    offset: jax.Array
+    redundant: jax.Array  # Each row combines features into a constant on the training rows, as all dummies of a column.
+    blocks: tuple[range | None, ...] = static()  # Of each feature; None once it draws on several.
+
+    @staticmethod
+    def suits(columns: Columns, rows: int) -> bool:
+        return sum(map(_width, columns)) <= min(_WIDEST, rows)
+
+    @staticmethod
+    def of(x: jax.Array, columns: Columns, weight: jax.Array) -> "Mixing":
+        """Whose features are `x` itself."""
+        widths = np.array(list(map(_width, columns)))
+        ends, owner = np.cumsum(widths), np.repeat(np.arange(len(columns)), widths)
+        codes = np.concatenate([np.append(c.codes if c.is_category else 0, 0)[: _width(c)] for c in columns])
+        is_category, is_gap = np.array([c.is_category for c in columns]), np.zeros(len(owner), bool)
+        is_gap[ends - 1] = [column.gaps is not False for column in columns]
+        is_value, missing = ~is_gap & ~is_category[owner], jnp.isnan(x)
+        mean = jnp.nan_to_num(weighted_mean(x.T, weight * ~missing.T))
+        origin = anchor(jnp.where(missing, mean, x), weight) * ~is_category
+        values = subtract(jnp.where(missing, origin, x), origin)
+        unit = nonzero(lax.stop_gradient(jnp.abs(values).max(axis=0)))
+        marks = jnp.where(is_gap, missing[:, owner], x[:, owner] == codes.astype(x.dtype))
+        source = jnp.where(is_value, (values / unit)[:, owner], marks)
+        matrix = jnp.where(is_value, unit[owner], codes)[:, None] * (owner[:, None] == np.arange(len(columns)))
+        blocks = tuple(map(range, (ends - widths).tolist(), ends.tolist()))
+        return Mixing(source, (origin / unit)[owner] * is_value, matrix, origin, matrix[:0], blocks)
+
+    @staticmethod
+    def of_numbers(x: jax.Array, weight: jax.Array) -> "Mixing":
+        return Mixing.of(x, tuple(map(Column, range(x.shape[1]))), weight)
+
+    def then(self, shift: jax.Array, scale: jax.Array) -> "Mixing":
+        offset = (self.offset - shift) / scale
+        return replace(self, matrix=self.matrix / scale, offset=offset, redundant=self.redundant * scale)
+
+    def after(self, affine: Affine | None) -> "Mixing":
+        """From the features of an affine lineage's source to its own."""
+        return self if affine is None else self.then(affine.shift, affine.scale)
+
+
+Lineage = Affine | Mixing | None

@@ -1,0 +1,165 @@
+"""Filling in missing values."""
+
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrisk._numerics.linalg import dot
+from jaxrisk._numerics.masked import ratio
+from jaxrisk._numerics.ordered import Sorted
+from jaxrisk._numerics.places import first_true
+from jaxrisk._pytree import Tree, pytree, replace, static
+from jaxrisk.data._columns import Column, Columns
+from jaxrisk.data._options import one_of
+from jaxrisk.learners._lineage import Lineage, Mixing
+from jaxrisk.learners._protocol import BaseLearner, Effect, Fit, Sample
+from jaxrisk.learners.steps._step import Chosen, Step, StepModel, can_mix, checked_columns, first_mixing, mixing_of
+
+
+@pytree
+class Imputer(StepModel):
+    """Each field has an entry for each chosen column."""
+
+    _fill: jax.Array  # For the columns with gaps, and 0 for the others.
+    _spare: jax.Array  # For those others, which new rows may lack. Unless the model is kept, it is never computed.
+    _is_seen: jax.Array  # Some training row has a value. Otherwise the column is 0 for every row.
+    _has_gaps: jax.Array  # Some training row lacks one. Otherwise its indicator is 0 for every row.
+
+    @property
+    def fill(self) -> jax.Array:
+        """What stands in for a missing value. For text, the place of a level in sorted order."""
+        return self._fill + self._spare
+
+    def _with_indicators(self, values: jax.Array, indicators: jax.Array) -> jax.Array:
+        """Both have an entry for each chosen column. An indicator that is asked for follows its column."""
+        arrangement = self._arrangement
+        if len(arrangement.columns) == len(arrangement.given):
+            return values
+        count, gapped = len(arrangement.chosen), _with_gaps(arrangement.taken)
+        order = np.insert(np.arange(count), gapped + 1, count + gapped)
+        return jnp.concatenate([values, indicators], axis=-1)[..., order]
+
+
+class _State(NamedTuple):
+    mixing: Mixing | None
+    ordered: dict[str, Sorted]  # The columns with gaps, by strategy.
+
+
+def _means(x: jax.Array, weight: jax.Array) -> jax.Array:
+    present = ~jnp.isnan(x)
+    origin = jnp.take_along_axis(x, first_true(present & (weight[:, None] > 0), 0)[None], 0)[0]
+    origin = jnp.nan_to_num(lax.stop_gradient(origin))  # Less this, a constant column is exactly 0.
+    return origin + ratio(dot(weight, jnp.where(present, x - origin, 0)), dot(weight, present.astype(x.dtype)), 0)
+
+
+def _with_gaps(chosen: Columns) -> np.ndarray:
+    return np.flatnonzero([column.gaps is not False for column in chosen])
+
+
+@pytree
+class Impute(Step):
+    strategy: str = static()
+    indicator: bool = static()
+
+    _name = "impute"
+    _follows_affine = _follows_mixing = True
+
+    def _applies_to(self, column: Column) -> bool:
+        return True
+
+    def _made(self, chosen: Columns) -> list[Columns]:
+        def made(column: Column) -> Columns:
+            if column.gaps is False:
+                return (column,)
+            kept = column.is_category or self.strategy == "most_frequent"  # Otherwise the fill may be a new value.
+            filled = column._replace(gaps=False) if kept else column._replace(gaps=False, levels=(), place=None)
+            return (filled, Column(f"{column.label} missing", "binary"))[: 1 + self.indicator]
+
+        return list(map(made, chosen))
+
+    def _groups(self, chosen: Columns, gaps: bool) -> dict[str, np.ndarray]:
+        """Among the chosen columns with or without gaps, those of each strategy."""
+        strategies = np.array(["most_frequent" if column.is_category else self.strategy for column in chosen])
+        included = np.array([(column.gaps is not False) == gaps for column in chosen], bool)
+        return {str(name): np.flatnonzero(included & (strategies == name)) for name in np.unique(strategies[included])}
+
+    def _effect(self, sample: Sample) -> Effect:
+        gaps = {column.gaps for column in self._arrange(sample.described).taken}
+        if gaps <= {False}:
+            return "fixed" if sample.lineage is None else "linear"
+        return "linear" if can_mix(sample) and (sample.lineage is None or None not in gaps) else "general"
+
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
+        arrangement = self._arrange(sample.described)
+        groups, x = self._groups(arrangement.taken, True), arrangement.picked(sample.features)
+        if not groups or (sample.lineage is not None and self._effect(sample) == "general"):
+            return None
+        ordered = {name: Sorted.of(x[:, places]) for name, places in groups.items() if name != "mean"}
+        return _State(first_mixing(sample), ordered)
+
+    def _fills(
+        self, x: jax.Array, weight: jax.Array, groups: dict[str, np.ndarray], shared: dict[str, Sorted]
+    ) -> jax.Array:
+        fill = jnp.zeros(x.shape[1], x.dtype)
+        for name, places in groups.items():
+            if name == "mean":
+                found = _means(x[:, places], weight)
+            else:
+                ordered = shared.get(name) or Sorted.of(x[:, places])
+                found = ordered.quantiles(weight, (0.5,))[:, 0] if name == "median" else ordered.modes(weight)
+            fill = fill.at[places].set(found)
+        return fill
+
+    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+        arrangement, weight = self._arrange(sample.described), sample.weight
+        x, gapped = arrangement.picked(sample.features), _with_gaps(arrangement.taken)
+        fill = self._fills(x, weight, self._groups(arrangement.taken, True), state.ordered if state else {})
+        spare = self._fills(x, weight, self._groups(arrangement.taken, False), {})
+        missing, trains = jnp.isnan(x[:, gapped]).astype(x.dtype), (weight > 0).astype(x.dtype)
+        gaps = jnp.zeros_like(fill).at[gapped].set(dot(trains, missing))
+        model = Imputer(arrangement, fill, spare, gaps < trains.sum(), gaps > 0)
+        return Fit(model, self._predict(replace(model, _spare=0), sample.x) if len(gapped) else sample.features, {})
+
+    def _predict(self, model: Imputer, x: Tree) -> jax.Array:
+        matrix = model._arrangement.matrix(x)
+        chosen = model._arrangement.picked(matrix)
+        filled = jnp.where(model._is_seen, jnp.where(jnp.isnan(chosen), model.fill, chosen), 0)
+        return model._arrangement.arranged(matrix, model._with_indicators(filled, jnp.isnan(chosen) & model._has_gaps))
+
+    def _lineage(self, state: _State | None, fit: Fit, sample: Sample) -> Lineage:
+        model, arrangement = fit.model, fit.model._arrangement
+        if not len(gapped := _with_gaps(arrangement.taken)):
+            return sample.lineage
+        if state is None or (mixing := mixing_of(state.mixing, sample)) is None:
+            return None
+        blocks = [mixing.blocks[place] for place in arrangement.chosen]
+        is_gap = np.zeros((len(mixing.matrix), len(blocks)), bool)
+        is_gap[[cast(range, blocks[place])[-1] for place in gapped], gapped] = True
+        offset = arrangement.picked(mixing.offset)
+        matrix = jnp.where(is_gap, model._fill - offset, arrangement.picked(mixing.matrix))
+        matrix = model._with_indicators(matrix * model._is_seen, is_gap & model._has_gaps)
+        offset = model._with_indicators(offset * model._is_seen, jnp.zeros_like(offset))
+        made = [block for place, block in enumerate(blocks) for _ in range(1 + (self.indicator and place in gapped))]
+        return arrangement.mixed(mixing, matrix, offset, made)
+
+
+def impute(strategy: str = "median", *, columns: Chosen = None, indicator: bool = False) -> BaseLearner:
+    """Fill in missing values from the training rows. A column in which they have no value becomes 0 for all rows.
+
+    Args:
+        strategy: "median", "mean" or "most_frequent". Text and categories always get the most frequent, and of
+            equals the first in sorted order.
+        columns: names or positions; by default all. The others are passed on.
+        indicator: after each column with gaps, add one that is 1 where its value was missing.
+
+    Returns:
+        A step for `pipeline`. Its model has `.fill`, and the `.names` of the columns that it passes on.
+
+    >>> impute().fit(0, [[1.0], [np.nan], [2.0], [9.0]], [0, 0, 0, 0]).fill.tolist()
+    [2.0]
+    """
+    one_of(strategy, "strategy", ("median", "mean", "most_frequent"))
+    return Impute(strategy, one_of(indicator, "indicator", (False, True)), columns=checked_columns(columns))

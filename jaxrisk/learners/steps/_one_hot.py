@@ -1,0 +1,192 @@
+"""A column of 0 and 1 for each category."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrisk._numerics.linalg import dot
+from jaxrisk._pytree import Flag, Tree, pytree, replace, static
+from jaxrisk.data._columns import Column, Columns, LevelsUnknown
+from jaxrisk.data._options import one_of
+from jaxrisk.learners._lineage import Lineage, Mixing
+from jaxrisk.learners._protocol import BaseLearner, Effect, Fit, Sample
+from jaxrisk.learners.steps._step import (
+    Arrangement,
+    Chosen,
+    Step,
+    StepModel,
+    can_mix,
+    checked_columns,
+    first_mixing,
+    mixing_of,
+)
+
+_MOST_LEVELS = 1000  # Of a column that the user has not named.
+
+
+class _Levels(NamedTuple):
+    """Those of all chosen columns in turn. A column's gaps are its last level."""
+
+    owner: np.ndarray  # The place among the chosen columns.
+    codes: np.ndarray
+
+    @staticmethod
+    def of(chosen: Columns) -> "_Levels":
+        codes = [np.append(column.codes, [np.nan] * bool(column.gaps)) for column in chosen]
+        return _Levels(np.repeat(np.arange(len(codes)), list(map(len, codes))), np.concatenate([[], *codes]))
+
+    @property
+    def is_first(self) -> np.ndarray:
+        return np.diff(self.owner, prepend=-1) > 0
+
+    def marks(self, x: jax.Array) -> jax.Array:
+        values = x[..., self.owner]
+        return jnp.where(np.isnan(self.codes), jnp.isnan(values), values == self.codes.astype(x.dtype)).astype(x.dtype)
+
+
+@pytree
+class Encoder(StepModel):
+    kept: jax.Array  # For each dummy: whether it can be 1. Not if no training row has its level, or it is dropped.
+    _drop_first: bool = static(repr=False)
+
+    def _dummies(self, marks: jax.Array) -> jax.Array:
+        levels = _Levels.of(self._arrangement.taken)
+        return (marks[..., ~levels.is_first] if self._drop_first else marks) * self.kept
+
+
+class _State(NamedTuple):
+    """After a linear step, the first only; else the others."""
+
+    mixing: Mixing | None
+    marks: jax.Array | None = None
+    whole: Fit | None = None
+
+
+@pytree
+class OneHot(Step):
+    drop_first: bool = static()
+    unseen_are_harmless: bool = static(default=False)  # What follows ignores a dummy that is 0 in all training rows.
+
+    _name = "one_hot"
+    _follows_affine = _follows_mixing = True
+    _is_always_exact = False
+
+    def _bind(self, later: Sequence[BaseLearner]) -> BaseLearner:
+        return replace(self, unseen_are_harmless=all(step._ignores_constants for step in later))
+
+    def _applies_to(self, column: Column) -> bool:
+        return column.is_category
+
+    def _made(self, chosen: Columns) -> list[Columns]:
+        if unknown := [column for column in chosen if not column.levels]:
+            raise LevelsUnknown(unknown)
+        for column in chosen if self.columns is None else ():
+            if column.doubt:
+                raise ValueError(column.doubt)
+            if len(column.levels) > _MOST_LEVELS:
+                raise ValueError(
+                    f"The column {column.name!r} has {len(column.levels):,} levels, as an id, a date or free text may, "
+                    f"and one_hot would make a feature of each. Drop it or convert it; above {_MOST_LEVELS:,} levels, "
+                    "one_hot takes only columns that are named in columns=."
+                )
+
+        def dummies(column: Column) -> Columns:
+            levels = [*column.levels, *["missing"] * bool(column.gaps)][self.drop_first :]
+            return tuple(Column(f"{column.label}={level}", "binary") for level in levels)
+
+        return list(map(dummies, chosen))
+
+    def _effect(self, sample: Sample) -> Effect:
+        if sample.lineage is None:
+            return "fixed"
+        chosen = self._arrange(sample.described).taken
+        return "linear" if not chosen or (can_mix(sample) and all(c.is_category for c in chosen)) else "general"
+
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
+        arrangement, effect = self._arrange(sample.described), self._effect(sample)
+        if not arrangement.chosen or effect == "general":
+            return None
+        if effect == "linear":
+            return _State(first_mixing(sample))
+        marks = _Levels.of(arrangement.taken).marks(arrangement.picked(sample.features))
+        return _State(None, marks, self._train(None, key, sample)._replace(exact=None))
+
+    def _marks_of_source(self, arrangement: Arrangement, mixing: Mixing) -> jax.Array:
+        """The levels that the source's marks stand for, now that gaps may have been filled."""
+        is_own, values = np.zeros((len(mixing.matrix), len(arrangement.chosen)), bool), mixing.matrix + mixing.offset
+        for place, column in zip(arrangement.chosen, arrangement.taken, strict=True):
+            is_own[cast(range, mixing.blocks[place]), arrangement.chosen.index(place)] = True
+            values = values.at[cast(range, mixing.blocks[place])[-1], place].set(jnp.nan) if column.gaps else values
+        levels = _Levels.of(arrangement.taken)
+        return levels.marks(arrangement.picked(values)) * is_own[:, levels.owner]
+
+    def _encoder(self, arrangement: Arrangement, counts: jax.Array) -> Encoder:
+        levels, seen = _Levels.of(arrangement.taken), counts > 0
+        if self.drop_first:
+            before = jnp.cumsum(seen) - seen
+            seen = (seen & (before > before[levels.is_first][levels.owner]))[~levels.is_first]
+        return Encoder(arrangement, seen, self.drop_first)
+
+    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+        arrangement, trains = self._arrange(sample.described), (sample.weight > 0).astype(sample.weight.dtype)
+        levels = _Levels.of(arrangement.taken)
+        if state is None:
+            counts = dot(trains, levels.marks(arrangement.picked(sample.features)))
+        elif state.marks is not None:
+            counts = dot(trains, state.marks)
+        else:
+            mixing = cast(Mixing, mixing_of(state.mixing, sample))
+            counts = dot(dot(trains, mixing.source), self._marks_of_source(arrangement, mixing))
+        model = self._encoder(arrangement, counts)
+        if state is None or state.whole is None:
+            return Fit(model, self._predict(model, sample.x), {})
+        differs = model.kept != state.whole.model.kept
+        if self.unseen_are_harmless:
+            differs &= (counts > 0)[~levels.is_first if self.drop_first else slice(None)]
+        return Fit(model, state.whole.prediction, {}, cast(Flag, sample.whole or ~differs.any()))
+
+    def _predict(self, model: Encoder, x: Tree) -> jax.Array:
+        arrangement = model._arrangement
+        matrix = arrangement.matrix(x)
+        if not arrangement.chosen:
+            return matrix
+        marks = _Levels.of(arrangement.taken).marks(arrangement.picked(matrix))
+        return arrangement.arranged(matrix, model._dummies(marks))
+
+    def _lineage(self, state: _State | None, fit: Fit, sample: Sample) -> Lineage:
+        model, arrangement = fit.model, fit.model._arrangement
+        if not arrangement.chosen:
+            return sample.lineage
+        if state is None or (mixing := mixing_of(state.mixing, sample)) is None:
+            return None
+        levels, matrix = _Levels.of(arrangement.taken), model._dummies(self._marks_of_source(arrangement, mixing))
+        owner = levels.owner[~levels.is_first] if self.drop_first else levels.owner
+        blocks = [mixing.blocks[arrangement.chosen[place]] for place in owner]
+        mixed = arrangement.mixed(mixing, matrix, jnp.zeros(len(owner), matrix.dtype), blocks)
+        if self.drop_first:
+            return mixed
+        sums = (owner == np.arange(len(arrangement.chosen))[:, None]) * model.kept.astype(matrix.dtype)
+        sums = arrangement.arranged(jnp.zeros((len(sums), len(arrangement.given)), sums.dtype), sums)
+        return replace(mixed, redundant=jnp.concatenate([mixed.redundant, sums]))
+
+
+def one_hot(*, columns: Chosen = None, drop_first: bool = False) -> BaseLearner:
+    """Replace each column of categories by a column of 0 and 1 for each of its levels, in sorted order.
+
+    A level that the training rows lack is all zeros. Missing values that reach this step are a level of their own.
+
+    Args:
+        columns: names or positions, also of numbers that stand for categories; by default all text and
+            categorical columns. The others are passed on.
+        drop_first: leave out the first level that the training rows have, as the reference.
+
+    Returns:
+        A step for `pipeline`. Its model has the `.names` of the columns that it passes on.
+
+    >>> one_hot().fit(0, {"age": [30, 40, 50], "city": ["Oslo", "Bern", "Oslo"]}, [0, 1, 0]).names
+    ('age', 'city=Bern', 'city=Oslo')
+    """
+    return OneHot(one_of(drop_first, "drop_first", (False, True)), columns=checked_columns(columns))

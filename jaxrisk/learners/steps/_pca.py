@@ -1,0 +1,171 @@
+"""Principal components."""
+
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrisk._numerics.conditioning import PRECISE, STABLE, centred, compressed, least_square, nonzero
+from jaxrisk._numerics.gram import Gram
+from jaxrisk._numerics.linalg import dot, eigh, svd
+from jaxrisk._numerics.masked import ratio
+from jaxrisk._pytree import Flag, Tree, pytree, static
+from jaxrisk.data._columns import Column, Columns, require_numbers
+from jaxrisk.data._options import whole_number
+from jaxrisk.learners._lineage import Lineage, Mixing
+from jaxrisk.learners._protocol import BaseLearner, Effect, Fit, Sample
+from jaxrisk.learners.steps._step import Chosen, Step, StepModel, can_mix, checked_columns, first_mixing, mixing_of
+
+_APART = 1e-4  # Of the largest variance: how far apart a covariance matrix must put two components to tell them apart.
+
+
+@pytree
+class Components(StepModel):
+    mean: jax.Array
+    components: jax.Array  # (k, chosen columns), each of length 1, or 0 if the training rows have too few directions.
+    variance: jax.Array  # Along each, with the number of rows for a divisor.
+
+
+class _Spectrum(NamedTuple):
+    """Falling eigenvalues, and their vectors as columns."""
+
+    values: jax.Array
+    vectors: jax.Array
+
+
+@jax.custom_jvp
+def _differentiable(spectrum: _Spectrum, left: jax.Array, right: jax.Array) -> _Spectrum:
+    """That of `left.T @ right`, which may lack the eigenvalues that are 0."""
+    return spectrum
+
+
+@_differentiable.defjvp
+def _differentiable_jvp(primals: Tree, tangents: Tree) -> tuple[_Spectrum, _Spectrum]:
+    values, vectors = spectrum = _differentiable(*primals)
+    moved = jax.jvp(lambda left, right: dot(left.T, dot(right, vectors)), primals[1:], tangents[1:])[1]
+    inner, least = dot(vectors.T, moved), jnp.finfo(values.dtype).eps ** 2 * values[0]
+
+    def inverse(gap: jax.Array) -> jax.Array:
+        return ratio(jnp.ones_like(gap), jnp.where(jnp.abs(gap) > least, gap, 0), 0)
+
+    turned = dot(vectors, inner * inverse(values - values[:, None]))
+    if vectors.shape[1] < len(vectors):
+        turned += (moved - dot(vectors, inner)) * inverse(values)
+    return spectrum, _Spectrum(jnp.diagonal(inner), turned)
+
+
+class _State(NamedTuple):
+    mixing: Mixing | None
+    products: Gram
+    least_square: jax.Array
+
+
+@pytree
+class Pca(Step):
+    k: int = static()
+
+    _name = "pca"
+    _follows_affine = _follows_mixing = _ignores_constants = True
+    _is_always_exact = False
+
+    def _made(self, chosen: Columns) -> list[Columns]:
+        require_numbers(chosen, "pca")
+        if self.k > len(chosen):
+            raise ValueError(f"pca({self.k}) asks for more components than the {len(chosen)} columns that it gets.")
+        return [tuple(Column(f"PC{j + 1}") for j in range(self.k))] + [()] * (len(chosen) - 1)
+
+    def _passes_on(self, columns: Columns) -> Columns:
+        if not self._arrange(columns).chosen:
+            raise ValueError("pca gets no column of numbers. Put learners.one_hot() before it.")
+        return super()._passes_on(columns)
+
+    def _effect(self, sample: Sample) -> Effect:
+        return "linear" if can_mix(sample) else "general"
+
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
+        first = first_mixing(sample)
+        if (mixing := mixing_of(first, sample)) is None:
+            return None
+        return _State(first, Gram.of(mixing.source), least_square(mixing.source))
+
+    def _of_rows(self, x: jax.Array, mass: jax.Array) -> tuple[jax.Array, jax.Array, _Spectrum, jax.Array]:
+        """The mean, a unit, the spectrum in that unit, and whether rounding has blurred a component."""
+        x, mean = centred(x, mass)
+        x = jnp.where((mass[:, None] > 0) | (jnp.abs(x) < jnp.finfo(x.dtype).max ** 0.25), x, 0)
+        unit = nonzero(lax.stop_gradient(jnp.abs(x * (mass[:, None] > 0)).max()))
+        x /= unit
+        rows = compressed(jnp.sqrt(lax.stop_gradient(mass))[:, None] * x)
+        rows = jnp.pad(rows, ((0, max(self.k - len(rows), 0)), (0, 0)))
+        # With the longest columns first, the small components keep their digits whatever the columns' units.
+        order = jnp.argsort(-(norms := jnp.linalg.norm(rows, axis=0)))
+        vectors = jnp.zeros((x.shape[1], len(rows)), x.dtype).at[order].set(svd(rows[:, order].T)[0])
+        sizes = jnp.linalg.norm(dot(rows, vectors), axis=0)
+        noise = jnp.finfo(x.dtype).eps * (dot(norms, jnp.abs(vectors)) + jnp.finfo(x.dtype).eps * norms.max())
+        real = sizes > 10 * noise
+        spectrum = _differentiable(_Spectrum(sizes**2 * real, vectors * real), mass[:, None] * x, x)
+        return mean, unit, spectrum, jnp.any((real & (noise > PRECISE * sizes))[: self.k])
+
+    def _of_products(
+        self, state: _State, matrix: jax.Array, source: jax.Array, mass: jax.Array
+    ) -> tuple[jax.Array, jax.Array, _Spectrum, jax.Array]:
+        """The same for `source @ matrix`, but last whether the covariances had enough digits."""
+        unit = nonzero(lax.stop_gradient(jnp.abs(matrix).max()))
+        products, mean, matrix = state.products(mass), dot(dot(mass, source), matrix), matrix / unit
+        covariance = dot(matrix.T, dot(products, matrix)) - jnp.outer(mean / unit, mean / unit)
+        values, vectors = eigh(covariance)
+        values, vectors, top = values[::-1], vectors[:, ::-1], jnp.max(dot(jnp.diagonal(products), matrix**2))
+        top, gaps = jnp.maximum(top, values[0]), -jnp.diff(values, append=0.0)[: self.k]
+        exact = (
+            (values[self.k - 1] > STABLE * top) & (gaps.min() > _APART * top) & (top > jnp.finfo(top.dtype).tiny ** 0.5)
+        )
+        spectrum = _differentiable(_Spectrum(values, vectors), covariance, jnp.eye(len(values), dtype=values.dtype))
+        return mean, unit, spectrum, exact & jnp.all(jnp.diagonal(products) >= state.least_square)
+
+    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+        arrangement, mass = self._arrange(sample.described), sample.weight / sample.weight.sum()
+        exact, imprecise = cast(Flag, True), jnp.array(False)
+        if state is None or sample.whole:
+            mean, unit, (values, vectors), imprecise = self._of_rows(arrangement.picked(sample.features), mass)
+        else:
+            mixing = cast(Mixing, mixing_of(state.mixing, sample))
+            found = self._of_products(state, arrangement.picked(mixing.matrix), mixing.source, mass)
+            mean, unit, (values, vectors), exact = found
+            mean += arrangement.picked(mixing.offset)
+        vectors = vectors[:, : self.k]
+        # The largest entry is positive, and of nearly equal ones the first.
+        largest = jnp.argmax(jnp.abs(vectors) >= (1 - 1e-4) * jnp.abs(vectors).max(axis=0), axis=0)
+        vectors *= jnp.sign(jnp.take_along_axis(vectors, largest[None], 0))
+        model = Components(arrangement, mean, vectors.T, values[: self.k] * unit**2)
+        return Fit(model, self._predict(model, sample.x), {"imprecise": imprecise}, exact)
+
+    def _predict(self, model: Components, x: Tree) -> jax.Array:
+        matrix = model._arrangement.matrix(x)
+        return model._arrangement.arranged(
+            matrix, dot(model._arrangement.picked(matrix) - model.mean, model.components.T)
+        )
+
+    def _lineage(self, state: _State | None, fit: Fit, sample: Sample) -> Lineage:
+        if state is None or (mixing := mixing_of(state.mixing, sample)) is None:
+            return None
+        arrangement, turn = fit.model._arrangement, fit.model.components.T
+        offset = dot(arrangement.picked(mixing.offset) - fit.model.mean, turn)
+        return arrangement.mixed(mixing, dot(arrangement.picked(mixing.matrix), turn), offset, [None] * self.k)
+
+
+def pca(k: int, *, columns: Chosen = None) -> BaseLearner:
+    """Replace some columns by their first `k` principal components on the training rows, centred but not scaled.
+
+    Args:
+        k: the number of components.
+        columns: names or positions; by default all numbers. The others are passed on.
+
+    Returns:
+        A step for `pipeline`. Its model has `.mean`, `.components`, their `.variance`, and the `.names` of the
+        columns that it passes on.
+
+    >>> model = pca(1).fit(0, [[0, 0], [3, 4], [6, 8]], [0, 0, 0])
+    >>> [round(float(entry), 3) for entry in model.components[0]]
+    [0.6, 0.8]
+    """
+    return Pca(whole_number(k, "k"), columns=checked_columns(columns))

@@ -1,0 +1,107 @@
+"""Restricted cubic splines (Harrell, Regression Modeling Strategies, section 2.4.5)."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxrisk._numerics.conditioning import nonzero
+from jaxrisk._numerics.masked import ratio
+from jaxrisk._numerics.ordered import Sorted
+from jaxrisk._pytree import Tree, is_traced, pytree, static
+from jaxrisk.data._columns import Column, Columns, require_numbers
+from jaxrisk.data._options import real_numbers, whole_number
+from jaxrisk.learners._protocol import BaseLearner, Effect, Fit, Sample
+from jaxrisk.learners.steps._step import Chosen, Step, StepModel, checked_columns
+
+
+@pytree
+class Knots(StepModel):
+    knots: jax.Array  # (chosen columns, knots)
+
+
+def _terms(x: jax.Array, knots: jax.Array) -> jax.Array:
+    """Of one column: itself, then a curve for each knot but the last two. That of a repeated knot is 0."""
+    span = nonzero(knots[-1] - knots[0])
+    place, knots = (x[:, None] - knots[0]) / span, (knots - knots[0]) / span
+    own, last = knots[:-2], knots[-1]
+    before = jnp.max(jnp.where(knots < last, knots, 0))
+    inside = jnp.minimum(place, last)
+    cubic = jnp.maximum(inside - own, 0) ** 3 - jnp.maximum(inside - before, 0) ** 3 * ratio(
+        last - own, last - before, 0
+    )
+    # Beyond the last knot, the cubes would cancel each other's digits.
+    curves = cubic + 3 * (last - own) * (before - own) * jnp.maximum(place - last, 0)
+    return jnp.column_stack([x, span * curves * ((own < before) & (jnp.diff(own, prepend=-1.0) > 0))])
+
+
+@pytree
+class Splines(Step):
+    count: int = static()
+    places: jax.Array | None
+
+    _name = "splines"
+
+    def _applies_to(self, column: Column) -> bool:
+        return column.kind == "number"
+
+    def _made(self, chosen: Columns) -> list[Columns]:
+        require_numbers(chosen, "splines")
+        return [(Column(c.name), *(Column(c.label + "'" * j) for j in range(1, self.count - 1))) for c in chosen]
+
+    def _effect(self, sample: Sample) -> Effect:
+        return "general" if self.places is None else super()._effect(sample)
+
+    def _prepare(self, key: jax.Array, sample: Sample) -> Sorted | jax.Array:
+        if self.places is not None:
+            return super()._prepare(key, sample)
+        return Sorted.of(self._arrange(sample.described).picked(sample.features))
+
+    def _train(self, state: Sorted | jax.Array | None, key: jax.Array, sample: Sample) -> Fit:
+        arrangement = self._arrange(sample.described)
+        if self.places is not None:
+            knots = jnp.tile(jnp.asarray(self.places, sample.weight.dtype), (len(arrangement.chosen), 1))
+            model = Knots(arrangement, knots)
+            return Fit(model, self._predict(model, sample.x) if state is None else state, {})
+        outer = 0.1 if self.count == 3 else 0.05 if self.count < 7 else 0.025
+        ordered = state if isinstance(state, Sorted) else Sorted.of(arrangement.picked(sample.features))
+        model = Knots(
+            arrangement, ordered.quantiles(sample.weight, tuple(np.linspace(outer, 1 - outer, self.count).tolist()))
+        )
+        return Fit(model, self._predict(model, sample.x), {})
+
+    def _predict(self, model: Knots, x: Tree) -> jax.Array:
+        matrix = model._arrangement.matrix(x)
+        terms = jax.vmap(_terms, (1, 0), 1)(model._arrangement.picked(matrix), model.knots)
+        return model._arrangement.arranged(matrix, terms.reshape(len(matrix), -1))
+
+
+def splines(knots: int | ArrayLike | Sequence[float] = 4, *, columns: Chosen = None) -> BaseLearner:
+    """Follow each column by curves, whose linear model is cubic between the knots and straight outside them.
+
+    The `knots - 2` curves are those of R's `rms::rcs`, in the column's own units.
+
+    Args:
+        knots: three or more places, or their number. They are then equally spaced quantiles of the training
+            rows: from 10% to 90% for three, from 5% to 95% for four to six, and from 2.5% to 97.5% for more.
+        columns: names or positions; by default all numbers with more than two values. The others are passed on.
+
+    Returns:
+        A step for `pipeline`. Its model has `.knots`, and the `.names` of the columns that it passes on.
+
+    >>> model = splines(3).fit(0, {"age": np.arange(11.0)}, np.zeros(11))
+    >>> model.names, np.round(model.knots).tolist()
+    (('age', "age'"), [[1.0, 5.0, 9.0]])
+    """
+    places = jnp.asarray(knots, float) if is_traced(knots) else real_numbers(knots, "knots")
+    if places.ndim == 0:
+        return Splines(whole_number(knots, "knots", 3), None, columns=checked_columns(columns))
+    if (
+        places.ndim > 1
+        or len(places) < 3
+        or not (is_traced(places) or np.all(np.isfinite(places[1:]) & (np.diff(places) > 0)))
+    ):
+        raise ValueError(f"knots must be a count, or three or more places in rising order, but it is {knots!r}.")
+    return Splines(len(places), jnp.asarray(places), columns=checked_columns(columns))

@@ -1,0 +1,156 @@
+"""What steps have in common: they choose some columns, make others in their place, and pass the rest on."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrisk._diagnostics import listed
+from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
+from jaxrisk.data._arrays import columns as as_matrix
+from jaxrisk.data._columns import Column, Columns
+from jaxrisk.data._labels import Target
+from jaxrisk.learners._lineage import Mixing
+from jaxrisk.learners._protocol import BaseLearner, Effect, Sample
+
+Chosen = Hashable | Iterable[Hashable] | None  # Names or positions of columns.
+
+
+def checked_columns(columns: Any) -> tuple[Hashable, ...] | None:
+    if columns is None:
+        return None
+    several = isinstance(columns, Iterable) and not isinstance(columns, str | bytes) and not is_traced(columns)
+    given = [entry.item() if hasattr(entry, "item") else entry for entry in (columns if several else [columns])]
+    if any(isinstance(entry, bool | float | slice) or not isinstance(entry, Hashable) for entry in given):
+        raise ValueError(f"columns must list names or positions of columns, but it is {columns!r}.")
+    return tuple(given)
+
+
+def _places(wanted: tuple[Hashable, ...], columns: Columns, step: str) -> list[int]:
+    """A number is a position, unless columns go by numbers, which steps before this one may have moved."""
+    names, found = [column.name for column in columns], set[int]()
+    are_numbered = any(isinstance(name, int) for name in names)
+    for entry in wanted:
+        if entry in names:
+            found.update(place for place, name in enumerate(names) if name == entry)
+        elif isinstance(entry, int) and -len(names) <= entry < (0 if are_numbered else len(names)):
+            found.add(entry % len(names))
+        else:
+            raise ValueError(
+                f"{step} was given the column {entry!r}, but the {len(names)} it gets are {listed(names)}."
+            )
+    return sorted(found)
+
+
+class Arrangement(NamedTuple):
+    """Which columns a step takes, and where those that it makes go. Arrays have their columns along the last axis."""
+
+    given: Columns
+    chosen: tuple[int, ...]
+    order: tuple[int, ...]  # Of the result's columns, among the given ones followed by those made.
+    columns: Columns  # Of the result.
+
+    @staticmethod
+    def of(given: Columns, chosen: Sequence[int], made: Sequence[Columns]) -> "Arrangement":
+        """Each chosen column gives its place to its entry of `made`."""
+        ends = len(given) + np.cumsum([0, *map(len, made)])
+        new = {place: range(start, end) for place, start, end in zip(chosen, ends, ends[1:], strict=False)}
+        order = tuple(source for place in range(len(given)) for source in new.get(place, [place]))
+        every = given + tuple(column for group in made for column in group)
+        return Arrangement(given, tuple(chosen), order, tuple(every[source] for source in order))
+
+    @property
+    def taken(self) -> Columns:
+        return tuple(self.given[place] for place in self.chosen)
+
+    def matrix(self, x: Tree) -> jax.Array:
+        matrix = as_matrix(x)
+        if matrix.shape[1] != len(self.given):
+            raise ValueError(f"x has {matrix.shape[1]} columns, but the model was fitted on {len(self.given)}.")
+        return matrix
+
+    def picked(self, values: jax.Array) -> jax.Array:
+        return values if len(self.chosen) == len(self.given) else values[..., np.array(self.chosen, int)]
+
+    def arranged(self, values: jax.Array, made: jax.Array) -> jax.Array:
+        if len(self.chosen) == len(self.given):
+            return made
+        return jnp.concatenate([values, made], axis=-1)[..., np.array(self.order, int)]
+
+    def mixed(self, mixing: Mixing, matrix: jax.Array, offset: jax.Array, blocks: Iterable[range | None]) -> Mixing:
+        """`mixing` with the made columns, which these parts describe, in place of the chosen ones."""
+        every, intact = (*mixing.blocks, *blocks), ~self.picked(mixing.redundant).any(axis=1, keepdims=True)
+        return replace(
+            mixing,
+            matrix=self.arranged(mixing.matrix, matrix),
+            offset=self.arranged(mixing.offset, offset),
+            redundant=self.arranged(mixing.redundant * intact, jnp.zeros((len(intact), len(offset)), offset.dtype)),
+            blocks=tuple(every[source] for source in self.order),
+        )
+
+
+@pytree
+class StepModel:
+    """The model of a step."""
+
+    _arrangement: Arrangement = static(repr=False)
+
+    @property
+    def names(self) -> tuple[Hashable, ...]:
+        """Of the columns that the step passes on."""
+        return tuple(column.name for column in self._arrangement.columns)
+
+
+@pytree
+class Step(BaseLearner):
+    """By default it is fixed: its shared work is its result."""
+
+    columns: tuple[Hashable, ...] | None = static(default=None, kw_only=True)
+
+    _name = "the step"
+    _learns_from_y = False
+    _is_always_exact = True
+
+    @property
+    def _target(self) -> Target:
+        return Target(picks_columns=True, reads_columns=True)
+
+    def _applies_to(self, column: Column) -> bool:
+        """Whether it takes this column if the user names none."""
+        return not column.is_category
+
+    def _made(self, chosen: Columns) -> list[Columns]:
+        """The columns that take the place of each of these. It refuses those that it cannot take."""
+        raise NotImplementedError
+
+    def _arrange(self, columns: Columns) -> Arrangement:
+        if self.columns is None:
+            chosen = [place for place, column in enumerate(columns) if self._applies_to(column)]
+        else:
+            chosen = _places(self.columns, columns, self._name)
+        return Arrangement.of(columns, chosen, self._made(tuple(columns[place] for place in chosen)) if chosen else [])
+
+    def _passes_on(self, columns: Columns) -> Columns:
+        return self._arrange(columns).columns
+
+    def _effect(self, sample: Sample) -> Effect:
+        return "fixed" if sample.lineage is None else "general"
+
+    def _prepare(self, key: jax.Array, sample: Sample) -> Tree:
+        return self._train(None, key, sample).prediction
+
+
+def can_mix(sample: Sample) -> bool:
+    return sample.mixing is not None or Mixing.suits(sample.described, len(sample.weight))
+
+
+def first_mixing(sample: Sample) -> Mixing | None:
+    """For the state of a linear step, if it is the first that does more than shift and scale."""
+    return None if sample.mixing or not can_mix(sample) else Mixing.of(sample.source, sample.described, sample.weight)
+
+
+def mixing_of(first: Mixing | None, sample: Sample) -> Mixing | None:
+    """That of the features which such a step gets."""
+    return sample.mixing or (first and first.after(sample.affine))
