@@ -13,9 +13,9 @@ from jaxrisk.estimators._risk_interval import RiskInterval, risk_interval
 from jaxrisk.inference._bootstrap import BootstrapStatistic, bootstrap
 from jaxrisk.inference._integrate import Integral, integrate
 from jaxrisk.inference._resample import resample
+from jaxrisk.learners._boundary import fit
 from jaxrisk.learners._check import LearnerCheck, check_learner
 from jaxrisk.learners._model import Model
-from jaxrisk.learners._protocol import fit
 from jaxrisk.learners.adapters._functions import Learner
 from jaxrisk.resampling._intervals import Interval
 from jaxrisk.resampling._scoring import Replicates

@@ -28,7 +28,7 @@ _TROUBLES = {
     "diverged": _Trouble(False, "diverged in training", "Lower the learning rate."),
     "separated": _Trouble(
         False,
-        "met separated classes, which leave some coefficient without a finite best value",
+        "met separated classes or a category without events, which leave some coefficient without a finite best value",
         "Use a penalty, or merge rare categories.",
     ),
     "imprecise": _Trouble(
@@ -222,7 +222,7 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "No replicate has a test row of positive weight, so there is no estimate. Check the plan.",
     ),
     "echoes_training": Diagnostic(
-        lambda r: r._echoes_training,
+        lambda r: np.any(r._echoes_training),
         "Leave-one-out merely repeats the training error: no prediction reacts to one row, so it cannot show "
         "overfitting. Try KFold.",
         "note",
@@ -237,7 +237,7 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         lambda r: not r.failed and not _finite(r.apparent), "The fit on all rows has a loss that is not finite."
     ),
     "overfits": Diagnostic(
-        lambda r: float(r.relative_overfitting) > 0.5,
+        lambda r: np.any(r.relative_overfitting > 0.5),
         "The learner overfits heavily, so corrected and e632 flatter it. Trust e632_plus.",
         "note",
     ),
@@ -257,15 +257,15 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "There are too few rows or groups (of some class, for a score) for a standard error.",
     ),
     "constant_rows": Diagnostic(
-        lambda r: float(r.standard_error) == 0 and np.ptp(r.interval()) == 0,
+        lambda r: not np.any(r.standard_error) and not np.ptp(r.interval(), axis=0).any(),
         "The result does not vary from row to row, so the interval has no width. Use more rows.",
         "note",
     ),
     "constant_losses": Diagnostic(
-        lambda r: float(r.high - r.low) <= 4e-6 * abs(float(r.estimate)), f"The test losses do not vary, {_NO_WIDTH}"
+        lambda r: np.all(r.high - r.low <= 4e-6 * abs(r.estimate)), f"The test losses do not vary, {_NO_WIDTH}"
     ),
     "heavy_tails": Diagnostic(
-        lambda r: r._shape and float(r._shape.heaviest),
+        lambda r: r._shape and float(np.max(r._shape.heaviest)),
         "The losses have heavy tails: one row or group holds {found:.0%} of their sum. The interval allows for their "
         "skew, but may still end too low. Look at that row, or use a loss that grows more slowly.",
     ),
@@ -286,6 +286,10 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
     ),
     "constant_statistic": Diagnostic(
         lambda r: 0 in entries(r.standard_error), f"Every replicate gives the same value, {_NO_WIDTH}"
+    ),
+    "weight_unused": Diagnostic(
+        lambda r: not entries(r.standard_error).any(),
+        "Every replicate gives the same value. If the statistic ignores weight, pass weighted=False.",
     ),
     "bca_undefined": Diagnostic(
         lambda r: np.any(np.isnan(entries(r.low)) & ~np.isnan(entries(r.standard_error))),
@@ -354,6 +358,13 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
     "descent_flat": Diagnostic(
         lambda r: r._flat,
         "The gradient was exactly 0 at every step: the risk does not depend smoothly on the parameters.",
+    ),
+    # Host estimators.
+    "estimator_failed": Diagnostic(len, "{found} fits raised an exception and were left out. First, {r[0]}"),
+    "splits_copies": Diagnostic(
+        listed,
+        "{found} splits its training rows again, and a bootstrap sample puts copies of a row on both sides, so it "
+        "tunes or stops as if it could not overfit. Use plans.KFold, or jaxrisk.tuned, which keeps copies together.",
     ),
     # Runs.
     "tolerance_missed": Diagnostic(

@@ -13,6 +13,7 @@ from jaxrisk._pytree import assign, replace
 from jaxrisk.data._schema import Schema
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
 from jaxrisk.learners import EarlyStopping
+from jaxrisk.losses import _scores
 from jaxrisk.losses._measure import Loss, Measure, Score
 from jaxrisk.plans import Plan
 from jaxrisk.selection._assess import FIVE_FOLDS
@@ -38,7 +39,7 @@ _MOVED = {
     "learners._preprocessing": "learners.steps",
     **{f"learners._{name}": f"learners.linear._{name}" for name in ("constant", "lasso", "lda", "logistic", "ridge")},
     **{f"learners._{name}": f"learners.kernel._{name}" for name in ("kernel_ridge", "kernels", "knn", "svm")},
-    **{f"learners._{name}": f"learners.neural._{name}" for name in ("early_stopping", "gradient_descent", "mlp")},
+    **{f"learners._{name}": f"learners.neural._{name}" for name in ("gradient_descent", "mlp")},
 }
 
 
@@ -96,5 +97,6 @@ def register_old_pickles() -> None:
         kind.__setstate__ = _restore
     sys.modules["jaxrisk.losses._loss"] = old_losses = ModuleType("jaxrisk.losses._loss")
     assign(old_losses, Loss=_OldMeasure, Score=_OldMeasure)
+    assign(_scores, **{f"_{name}": getattr(losses, name).fn.func for name in ("auc", "balanced_accuracy", "f1", "r2")})
     for old, new in _MOVED.items():
         sys.modules[f"jaxrisk.{old}"] = importlib.import_module(f"jaxrisk.{new}")

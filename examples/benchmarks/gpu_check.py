@@ -19,11 +19,17 @@ from jaxrisk import learners, losses, plans
 from jaxrisk.learners import pipeline, standardize
 
 
-def table(n, d, classes=None):
-    """Correlated features in mixed units."""
+def table(n, d, classes=None, kind=None):
+    """Correlated features in mixed units. `kind` is "gaps", "counts" or "times"."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(n, d)) + rng.normal(size=(n, 1))
     y = x[:, :5] @ rng.normal(size=5) + rng.normal(size=n)
+    if kind == "gaps":
+        x[rng.random(x.shape) < 0.05] = np.nan
+    elif kind == "counts":
+        y = rng.poisson(np.exp(y / 5))
+    elif kind == "times":
+        y = np.c_[rng.exponential(np.exp(y / 3)), rng.random(n) < 0.7]
     return x * rng.uniform(0.5, 2, d), y if classes is None else np.argsort(np.argsort(y)) * classes // n
 
 
@@ -55,6 +61,19 @@ CASES = {
     "svm, classes": (learners.svm(classes=5), (400, 10, 5), losses.zero_one),
     "mlp": (learners.mlp(16, activation=jnp.tanh, epochs=10), (400, 10), losses.squared),
     "gradient_descent": (descent(), (400, 10), losses.squared),
+    "tabular, impute, one_hot": (learners.tabular(learners.logistic()), (400, 10, 2, "gaps"), losses.log_loss),
+    "transform, polynomial, pca, splines": (
+        pipeline(
+            learners.transform(jnp.tanh), learners.polynomial(), learners.pca(3), learners.splines(), learners.ridge()
+        ),
+        (400, 5),
+        losses.squared,
+    ),
+    "elastic_net": (learners.elastic_net(0.3), (60, 200), losses.squared),
+    "glm": (learners.glm(alpha=0.01), (400, 10, None, "counts"), losses.poisson_deviance),
+    "cox": (learners.cox(), (400, 10, None, "times"), losses.concordance),
+    "boosting": (learners.boosting(10, 2, classes=2), (400, 10, 2, "gaps"), losses.log_loss),
+    "bagged": (learners.bagged(learners.ridge(), plans.Bootstrap(5)), (400, 10), losses.squared),
 }
 TIMED = {  # With the goal on an H100, in seconds.
     "ridge": (learners.ridge(), (442, 10), losses.squared, 0.05),

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxrisk._pytree import Tree, is_key
+from jaxrisk._workers import host_scope
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -84,7 +85,7 @@ def public(fn: Callable[P, T]) -> Callable[P, T]:
     @wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves = [leaf for leaf in _leaves((args, kwargs)) if not isinstance(leaf, np.ndarray)]
-        with lenient(), ExitStack() as modes:
+        with lenient(), host_scope(), ExitStack() as modes:
             if committed := list(filter(_is_committed, leaves)):
                 devices = max(committed, key=lambda leaf: leaf.size).sharding.addressable_devices
                 modes.enter_context(jax.default_device(min(devices, key=lambda device: device.id)))

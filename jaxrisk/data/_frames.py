@@ -116,6 +116,11 @@ def unframed(value: Any) -> Any:
     return series.to_list() if isinstance(series.dtype, nw.Int128 | nw.UInt128) else series.to_numpy()
 
 
+def in_memory(value: Any) -> Any:
+    """A lazy frame collected, in its own library. Others stay as they are."""
+    return value.collect() if type(value).__name__ == "LazyFrame" else value
+
+
 def is_categorical(value: Any) -> bool:
     return not _is_plain(value) and isinstance(series := _opened(value), _narwhals().Series) and _is_coded(series.dtype)
 

@@ -4,7 +4,7 @@ They are coded on the host, because JAX holds no strings and would wrap 64-bit i
 """
 
 from collections.abc import Hashable, Sequence, Set
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,17 @@ class Target(NamedTuple):
     neighbours: int = 0  # It takes rows until their weights sum to this, so the scale of the weights matters.
     picks_columns: bool = False  # It reads columns by number, and would not notice that `x` has others.
     reads_columns: bool = False  # It may take text or missing values, so the boundary describes them and lets it judge.
+    bins_all_rows: bool = False  # The `x` of a row of weight 0 may move the edges of its bins.
+    hosted: bool = False  # A scikit-learn estimator is part of it.
+    reads_rows: bool = False  # That takes the user's own rows.
+    reads_arrays: bool = True  # Some part takes `x` as arrays.
+    counts_classes: bool = False  # It is a classifier with as many classes as `y` has.
+    outcome: Literal["", "counts", "positive", "survival"] = ""  # What `y` must hold, if not just any numbers.
+
+    @property
+    def classifies(self) -> bool:
+        """As far as is known: a user's code does not say."""
+        return self.classes is not None or self.counts_classes
 
     @staticmethod
     def of(classes: Any) -> "Target":
@@ -54,8 +65,10 @@ class Target(NamedTuple):
     @staticmethod
     def common(targets: list["Target"]) -> "Target":
         """The target of several learners that see the same `y`."""
-        counts = {t.classes for t in targets if not t.own or t.classes}
+        counts = {t.classes for t in targets if not (t.own or t.counts_classes) or t.classes}
         labels = {t.labels for t in targets} - {None}
+        if None in counts and any(t.counts_classes for t in targets):
+            raise ValueError("Some candidates classify and others regress. A built-in learner may need classes=.")
         if len(counts) > 1 or len(labels) > 1:
             found = sorted(map(str, labels if len(labels) > 1 else counts))
             raise ValueError(f"The candidates disagree on classes: {' and '.join(found)}. Give all the same.")
@@ -101,6 +114,8 @@ def _code(array: np.ndarray, target: Target) -> tuple[np.ndarray, Labels]:
             )
         if set(found) <= set(range(target.classes)):
             labels = (False, True) if array.dtype == bool else tuple(range(target.classes))
+    if labels is None and target.counts_classes and (len(found) < 2 or (array.dtype.kind == "f" and (array % 1).any())):
+        raise ValueError(f"A classifier needs two or more labels, and no fractions, but y holds {listed(found)}.")
     labels = labels or found
     code_of = {label: code for code, label in enumerate(labels)}
     codes = np.array([code_of.get(label, -1) for label in found], np.int32)[codes]
@@ -121,9 +136,31 @@ def is_text_column(y: Any) -> bool:
     return is_array_like(y) and not is_traced(y) and is_text(host_array(y, "y"))
 
 
+def check_outcome(y: Tree, outcome: str) -> None:
+    if not outcome or is_traced(y):
+        return
+    if not isinstance(y, np.ndarray):
+        raise ValueError("A built-in learner takes y as one array or frame. For cox, its columns are time and event.")
+    if outcome != "survival":
+        bad, allowed = (y < 0, "0 or more") if outcome == "counts" else (y <= 0, "positive")
+        if bad.any():
+            raise ValueError(f"{place('y', bad)} is {y[bad][0]:g}, but it must be {allowed}.")
+        return
+    if y.shape[1:] != (2,):
+        raise ValueError(f"y must have two columns, time and event (1, or 0 if censored), but it has shape {y.shape}.")
+    if (bad := (y != 0) & (y != 1))[:, 1].any():
+        advice = "Recode it." if bad[:, 0].any() else "Swap the columns."
+        raise ValueError(
+            f"y[{bad[:, 1].argmax()}, 1] is {y[bad[:, 1], 1][0]:g}, but the second column of y is the event: "
+            f"1, or 0 if censored. {advice}"
+        )
+    if not y[:, 1].any():
+        raise ValueError("y has no event: its second column is 0 in every row.")
+
+
 def targets(y: Any, target: Target, fitted: Header | None = None) -> tuple[Tree, Schema]:
     """`y` as the learner takes it, with the labels that its codes stand for or the names of its columns."""
-    if target.classes is not None or (target.own and fitted is None and is_text_column(y)):
+    if target.classifies or (target.own and fitted is None and is_text_column(y)):
         array = _one_for_each_row(y, "y")
         if not is_traced(array):
             codes, labels = _code(array, target)
@@ -131,8 +168,9 @@ def targets(y: Any, target: Target, fitted: Header | None = None) -> tuple[Tree,
         # A fraction is no label, and must not round to one.
         codes = array.astype(jnp.int32)
         return jnp.where(array == codes.astype(array.dtype), codes, -1), Schema(target.labels)
-    y, header = read(y, "y", None, target.own, fitted)
+    y, header = read(y, "y", None, target.own, fitted, target.hosted)
     y = jax.tree.map(single_column, y)
     if getattr(y, "dtype", None) == np.bool_:  # A lone array of booleans holds labels, which losses compute with.
         y = y.astype(np.int32)
+    check_outcome(y, target.outcome)
     return y, Schema(y=header if header and sum(header.widths) > 1 else None)

@@ -47,6 +47,13 @@ def fraction(value: Any, name: str) -> Any:
     return value
 
 
+def share(value: Any, name: str) -> Any:
+    """A hyperparameter from 0 to 1, both included."""
+    if not is_traced(array := hyperparameter(value, name)) and array > 1:
+        raise ValueError(f"{name} must lie from 0 to 1, but it is {value!r}.")
+    return array
+
+
 def one_of(value: Any, name: str, allowed: Collection[Any]) -> Any:
     if not isinstance(value, Hashable) or value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, but it is {value!r}.")

@@ -10,8 +10,11 @@ import jax
 
 from jaxrisk._numerics.compiling import under_trace
 from jaxrisk._pytree import Tree, assign, pytree, replace, static
+from jaxrisk._workers import NOT_IN_TRACE, current_workers
 from jaxrisk.data._options import whole_number
 from jaxrisk.engine._checkpoint import NO_CHECKPOINT_IN_TRACE, Checkpoint
+
+_FITS_FOR_WORKER = 25  # In a batch, at whose end the workers wait for the last.
 
 
 @pytree
@@ -21,18 +24,22 @@ class Run:
     `batch_size` is the number of replicates in one batch (None: chosen from the sizes and the device).
     `devices` is a list of devices that share each batch. `progress` shows a bar (None: for long runs on a
     terminal or in a notebook). `checkpoint` is a file in which the run is saved as it goes: the same call
-    resumes from it, and a call with more replicates extends it.
+    resumes from it, and a call with more replicates extends it. `jobs` is the number of joblib workers that fit
+    scikit-learn estimators (None: what `joblib.parallel_config` says, or else every core).
     """
 
     batch_size: int | None = static(default=None)
     devices: Sequence[jax.Device] | None = static(default=None)
     progress: bool | None = static(default=None)
     checkpoint: str | os.PathLike[str] | None = static(default=None)
+    jobs: int | None = static(default=None)
     _open: Checkpoint | None = static(default=None, init=False, repr=False)  # Within `running`.
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:
             assign(self, batch_size=whole_number(self.batch_size, "batch_size"))
+        if self.jobs is not None and self.jobs != -1:  # As in joblib, that is every core.
+            assign(self, jobs=whole_number(self.jobs, "jobs"))
         if self.devices is not None:
             devices = tuple(self.devices) if isinstance(self.devices, list | tuple) else ()
             if not devices or not all(isinstance(d, jax.Device) for d in devices) or len({*devices}) < len(devices):
@@ -47,6 +54,15 @@ def running(run: Run, method: str, **job: Tree) -> Iterator[Run]:
     """An entry point's `run`, checked, with its checkpoint open. `job` names all that the replicates depend on."""
     if not isinstance(run, Run):
         raise ValueError(f"run must be a jaxrisk.Run, such as Run(batch_size=64), but it is {run!r}.")
+    if workers := current_workers():
+        if under_trace(job):
+            raise ValueError(NOT_IN_TRACE)
+        count = workers.start(run.jobs)
+        run = replace(run, batch_size=run.batch_size or _FITS_FOR_WORKER * count, devices=None)
+    if workers and run.checkpoint is not None and job.get("keep", (False, False))[1]:
+        raise ValueError(
+            'A checkpoint holds arrays alone, so it cannot keep fitted estimators. Leave out keep="models".'
+        )
     if run.checkpoint is None:
         yield run
         return

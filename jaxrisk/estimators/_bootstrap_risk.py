@@ -1,6 +1,7 @@
 """The bootstrap estimates of risk (Efron 1983; Efron and Tibshirani 1997)."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Unpack, overload
 
 import jax
@@ -23,8 +24,9 @@ from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Tally, folded
 from jaxrisk.engine._until import Until
 from jaxrisk.estimators._no_information import no_information
+from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._model import with_schema
-from jaxrisk.learners._protocol import BaseLearner, Fit, checked_learner
+from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
 from jaxrisk.losses._measure import Loss, Measure, sign
 from jaxrisk.resampling._intervals import Interval, t_interval
 from jaxrisk.resampling._job import Job
@@ -132,7 +134,7 @@ def _jackknife(buckets: RowSums, weight: jax.Array, used: jax.Array) -> jax.Arra
 def _errors(weight: jax.Array, tally: Tally) -> list[jax.Array]:
     def error(buckets: RowSums | None, scores: Scores) -> jax.Array:
         if buckets is None:
-            return scores.std / safe_sqrt(count_true(scores.has_value(scores.test)))
+            return scores.by_entry(lambda entry: entry.std / safe_sqrt(count_true(entry.has_value(entry.test))))
         count = _bucket_count(len(scores.test), len(weight))
         buckets = RowSums(*(folded(rows, count) for rows in buckets))
         return scores.unless_failed(_jackknife(buckets, weight, tally.used))
@@ -167,8 +169,9 @@ def _summary(scorer: Scorer, strata_sizes: jax.Array, whole: Fit, baselines: Tre
     sums = tally.sums._replace(rows=jax.tree.map(lambda buckets: folded(buckets, 1)[0], tally.buckets))
     in_bag = -xp.expm1(strata_sizes * xp.log1p(-1 / xp.maximum(strata_sizes, 1)))
 
-    def result(measure: Measure, baseline: Tree, rows: Tree, scores: Scores, error: jax.Array) -> BootstrapRisk:
-        apparent, chance = baseline
+    def result(
+        measure: Measure, rows: Tree, scores: Scores, apparent: Tree, chance: Tree, error: Tree
+    ) -> BootstrapRisk:
         if rows is None:
             per_row, out_of_bag = None, scores.mean(scores.test)
         else:
@@ -201,7 +204,8 @@ def _summary(scorer: Scorer, strata_sizes: jax.Array, whole: Fit, baselines: Tre
             **sums.fields(weight),
         )
 
-    return list(map(result, scorer.measures, baselines, sums.rows, tally.kept.scores, _errors(weight, tally)))
+    each = zip(scorer.measures, sums.rows, tally.kept.scores, baselines, _errors(weight, tally), strict=True)
+    return [scores.by_entry(partial(result, m, rows), *baseline, error) for m, rows, scores, baseline, error in each]
 
 
 def bootstrapped(
@@ -224,16 +228,16 @@ def bootstrapped(
 
 @overload
 def bootstrap_risk(
-    key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[PlanOptions]
+    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[PlanOptions]
 ) -> BootstrapRisk: ...
 @overload
 def bootstrap_risk(
-    key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[PlanOptions]
+    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[PlanOptions]
 ) -> dict[Any, BootstrapRisk]: ...
 @public
 def bootstrap_risk(
     key: jax.Array,
-    learner: BaseLearner,
+    learner: LearnerLike,
     x: Tree,
     y: Tree,
     *,

@@ -1,6 +1,7 @@
 """Hold-out, Monte-Carlo, k-fold and leave-one-out cross-validation."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Unpack, overload
 
 import jax
@@ -22,8 +23,9 @@ from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Tally
 from jaxrisk.engine._until import Until
 from jaxrisk.estimators._leave_one_out import left_out_tally, takes_one_fit
+from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._model import with_schema
-from jaxrisk.learners._protocol import BaseLearner, checked_learner
+from jaxrisk.learners._protocol import BaseLearner, LearnerLike
 from jaxrisk.resampling._job import Job
 from jaxrisk.resampling._many_rows import stages
 from jaxrisk.resampling._problem import (
@@ -82,7 +84,7 @@ def _monte_carlo_error(plan: plans.Plan, scores: Scores) -> jax.Array:
 
 
 def _errors(plan: plans.Plan, tally: Tally) -> list[jax.Array]:
-    return [_monte_carlo_error(plan, scores) for scores in tally.kept.scores]
+    return [scores.by_entry(partial(_monte_carlo_error, plan)) for scores in tally.kept.scores]
 
 
 @on_host
@@ -106,7 +108,9 @@ def summary(plan: plans.Plan, weight: jax.Array, tally: Tally) -> list[CrossVali
             **tally.sums.fields(weight),
         )
 
-    return list(map(result, tally.sums.rows, tally.kept.scores))
+    return [
+        scores.by_entry(partial(result, rows)) for rows, scores in zip(tally.sums.rows, tally.kept.scores, strict=True)
+    ]
 
 
 def cross_validated(
@@ -129,16 +133,16 @@ def cross_validated(
 
 @overload
 def cross_validate(
-    key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[PlanOptions]
+    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[PlanOptions]
 ) -> CrossValidation: ...
 @overload
 def cross_validate(
-    key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[PlanOptions]
+    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[PlanOptions]
 ) -> dict[Any, CrossValidation]: ...
 @public
 def cross_validate(
     key: jax.Array,
-    learner: BaseLearner,
+    learner: LearnerLike,
     x: Tree,
     y: Tree,
     *,

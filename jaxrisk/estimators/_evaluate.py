@@ -18,14 +18,16 @@ from jaxrisk._numerics.masked import deviation, safe_sqrt
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Caption, Report
+from jaxrisk._workers import check_workers
 from jaxrisk.data._labels import Ids, Target, identifiers, is_text_column
 from jaxrisk.data._options import fraction
 from jaxrisk.data._schema import indexes
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output
-from jaxrisk.learners._model import portable, schema_of, unwrapped
-from jaxrisk.learners._protocol import BaseLearner, checked_learner, checked_sample, predictions
+from jaxrisk.learners._boundary import checked_learner, checked_sample, predictions, ready_model
+from jaxrisk.learners._model import schema_of
+from jaxrisk.learners._protocol import BaseLearner, LearnerLike
 from jaxrisk.losses._classification import prediction_flags
 from jaxrisk.losses._measure import Loss, Measure, Score
 from jaxrisk.plans._random import shuffled
@@ -127,7 +129,9 @@ def _of_score(
     score: Score, prediction: Tree, y: Tree, weight: jax.Array, groups: Ids, deleted: jax.Array, units: jax.Array
 ) -> Evaluation:
     parts, value = jnp.minimum(units, _PARTS).astype(deleted.dtype), score(prediction, y, weight)
-    error = deviation(deleted - value, jnp.arange(len(deleted), dtype=float) < parts) * (parts - 1) / jnp.sqrt(parts)
+    error = (
+        deviation((deleted - value).T, jnp.arange(len(deleted), dtype=float) < parts) * (parts - 1) / jnp.sqrt(parts)
+    )
     shape, freedom = _shapes.of_score(score, y, weight, groups)
     return Evaluation(value, error, units, jnp.minimum(parts - 1, freedom), None, shape)
 
@@ -163,6 +167,8 @@ def _coding(target: Target, model: Tree, y: Tree) -> Target:
     labels = schema_of(model).labels or target.labels
     if labels is None and target.classes is not None:
         labels = tuple(range(target.classes))
+    if labels is None and target.counts_classes:
+        raise ValueError(f"The model must be a fitted classifier, or come from jaxrisk.fit, but it is {model!r}.")
     if labels is None and target.own and schema_of(model).y is None and is_text_column(y):
         raise ValueError("y holds text, but the model carries no labels. Fit it with jaxrisk.fit, or code y.")
     return target._replace(labels=labels)
@@ -170,15 +176,15 @@ def _coding(target: Target, model: Tree, y: Tree) -> Target:
 
 @overload
 def evaluate(
-    learner: BaseLearner, model: Tree, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+    learner: LearnerLike, model: Tree, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
 ) -> Evaluation: ...
 @overload
 def evaluate(
-    learner: BaseLearner, model: Tree, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+    learner: LearnerLike, model: Tree, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, Evaluation]: ...
 @public
 def evaluate(
-    learner: BaseLearner,
+    learner: LearnerLike,
     model: Tree,
     x: Tree,
     y: Tree,
@@ -204,17 +210,21 @@ def evaluate(
     >>> float(result.risk), round(float(result.interval().high), 3)
     (0.0, 0.1)
     """
-    target = _coding(checked_learner(learner)._target, model, y)
+    learner = checked_learner(learner)
+    target = _coding(learner._target, model, y)
     sample, schema = checked_sample([learner], x, y, weight, schema_of(model), indexes(groups=groups), target)
     groups = identifiers(groups, "groups")
     if groups is not None and len(groups) != len(sample.weight):
         raise ValueError(
             f"groups has {len(groups)} entries but the data has {len(sample.weight)} rows. Give one for each row."
         )
-    measures, model = bound_measures(loss, target, schema), portable(unwrapped(model))
+    measures, model = bound_measures(loss, target, schema), ready_model(learner, model, x, schema)
     if target.own or any(measure._traits.name is None for measure in measures):
         check_integers(_predict_and_score, (sample.x, sample.y), learner, model, measures)
     prediction, data = predictions(learner, model, sample.x), (sample.y, sample.weight, groups)
+    if target.hosted:
+        jax.block_until_ready(prediction)
+        check_workers()
     with running(run, "evaluate", predictions=prediction, data=data, loss=measures) as run:
         results = [evaluated(measure, prediction, sample.y, sample.weight, groups, run) for measure in measures]
     if target.own:

@@ -21,7 +21,8 @@ from jaxrisk.data._options import random_key, real_numbers
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
-from jaxrisk.learners._protocol import BaseLearner, Fit, checked_learner
+from jaxrisk.learners._boundary import checked_learner
+from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
 from jaxrisk.plans._plan import Split, Splitter
 from jaxrisk.plans._random import seed_of, stream_of
 from jaxrisk.plans._random_split import subset, tested_count
@@ -29,7 +30,7 @@ from jaxrisk.plans._units import Units
 from jaxrisk.resampling._job import Draw, Job
 from jaxrisk.resampling._problem import Losses, LossFunction, Options, Problem, checked_problem
 from jaxrisk.resampling._reporting import reported
-from jaxrisk.resampling._scoring import Replicates, Scorer
+from jaxrisk.resampling._scoring import Replicates, Scorer, Scores
 
 
 @pytree
@@ -95,8 +96,9 @@ def _score(scorer: Scorer, drawn: Draw, fit: Fit) -> Output:
 @on_host
 def _summary(fractions: jax.Array, tally: Tally) -> list[LearningCurve]:
     kept = jax.tree.map(lambda leaf: leaf.reshape(-1, len(fractions), *leaf.shape[1:]).swapaxes(0, 1), tally.kept)
-    return [
-        LearningCurve(
+
+    def result(scores: Scores) -> LearningCurve:
+        return LearningCurve(
             fractions=fractions,
             sizes=weighted_mean(kept.extra, scores.test_mass > 0),
             train_risk=scores.train_risk,
@@ -104,8 +106,8 @@ def _summary(fractions: jax.Array, tally: Tally) -> list[LearningCurve]:
             std=scores.std,
             **scores.fields(tally._replace(kept=kept)),
         )
-        for scores in kept.scores
-    ]
+
+    return [scores.by_entry(result) for scores in kept.scores]
 
 
 class _Options(Options, total=False):
@@ -124,16 +126,16 @@ def _checked_fractions(fractions: object) -> tuple[float, ...]:
 
 @overload
 def learning_curve(
-    key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
 ) -> LearningCurve: ...
 @overload
 def learning_curve(
-    key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, LearningCurve]: ...
 @public
 def learning_curve(
     key: jax.Array,
-    learner: BaseLearner,
+    learner: LearnerLike,
     x: Tree,
     y: Tree,
     *,

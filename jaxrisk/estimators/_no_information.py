@@ -44,13 +44,13 @@ def no_information(
     if isinstance(measure, Score):
         count = min(max(_PERMUTED_ROWS // n, 4), 1024)
         scores = replicate(Partial(_permutation, measure, prediction, y, weight, seed_of(key)), count, Run()).kept
-        return weighted_mean(scores, ~jnp.isnan(scores))
+        return weighted_mean(scores.T, ~jnp.isnan(scores.T))
     if measure._traits.quadratic:
         sides = [columns(prediction).T, columns(y).T]
         means = [weighted_mean(side, weight) for side in sides]
         spreads = [weighted_mean((side - mean[:, None]) ** 2, weight) for side, mean in zip(sides, means, strict=True)]
         return jnp.mean(spreads[0] + spreads[1] + (means[0] - means[1]) ** 2)
-    if measure._traits.of_classes and labels is None:
+    if measure._traits.of_classes and labels is None and y.ndim == 1 and prediction.ndim < 3:
         if prediction.size == n:  # Predicted labels: the chance that two draws differ.
             order = jnp.argsort(y)
             below = jnp.append(0, jnp.cumsum(weight[order]))

@@ -23,7 +23,8 @@ from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.estimators import _conservative_z, _nested_cv
-from jaxrisk.learners._protocol import BaseLearner, Fit, checked_learner
+from jaxrisk.learners._boundary import checked_learner
+from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
 from jaxrisk.losses._measure import Loss, Measure
 from jaxrisk.resampling import _shapes
 from jaxrisk.resampling._intervals import Shape, t_quantile
@@ -32,7 +33,7 @@ from jaxrisk.resampling._moments import unit_sums
 from jaxrisk.resampling._overlap import SPLIT_TEST, corrected_t, with_splits
 from jaxrisk.resampling._problem import Losses, LossFunction, Options, Problem, checked_problem
 from jaxrisk.resampling._reporting import reported
-from jaxrisk.resampling._scoring import Replicates, Scorer
+from jaxrisk.resampling._scoring import Replicates, Scorer, Scores
 
 _METHODS = ("nested_cv", "conservative_z", "corrected_t")
 
@@ -88,8 +89,8 @@ def _summary(
 ) -> list[RiskInterval]:
     xp, in_passes = namespace(tally.used), isinstance(problem.plan, plans.KFold)
 
-    def result(place: int, measure: Measure) -> RiskInterval:
-        scores, rows = tally.kept.scores[place], tally.sums[place]
+    def result(place: int, scores: Scores) -> RiskInterval:
+        measure, rows = problem.measures[place], tally.sums[place]
         if method == "nested_cv":
             found = _nested_cv.estimate(
                 scores, tally.kept.extra[place], luck[place], units.weighted, measure._traits.range
@@ -113,7 +114,7 @@ def _summary(
         fields = {"method": method, "monte_carlo_error": noise, "_shape": shape, **scores.fields(tally)}
         return RiskInterval(centre, limits.low, limits.high, error, level, **fields)
 
-    return [result(place, measure) for place, measure in enumerate(problem.measures)]
+    return [scores.by_entry(partial(result, place)) for place, scores in enumerate(tally.kept.scores)]
 
 
 def _intervals(
@@ -161,16 +162,16 @@ def _planned(problem: Problem, method: str, repeats: int | None) -> Problem:
 
 @overload
 def risk_interval(
-    key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
 ) -> RiskInterval: ...
 @overload
 def risk_interval(
-    key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, RiskInterval]: ...
 @public
 def risk_interval(
     key: jax.Array,
-    learner: BaseLearner,
+    learner: LearnerLike,
     x: Tree,
     y: Tree,
     *,
@@ -205,9 +206,9 @@ def risk_interval(
     >>> bool(0.2 < result.low < 0.5 < result.high < 0.9)
     True
     """
-    key, level = random_key(key), fraction(level, "level")
+    key, learner, level = random_key(key), checked_learner(learner), fraction(level, "level")
     plan = plans.HoldOut(SPLIT_TEST, strata, groups)
-    problem, schema = checked_problem([checked_learner(learner)], x, y, loss, plan, weight, test_weight, (), on_failure)
+    problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, (), on_failure)
     methods = [_method_for(measure, method) for measure in problem.measures]
     problems, results = {name: _planned(problem, name, repeats) for name in methods}, {}
     # Conservative Z numbers its splits by `repeats`, so more of them make another job. So do folds for random splits.

@@ -154,6 +154,7 @@ def bootstrap(
     on_failure: str = "nan",
     tolerance: ArrayLike | None = None,
     run: Run = Run(),
+    host: bool = False,
 ) -> BootstrapStatistic:
     """How a statistic varies from sample to sample: its bias, standard error and intervals.
 
@@ -165,6 +166,7 @@ def bootstrap(
         weighted: if False, `statistic(data)` is handed the drawn rows themselves, blocks in their order.
         on_failure: a value that is not finite makes its entry's summaries "nan", or is left out ("drop").
         tolerance: stop once `monte_carlo_error` is below this.
+        host: the statistic takes NumPy arrays, and runs in Python for each replicate.
 
     >>> from jaxrisk import statistics
     >>> result = bootstrap(jax.random.key(0), statistics.mean, [2.0, 4.0, 4.0, 6.0])
@@ -173,7 +175,7 @@ def bootstrap(
     """
     if isinstance(plan, plans.Explicit) and not weighted:  # Deleting its groups would leave samples of several sizes.
         plan = replace(plan, groups=None)
-    checked = checked_statistic(statistic, data, plan, weighted)
+    checked = checked_statistic(statistic, data, plan, weighted, one_of(host, "host", (False, True)))
     key, drop = random_key(key), drops_failures(on_failure)
     check_tolerance(tolerance, plan)
     job = {"statistic": (checked.fn, checked.width), "data": checked.data, "plan": plan._uncounted()}
@@ -182,6 +184,6 @@ def bootstrap(
         until = Until.of(Partial(_errors, drop, estimate), tolerance)
         tally = replicate(Partial(_replicate, checked, splitter, members), plan._count(checked.n), opened, until=until)
     result = BootstrapStatistic(*_summary(drop, estimate, tally), awaited(checked), plan, run)  # type: ignore[call-arg]
-    announce([result], ["estimate_failed", "statistic_failed"])
+    announce([result], ["estimate_failed", "statistic_failed"] + ["weight_unused"] * (host and weighted))
     announce_precision([result], tolerance)
     return result

@@ -10,6 +10,8 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxrisk import plans, statistics
+from jaxrisk._numerics.callbacks import call_on_host, shapes_like, widened
+from jaxrisk._numerics.host import needing_jax
 from jaxrisk._numerics.integers import check_integers
 from jaxrisk._numerics.jaxprs import depends
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, row_count, static, take
@@ -19,6 +21,8 @@ from jaxrisk.data._schema import check_order, indexes
 from jaxrisk.inference._values import floats
 from jaxrisk.learners._model import is_array
 from jaxrisk.plans._plan import Plan, Splitter, checked_plan
+
+_UNWEIGHTED = "For a function of the drawn rows, statistic(data), pass weighted=False."
 
 
 @pytree
@@ -93,23 +97,49 @@ def _apply(data: Tree, fn: Callable[..., Tree], *weight: jax.Array) -> Tree:
     return fn(data, *weight)
 
 
-def _check_takes_weight(fn: Callable[..., Tree], as_tree: Callable[..., Tree], data: Tree, n: int) -> None:
-    advice = "For a function of the drawn rows, statistic(data), pass weighted=False."
+def _check_takes_weight(fn: Callable[..., Tree]) -> None:
     try:
         parameters = list(inspect.signature(fn).bind("data", "weight").arguments)
     except TypeError as error:
-        raise ValueError(f"statistic must take (data, weight). {advice}") from error
+        raise ValueError(f"statistic must take (data, weight). {_UNWEIGHTED}") from error
     except ValueError:  # It has no signature to read.
         parameters = []
     if "axis" in parameters:
-        raise ValueError(f"statistic would take the weights for its axis. {advice}")
-    jaxpr = _apply.trace(data, as_tree, np.ones(n, float_type())).jaxpr.jaxpr
+        raise ValueError(f"statistic would take the weights for its axis. {_UNWEIGHTED}")
+
+
+def _check_uses_weight(fn: Callable[..., Tree], data: Tree, n: int) -> None:
+    jaxpr = _apply.trace(data, fn, np.ones(n, float_type())).jaxpr.jaxpr
     is_weight = [False] * (len(jaxpr.invars) - 1) + [True]
     if any(depends(jaxpr, [not flag for flag in is_weight])) and not any(depends(jaxpr, is_weight)):
-        raise ValueError(f"statistic ignores weight, so every replicate would be the same. {advice}")
+        raise ValueError(f"statistic ignores weight, so every replicate would be the same. {_UNWEIGHTED}")
 
 
-def checked_statistic(fn: Callable[..., Tree], data: Tree, plan: Plan, weighted: bool) -> Statistic:
+@pytree
+class _OnHost:
+    """A NumPy function, and the shapes of what it gives."""
+
+    fn: Callable[..., Tree] = static()
+    shapes: tuple[jax.ShapeDtypeStruct, ...] = static()
+    structure: Any = static()
+
+    @staticmethod
+    def of(fn: Callable[..., Tree], data: Tree, n: int, weighted: bool) -> "_OnHost":
+        if is_traced(data):
+            raise ValueError("With host=True the data cannot be traced. Close over it, or write the statistic in JAX.")
+        whole = _as_arrays(fn(jax.tree.map(np.copy, widened(data)), *[np.ones(n)] * weighted))
+        shapes, structure = jax.tree.flatten(shapes_like(whole))
+        return _OnHost(fn, tuple(shapes), structure)
+
+    def __call__(self, *args: Tree) -> Tree:
+        return call_on_host(lambda *args: _as_arrays(self.fn(*args)), self.structure.unflatten(self.shapes), *args)
+
+
+def _as_arrays(values: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: np.asarray(leaf, float), values)
+
+
+def checked_statistic(fn: Callable[..., Tree], data: Tree, plan: Plan, weighted: bool, host: bool) -> Statistic:
     # The built-in statistics compute in floats, as the built-in learners do.
     own, given = getattr(fn, "__module__", None) != statistics.__name__, indexes(data=data)
     if type(data) is tuple and all(isinstance(entry, list) for entry in data):
@@ -128,7 +158,13 @@ def checked_statistic(fn: Callable[..., Tree], data: Tree, plan: Plan, weighted:
         return Statistic(fn, data, n, None, True)
     statistic = function(fn, "statistic", "statistics.mean")
     if weighted:
-        _check_takes_weight(fn, statistic, data, n)
+        _check_takes_weight(fn)
+    if host and own:
+        statistic = Partial(_OnHost.__call__, _OnHost.of(fn, data, n, weighted))
+    with needing_jax("statistic", "For a NumPy function, pass host=True."):
+        _apply.trace(data, statistic, *[np.ones(n, float_type())] * weighted)
+    if weighted:
+        _check_uses_weight(statistic, data, n)
     if own:
         check_integers(_apply, data, statistic, *[np.ones(n, float_type())] * weighted)
     return Statistic(statistic, data, n, None if weighted else _width(plan, n), False)

@@ -1,17 +1,21 @@
 """Ready learners, and the parts to build more."""
 
+from jaxrisk.learners._early_stopping import EarlyStopping, early_stop
 from jaxrisk.learners._protocol import BaseLearner
 from jaxrisk.learners._tabular import tabular
+from jaxrisk.learners.compose._bagged import bagged
 from jaxrisk.learners.compose._pipeline import pipeline
 from jaxrisk.learners.kernel._kernel_ridge import kernel_ridge
 from jaxrisk.learners.kernel._knn import knn
 from jaxrisk.learners.kernel._svm import svm
 from jaxrisk.learners.linear._constant import constant
+from jaxrisk.learners.linear._cox import cox
+from jaxrisk.learners.linear._elastic_net import elastic_net
+from jaxrisk.learners.linear._glm import glm
 from jaxrisk.learners.linear._lasso import lasso
 from jaxrisk.learners.linear._lda import lda
 from jaxrisk.learners.linear._logistic import logistic
 from jaxrisk.learners.linear._ridge import ridge
-from jaxrisk.learners.neural._early_stopping import EarlyStopping, early_stop
 from jaxrisk.learners.neural._gradient_descent import gradient_descent
 from jaxrisk.learners.neural._mlp import mlp
 from jaxrisk.learners.steps._impute import impute
@@ -22,12 +26,18 @@ from jaxrisk.learners.steps._select_features import select_features
 from jaxrisk.learners.steps._splines import splines
 from jaxrisk.learners.steps._standardize import standardize
 from jaxrisk.learners.steps._transform import transform
+from jaxrisk.learners.trees._boosting import boosting
 
 __all__ = [
     "BaseLearner",
     "EarlyStopping",
+    "bagged",
+    "boosting",
     "constant",
+    "cox",
     "early_stop",
+    "elastic_net",
+    "glm",
     "gradient_descent",
     "impute",
     "kernel_ridge",

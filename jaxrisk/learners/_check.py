@@ -11,7 +11,9 @@ from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Report
-from jaxrisk.learners._protocol import BaseLearner, Sample, checked_learner, checked_sample, exact_fit, predictions
+from jaxrisk.learners._boundary import checked_learner, checked_sample, fit_sample, predictions
+from jaxrisk.learners._hosting import claimed
+from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample, exact_fit
 from jaxrisk.losses._classification import log_loss, prediction_flags
 
 _FEWEST = 6
@@ -79,7 +81,7 @@ def _altered(x: Tree, y: Tree, held: np.ndarray) -> Iterator[tuple[Tree, Tree, b
 
 
 @public
-def check_learner(learner: BaseLearner, x: Tree, y: Tree) -> LearnerCheck:
+def check_learner(learner: LearnerLike, x: Tree, y: Tree) -> LearnerCheck:
     """Fit with a third of the rows at weight 0, alter those rows, and raise `ValueError` if anything moves.
 
     It also raises if one row's prediction depends on other rows, and warns if class scores look like
@@ -92,7 +94,10 @@ def check_learner(learner: BaseLearner, x: Tree, y: Tree) -> LearnerCheck:
     """
     if is_traced((learner, x, y)):
         raise ValueError("check_learner compares values, so call it outside jit, vmap and grad.")
-    sample = checked_sample([checked_learner(learner)], x, y)[0]
+    sample = checked_sample([learner := checked_learner(learner)], x, y)[0]
+    if learner._target.hosted:  # An estimator is handed its training rows alone, with repeats written out.
+        claimed(fit_sample(jax.random.key(0), learner, sample)[0])
+        return LearnerCheck(True)
     x, y, n = sample.x, sample.y, len(sample.weight)
     if n < _FEWEST:
         raise ValueError(f"check_learner needs at least {_FEWEST} rows, but there are {n}.")
@@ -112,7 +117,7 @@ def check_learner(learner: BaseLearner, x: Tree, y: Tree) -> LearnerCheck:
     if np.isnan(plain).any() or not np.isfinite(plain).any(axis=1).all():
         raise ValueError("The predictions are not finite when some rows have weight 0. Does fit divide by it?")
     altered = [
-        (new_x, new_y)
+        (x if learner._target.bins_all_rows else new_x, new_y)
         for new_x, new_y, valid in _altered(x, y, held)
         if valid or not np.isnan(fit(False, new_x, new_y)[1]).any()
     ]

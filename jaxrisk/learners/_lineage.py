@@ -68,10 +68,6 @@ class Mixing:
         blocks = tuple(map(range, (ends - widths).tolist(), ends.tolist()))
         return Mixing(source, (origin / unit)[owner] * is_value, matrix, origin, matrix[:0], blocks)
 
-    @staticmethod
-    def of_numbers(x: jax.Array, weight: jax.Array) -> "Mixing":
-        return Mixing.of(x, tuple(map(Column, range(x.shape[1]))), weight)
-
     def then(self, shift: jax.Array, scale: jax.Array) -> "Mixing":
         offset = (self.offset - shift) / scale
         return replace(self, matrix=self.matrix / scale, offset=offset, redundant=self.redundant * scale)

@@ -13,6 +13,7 @@ from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import aligned, cell
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._schema import Header, Labels, Schema
+from jaxrisk.learners._hosting import claimed, is_estimator
 
 
 @pytree
@@ -105,8 +106,9 @@ def portable(model: Tree) -> Tree:
 
 
 def with_schema(model: Tree, schema: Schema) -> Tree:
-    """A `Model`, if there is anything to remember."""
-    if model is None or schema == Schema():
+    """A model as the user gets it: a `Model`, if there is anything to remember."""
+    model = claimed(model)
+    if model is None or schema == Schema() or (is_estimator(model) and schema_of(model) == schema._replace(x=None)):
         return model
     return replace(wrapped(unwrapped(model), schema.labels), _headers=schema[1:])
 
@@ -116,6 +118,8 @@ def unwrapped(model: Tree) -> Tree:
 
 
 def schema_of(model: Tree) -> Schema:
+    if is_estimator(model) and hasattr(model, "classes_"):
+        return Schema(tuple(np.asarray(model.classes_).tolist()))
     return Schema(model.labels, *model._headers) if isinstance(model, Model) else Schema()
 
 

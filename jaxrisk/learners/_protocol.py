@@ -1,30 +1,23 @@
-"""The protocol between learners and estimators, and one fit through it."""
+"""The protocol between learners and estimators, and fits through it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, cast, runtime_checkable
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from jaxrisk._diagnostics import announce, troubles
+from jaxrisk._diagnostics import announce
 from jaxrisk._numerics.blocks import Weights
 from jaxrisk._numerics.branching import fall_back, when
-from jaxrisk._numerics.compiling import compiled
-from jaxrisk._numerics.integers import check_integers
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Tree, is_traced, pytree, replace, row_count, static
-from jaxrisk.data._arrays import columns, weights
-from jaxrisk.data._columns import Columns, LevelsUnknown, numbered, require_numbers
-from jaxrisk.data._labels import Ids, Target, targets
-from jaxrisk.data._options import random_key
-from jaxrisk.data._schema import Header, Labels, Schema, check_order, indexes, read, read_table
-from jaxrisk.data._tables import announce_levels, with_levels
+from jaxrisk._pytree import Tree, pytree, replace, static
+from jaxrisk.data._arrays import columns
+from jaxrisk.data._columns import Columns, numbered, require_numbers
+from jaxrisk.data._labels import Ids, Target
+from jaxrisk.data._schema import Labels
+from jaxrisk.learners._hosting import HostData
 from jaxrisk.learners._lineage import Affine, Lineage, Mixing
-from jaxrisk.learners._model import nan_where, schema_of, unwrapped, with_schema
-from jaxrisk.losses._measure import Measure
 
 
 @pytree
@@ -46,6 +39,7 @@ class Sample:
     factors: Weights | None = None  # `weight` as a product, for a learner that `_predicts_affinely` on many rows.
     mixing: Mixing | None = None  # In place of `affine`, once a step has done more than shift and scale.
     columns: Columns | None = static(default=None)  # If the boundary has described them.
+    host: HostData | None = None  # If a scikit-learn estimator is among the learners.
 
     @property
     def described(self) -> Columns:
@@ -55,6 +49,9 @@ class Sample:
     def lineage(self) -> Lineage:
         """None if no linear step came just before."""
         return self.mixing or self.affine
+
+    def without_lineage(self) -> "Sample":
+        return replace(self, affine=None, mixing=None)
 
     @property
     def weights(self) -> Weights:
@@ -101,12 +98,16 @@ class BaseLearner:
 
     def fit(self, key: jax.Array, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
         """The model of these rows. Weight 0: the row is absent. Weight 2: it is there twice."""
+        from jaxrisk.learners._boundary import fit
+
         return fit(key, self, x, y, weight)
 
     @public
     def predict(self, model: Tree, x: Tree) -> Tree:
         """One entry for each row. Classifiers give scores of shape `(rows, classes)`."""
-        return predictions(self, model, _features([self], self._target, x, None, schema_of(model))[0])
+        from jaxrisk.learners._boundary import predict
+
+        return predict(self, model, x)
 
     @property
     def _target(self) -> Target:
@@ -150,6 +151,15 @@ class BaseLearner:
         raise NotImplementedError
 
 
+class Estimator(Protocol):
+    """One of scikit-learn's, or of a library that keeps to its conventions."""
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]: ...
+
+
+LearnerLike = BaseLearner | Estimator
+
+
 class LinearStep(Protocol):
     def _lineage(self, state: Tree, fit: Fit, sample: Sample) -> Lineage:
         """That of the features which this fit has made."""
@@ -164,8 +174,8 @@ class HasLikelihood(Protocol):
 def likelihood(learner: BaseLearner, fit: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
     if not isinstance(learner, HasLikelihood):
         raise ValueError(
-            f"{type(learner).__name__} states no likelihood. Information criteria take ridge, lasso and logistic; "
-            "compare other learners with select."
+            f"{type(learner).__name__} states no likelihood. Information criteria take ridge, lasso, logistic, glm "
+            "and cox; compare other learners with select."
         )
     return learner._likelihood(fit, sample)
 
@@ -182,7 +192,7 @@ def unshared(learner: BaseLearner) -> Unshared | None:
 
 
 def plain_fit(learner: BaseLearner, key: jax.Array, sample: Sample) -> Fit:
-    return learner._train(None, key, replace(sample, affine=None, mixing=None, whole=False))
+    return learner._train(None, key, replace(sample.without_lineage(), whole=False))
 
 
 def exact_fit(learner: BaseLearner, state: Tree, key: jax.Array, sample: Sample) -> Fit:
@@ -198,129 +208,3 @@ def exact_if_whole(learner: BaseLearner, fit: Fit, key: jax.Array, sample: Sampl
     if not sample.whole:
         return fit
     return Fit(*when(~fit.exact, lambda: learner._train(None, key, replace(sample, whole=False))[:3], fit[:3]))
-
-
-def checked_learner(learner: object, name: str = "learner") -> BaseLearner:
-    if not isinstance(learner, BaseLearner):
-        raise ValueError(
-            f"{name} must be a learner, such as learners.ridge() or jaxrisk.Learner(fit, predict), "
-            f"but it is {learner!r}."
-        )
-    return learner
-
-
-def common_target(learners: Sequence[BaseLearner]) -> Target:
-    return Target.common([learner._target for learner in learners])
-
-
-@jax.jit
-def _fit_and_score(
-    data: tuple[Tree, Tree], like: Sample, learners: Sequence[BaseLearner], losses: Sequence[Callable]
-) -> Tree:
-    sample = replace(like, x=data[0], y=data[1], weight=jnp.ones(row_count(data)), sizes=(row_count(data),))
-    fits = [plain_fit(learner, jax.random.key(0), sample) for learner in learners]
-    return [loss(fit.prediction, sample.y) for fit in fits for loss in losses]
-
-
-def check_users_integers(learners: Sequence[BaseLearner], sample: Sample, measures: Sequence[Measure] = ()) -> None:
-    """Look at what the user's own learners and losses do with integer data."""
-    own = [learner for learner in learners if learner._target.own]
-    own_measures = [measure for measure in measures if measure._traits.name is None]
-    if own or own_measures:
-        like = replace(sample, x=None, y=None, weight=None)
-        check_integers(_fit_and_score, (sample.x, sample.y), like, own or learners[:1], own_measures)
-
-
-def _accepted(learners: Sequence[BaseLearner], matrix: Any, columns: Columns) -> Columns:
-    """`columns`, once every learner has taken them, with the levels that their steps have asked for."""
-    try:
-        for learner in learners:
-            learner._passes_on(columns)
-    except LevelsUnknown as error:
-        if (listed := with_levels(matrix, columns, error.columns)) is None:
-            raise ValueError(str(error)) from None
-        return _accepted(learners, matrix, listed)
-    return columns
-
-
-def _features(
-    learners: Sequence[BaseLearner], target: Target, x: Tree, rows: int | None, fitted: Schema | None
-) -> tuple[Tree, Header | None]:
-    """`x` as these learners take it, lined up with a `fitted` model's, and its header."""
-    old = fitted and fitted.x
-    table = read_table(x, rows, old) if (old.columns if old else target.reads_columns) else None
-    if table is None:
-        return read(x, "x", rows, target.own, old, target.picks_columns)
-    (matrix, header), columns = table, cast(Columns, table[1].columns)
-    if old and old.columns:
-        now = tuple(
-            column._replace(gaps=column.gaps or new.gaps) for column, new in zip(old.columns, columns, strict=True)
-        )
-        if any(column.gaps and not before.gaps for column, before in zip(now, old.columns, strict=True)):
-            _accepted(learners, matrix, now)
-        return matrix, old
-    columns = _accepted(learners, matrix, columns)
-    announce_levels(columns, len(matrix))
-    return matrix, header._replace(columns=columns)
-
-
-def checked_sample(
-    learners: Sequence[BaseLearner],
-    x: Tree,
-    y: Tree,
-    weight: ArrayLike | None = None,
-    fitted: Schema | None = None,
-    others: Mapping[str, np.ndarray] = {},
-    target: Target | None = None,
-) -> tuple[Sample, Schema]:
-    """A user's data as a sample, lined up with a `fitted` model's, and its own schema.
-
-    `others` are the pandas indexes of the call's other arguments. `target` stands in for the learners' own.
-    """
-    target = target or common_target(learners)
-    arrays, schema = targets(y, target, fitted and fitted.y)
-    n = row_count(arrays)
-    features, header = _features(learners, target, x, n, fitted)
-    sample = Sample(features, arrays, weights(weight, "weight", n), None, (n,) if weight is None else None)
-    check_order({**indexes(x=x, y=y, weight=weight), **others})
-    if target.neighbours and weight is not None and fitted is None and not is_traced(sample.weight):
-        found = np.asarray(sample.weight)
-        announce(
-            [{"k": target.neighbours, "mean": found[found > 0].mean()}], ["weights_too_light", "weights_too_heavy"]
-        )
-    if target.margins and (target.classes or 0) > 2 and not is_traced(arrays):
-        largest = int(np.sort(np.bincount(arrays))[-2:].sum())
-        step = 2 ** max(largest.bit_length() - 3, 4)  # Rounded up, so that like data shares a compiled program.
-        sample = replace(sample, pair_rows=largest + -largest % step)
-    sample = replace(sample, labels=schema.labels if schema.is_recoded else None, columns=header and header.columns)
-    return sample, schema._replace(x=header)
-
-
-@compiled
-def predictions(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
-    return learner._predict(unwrapped(model), x)
-
-
-@compiled
-def fit_sample(key: jax.Array, learner: BaseLearner, sample: Sample) -> tuple[Tree, dict[str, jax.Array]]:
-    model, _, info, _ = plain_fit(learner, key, sample)
-    if learner._target.classes is not None:  # Traced labels could not be checked on the host.
-        bad = jnp.any((sample.weight > 0) & ((sample.y < 0) | (sample.y >= learner._target.classes)))
-        model = nan_where(bad, model)
-    return model, info
-
-
-@public
-def fit(key: jax.Array, learner: BaseLearner, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
-    """Fit once, with the same input handling as the estimators. The model remembers labels and column names.
-
-    >>> from jaxrisk import learners
-    >>> model = fit(jax.random.key(0), learners.ridge(0.0), [[0], [1], [2]], [1, 3, 5])
-    >>> round(float(model.coef[0]), 4), round(float(model.intercept), 4)
-    (2.0, 1.0)
-    """
-    sample, schema = checked_sample([checked_learner(learner)], x, y, weight)
-    check_users_integers([learner], sample)
-    model, info = fit_sample(random_key(key), learner, sample)
-    announce([info], troubles("fit"))
-    return with_schema(model, schema)

@@ -1,13 +1,13 @@
 """The usual steps for a table as it comes."""
 
-from jaxrisk.learners._protocol import BaseLearner
+from jaxrisk.learners._protocol import BaseLearner, LearnerLike
 from jaxrisk.learners.compose._pipeline import pipeline
 from jaxrisk.learners.steps._impute import impute
 from jaxrisk.learners.steps._one_hot import one_hot
 from jaxrisk.learners.steps._standardize import standardize
 
 
-def tabular(last: BaseLearner) -> BaseLearner:
+def tabular(last: LearnerLike) -> BaseLearner:
     """A learner for a table with text and gaps: `pipeline(impute(), standardize(), one_hot(), last)`.
 
     Args:

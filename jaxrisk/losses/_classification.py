@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxrisk._numerics.masked import weighted_sum
 from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import float_type, single_column
 from jaxrisk.losses._measure import Loss, Measure, Traits
@@ -65,6 +66,17 @@ def _zero_one(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
 
 
 def _log_loss(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
+    prediction, y = jnp.asarray(prediction), jnp.asarray(y)
+    if prediction.ndim > 1 and y.shape == prediction.shape and y.shape[-1] > 1:  # The targets are probabilities.
+        values = -weighted_sum(jax.nn.log_softmax(prediction.astype(float_type())), y)
+        valid = jnp.all(y >= 0, axis=-1) & (jnp.abs(y.sum(axis=-1, dtype=float) - 1) < 1e-2)
+        return jnp.where(valid, values, jnp.nan).reshape(len(y), -1).mean(axis=1)
+    if (
+        prediction.ndim > 2
+        and y.size * prediction.shape[-1] == prediction.size
+        and (y.ndim == 1 or y.shape == prediction.shape[:-1])
+    ):
+        return _log_loss(prediction.reshape(y.size, -1), y.ravel()).reshape(len(y), -1).mean(axis=1)
     scores, is_class = class_scores(prediction, y)
     if scores.shape[1] == 2:
         values = jax.nn.softplus(jnp.where(is_class[:, 1], -1, 1) * (scores[:, 1] - scores[:, 0]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple
 
 import jax
@@ -9,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxrisk._numerics.host import needing_jax
 from jaxrisk._pytree import Tree, as_partial, assign, pytree, replace, row_count, static
 from jaxrisk.data._arrays import float_type
-from jaxrisk.data._options import function
+from jaxrisk.data._options import function, one_of
 from jaxrisk.data._schema import Labels
+from jaxrisk.losses._on_host import host_score
 
 
 class Traits(NamedTuple):
@@ -28,6 +31,7 @@ class Traits(NamedTuple):
     needs_several_rows: bool = False
     normalises: bool = False  # It takes the scores of more than two classes for logits.
     chance: float | None = None  # Its value for predictions that say nothing about the targets, if that is fixed.
+    weighs_classes: bool = False  # Its precision rests on the rarest class.
 
     @property
     def of_classes(self) -> bool:
@@ -52,7 +56,8 @@ class Loss:
         return replace(self, _traits=self._traits._replace(range=narrower)) if narrower else self
 
     def __call__(self, prediction: Tree, y: Tree) -> jax.Array:
-        values = jnp.asarray(self.fn(prediction, y), float_type())
+        with needing_jax("loss", "Write it with jax.numpy, or use losses.Score(fn, False, host=True)."):
+            values = jnp.asarray(self.fn(prediction, y), float_type())
         rows = row_count(y) if np.ndim(jax.tree.leaves(y)[0]) else len(y)
         if values.shape != (rows,):
             raise ValueError(
@@ -65,10 +70,14 @@ class Loss:
 
 @pytree
 class Score:
-    """A score of a whole sample: `fn(prediction, y, weight)` gives one number, NaN where undefined.
+    """A score of a whole sample, such as AUC, which is no mean of the rows' losses.
 
-    `fn` sees all rows and must ignore those of weight 0. `higher_is_better=None` is for scores with no
-    better direction, such as a calibration slope, which allow neither selection nor .632+.
+    Args:
+        fn: `fn(prediction, y, weight)` gives a number, NaN where undefined. It sees all rows and must ignore those
+            of weight 0. If it gives a vector, so does each estimate, and it cannot choose among learners.
+        higher_is_better: None is for scores with no better direction, such as a calibration slope, which allow
+            neither selection nor .632+.
+        host: `fn` takes NumPy arrays, and runs in Python for each replicate. It then has no gradient.
 
     >>> worst = Score(lambda p, y, w: jnp.max(jnp.where(w > 0, abs(p - y), 0)), higher_is_better=False)
     >>> float(worst(jnp.array([1.0, 5.0]), jnp.array([0.0, 0.0]), jnp.array([1.0, 0.0])))
@@ -77,21 +86,29 @@ class Score:
 
     fn: Callable[..., jax.Array]
     higher_is_better: bool | None = static()
+    host: bool = static(default=False)
     _traits: Traits = static(default=Traits(), kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         if self.higher_is_better not in (True, False, None):
             raise ValueError(f"higher_is_better must be True, False or None, but it is {self.higher_is_better!r}.")
         assign(self, fn=function(self.fn, "fn", "fn(prediction, y, weight)"))
+        if one_of(self.host, "host", (False, True)):
+            assign(self, _traits=self._traits._replace(has_gradient=False))
 
     def _bind(self, labels: Labels | None) -> "Measure":
         return self
 
     def __call__(self, prediction: Tree, y: Tree, weight: ArrayLike | None = None) -> jax.Array:
         weight = jnp.ones(row_count(y)) if weight is None else jnp.asarray(weight, float_type())
-        value = jnp.asarray(self.fn(prediction, y, weight), float_type())
-        if value.shape != ():
-            raise ValueError(f"A Score must return one number for the sample, but returned shape {value.shape}.")
+        with needing_jax("The score", "For a NumPy function, pass host=True to losses.Score."):
+            value = (partial(host_score, self.fn) if self.host else self.fn)(prediction, y, weight)
+        value = jnp.asarray(value, float_type())
+        if value.ndim > 1 or value.size == 0 or (value.shape == weight.shape and len(weight) > 1):
+            raise ValueError(
+                f"A Score must return one number or a vector for the sample, but returned shape {value.shape}. For a "
+                "number for each row, pass the function itself as the loss."
+            )
         return value
 
 

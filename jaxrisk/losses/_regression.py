@@ -1,4 +1,4 @@
-"""Losses of a numeric prediction. Several targets are averaged."""
+"""Losses and scores of a numeric prediction. Several targets are averaged."""
 
 import math
 from collections.abc import Callable
@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from jaxrisk._numerics.masked import ratio, safe_sqrt, weighted_mean, weighted_sum
 from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import columns, single_column
 from jaxrisk.data._options import fraction, hyperparameter
-from jaxrisk.losses._measure import Loss, Traits
+from jaxrisk.losses._measure import Loss, Score, Traits
 
 
 def residuals(prediction: Tree, y: Tree) -> jax.Array:
@@ -44,6 +45,32 @@ def _pinball(q: jax.Array, prediction: Tree, y: Tree) -> jax.Array:
     return jnp.mean(jnp.maximum(q * residual, (q - 1) * residual), axis=1)
 
 
+def _poisson_deviance(prediction: Tree, y: Tree) -> jax.Array:
+    residual, y, mean = residuals(prediction, y), columns(y), columns(prediction)
+    relative = ratio(residual, mean, jnp.inf)
+    # Near the mean, `log1p` keeps the digits that large counts would lose.
+    log = jnp.where(
+        jnp.abs(relative) < 0.5,
+        jnp.log1p(relative.clip(-0.5, 0.5)),
+        jnp.log(jnp.where(y > 0, ratio(y, mean, jnp.inf), 1)),
+    )
+    return jnp.mean(jnp.where((y >= 0) & (mean >= 0), 2 * jnp.maximum(y * log - residual, 0), jnp.nan), axis=1)
+
+
+def _r2(prediction: Tree, y: Tree, weight: jax.Array) -> jax.Array:
+    targets = columns(y).T
+    shifted = targets - targets[:, jnp.argmax(weight), None]  # A constant target becomes exactly 0.
+    total = weighted_sum((shifted - weighted_mean(shifted, weight)[:, None]) ** 2, weight)
+    return jnp.mean(1 - ratio(weighted_sum(residuals(prediction, y).T ** 2, weight), total))
+
+
+def _rmse(prediction: Tree, y: Tree, weight: jax.Array) -> jax.Array:
+    return jnp.mean(safe_sqrt(weighted_mean(residuals(prediction, y).T ** 2, weight)))
+
+
+poisson_deviance = Loss(_poisson_deviance, Traits("poisson_deviance", None, (0, math.inf)))
+r2 = Score(_r2, True, _traits=Traits("r2", "values", (-math.inf, 1), needs_several_rows=True))
+rmse = Score(_rmse, False, _traits=Traits("rmse", "values", (0, math.inf), needs_several_rows=True))
 squared = Loss(_squared, Traits("squared", "values", (0, math.inf), quadratic=True))
 absolute = Loss(_absolute, Traits("absolute", "values", (0, math.inf)))
 

@@ -57,7 +57,7 @@ class Job:
         splitter = Splitter.of(plan, plan_key, len(sample.weight), active)
         sample = replace(sample, groups=plan.groups, gap=sample.gap if plan._gap is None else plan._gap)
         if state is None:
-            sample = replace(sample, affine=None, mixing=None, whole=True)
+            sample = replace(sample.without_lineage(), whole=True)
             state = learner._prepare(state_key, replace(sample, whole=False))
         return Job(learner, state, replace(problem, sample=sample), splitter, fit_key, spare_key)
 
@@ -73,6 +73,9 @@ class Job:
         assert drawn.counts.train.shape == sample.weight.shape
         if self.centre is not None:
             sample = replace(sample, factors=Weights((drawn.counts.train, sample.weight)))
+        if (host := sample.host) is not None:
+            number = host.replicate if self.problem.inner else drawn.replicate
+            sample = replace(sample, host=replace(host, replicate=number, keeps_models=self.problem.keeps_models))
         sample = replace(sample, weight=drawn.split.train * sample.weight, sizes=self.problem.sizes, whole=False)
         return jax.random.fold_in(self.fit_key, drawn.replicate), sample
 

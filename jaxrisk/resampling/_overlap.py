@@ -47,14 +47,14 @@ class Estimate(NamedTuple):
 def error_of_mean(values: jax.Array, present: jax.Array, in_passes: bool = False) -> jax.Array:
     """Over independent values, or over passes of ten folds."""
     if in_passes:
-        values, present = values.reshape(-1, FOLDS), present.reshape(-1, FOLDS)
-        values, present = weighted_mean(values, present), present.any(axis=1)
-    return deviation(values, present) / safe_sqrt(present.sum(dtype=values.dtype))
+        values, present = (part.reshape(*part.shape[:-1], -1, FOLDS) for part in (values, present))
+        values, present = weighted_mean(values, present), present.any(axis=-1)
+    return deviation(values, present) / safe_sqrt(present.sum(axis=-1, dtype=values.dtype))
 
 
 def corrected_t(values: jax.Array, present: jax.Array, undefined: Count, units: Count, in_passes: bool) -> Estimate:
     """The mean of the splits' values that are `present`. In `undefined` others, a score had no value."""
-    xp, counts = namespace(values), (present.sum(), undefined, tested_count(SPLIT_TEST, units), units)
+    xp, counts = namespace(values), (present.sum(axis=-1), undefined, tested_count(SPLIT_TEST, units), units)
     splits, undefined, tested, units = (xp.asarray(count, values.dtype) for count in counts)
     # A class too rare to reach every test set is tested in larger parts by those that it does reach.
     tested = xp.minimum(tested * (1 + undefined / splits), xp.maximum(units / 2, tested))

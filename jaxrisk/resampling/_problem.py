@@ -10,12 +10,14 @@ from jax.typing import ArrayLike
 
 from jaxrisk import plans
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
+from jaxrisk._workers import needed_workers
 from jaxrisk.data._arrays import weights
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import one_of
 from jaxrisk.data._schema import Schema, indexes
 from jaxrisk.engine._run import Run
-from jaxrisk.learners._protocol import BaseLearner, Sample, check_users_integers, checked_sample, common_target
+from jaxrisk.learners._boundary import check_users_integers, checked_sample, common_target
+from jaxrisk.learners._protocol import BaseLearner, Sample
 from jaxrisk.losses._measure import Measure, as_measure
 from jaxrisk.plans._inner import inner_plan
 from jaxrisk.plans._plan import Plan, checked_plan
@@ -84,6 +86,7 @@ class Problem:
             "keep": (self.keeps_predictions, self.keeps_models),
             "on_failure": self.drop,
             **({"columns": self.sample.columns} if self.sample.columns else {}),
+            **({"rows": self.sample.host.rows} if self.sample.host else {}),
         }
 
     def with_sizes(self, train_units: Callable[[int], Iterable[int]]) -> "Problem":
@@ -100,9 +103,9 @@ def checked_measures(loss: LossFunction | Losses, target: Target, plan: Plan | N
     measures = tuple(map(as_measure, loss.values() if isinstance(loss, Mapping) else [loss]))
     if not measures:
         raise ValueError("loss is an empty dict. Name at least one loss.")
-    if target.margins and any(measure._traits.takes == "logits" for measure in measures):
+    if target.margins and (of_logits := [m._traits.name for m in measures if m._traits.takes == "logits"]):
         raise ValueError(
-            "log_loss and brier need logits, but svm gives margins, which are no probabilities. "
+            f"{of_logits[0]} needs logits, but the learner gives margins, as svm does, which are no probabilities. "
             "Use losses.hinge, zero_one or auc."
         )
     single_rows = isinstance(plan, plans.LeaveOneOut) and plan.groups is None
@@ -162,6 +165,8 @@ def checked_problem(
         own=target.own,
         classes=_classes(sample.y) if target.own and "predictions" in keep else None,
     )
+    if target.hosted:
+        needed_workers().drops_failures = problem.drop
     check_users_integers(learners, sample, problem.measures)
     return problem, schema
 

@@ -23,7 +23,9 @@ def _caption(measure: Measure, key: Any, labels: Labels | None, y: Tree) -> Capt
     )
     if not isinstance(measure, ClassScore):
         return Caption(name)
-    if labels is None and not is_traced(y) and np.max(y) == 1:  # A user's learner gets numbers as they are.
+    if (
+        labels is None and not is_traced(y) and np.ndim(y) == 1 and np.max(y) == 1
+    ):  # A user's learner gets numbers as they are.
         labels = 0, 1
     return Caption(name + measure._describe(labels))
 

@@ -1,6 +1,7 @@
 """The score stage of a learner's replicates, and the means over replicates that every method takes."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxrisk._diagnostics import merged
 from jaxrisk._numerics.host import namespace
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import count_true, deviation, ratio, weighted_mean
-from jaxrisk._pytree import Number, Tree, by_row, pytree, static
+from jaxrisk._pytree import Number, Tree, by_row, pytree, replace, static
 from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._classification import prediction_flags
@@ -18,6 +19,23 @@ from jaxrisk.losses._measure import Loss, Measure, Score
 from jaxrisk.plans._plan import Split
 from jaxrisk.resampling._job import Draw
 from jaxrisk.resampling._problem import Problem
+
+T = TypeVar("T")
+
+# The fields of results that are the same for every entry of a score.
+_COMMON = {
+    "used",
+    "failed",
+    "never_tested",
+    "model",
+    "models",
+    "predictions",
+    "level",
+    "fractions",
+    "sizes",
+    "_flags",
+    "_in_bag",
+}
 
 
 @pytree
@@ -28,6 +46,19 @@ class Replicates:
     test: jax.Array
     full: jax.Array | None  # On all rows; for the bootstrap only.
     info: dict[str, jax.Array]
+
+
+def _stacked(entries: list[Any]) -> Any:
+    xp, first = namespace(*jax.tree.leaves(entries)), entries[0]
+    if not hasattr(first, "replicates"):
+        return xp.stack(entries, axis=-1)
+    common = {name: value for name, value in vars(first).items() if name in _COMMON}
+    own = [
+        replace(entry, **dict.fromkeys(common), replicates=replace(entry.replicates, info=None)) for entry in entries
+    ]
+    whole = jax.tree.map(lambda *leaves: xp.stack(leaves, axis=-1), *own)
+    replicates = replace(whole.replicates, info=first.replicates.info)
+    return replace(whole, **common, replicates=replicates, undefined=whole.undefined.max(axis=-1))
 
 
 @pytree
@@ -42,6 +73,17 @@ class Scores:
     train_mass: jax.Array
     test_mass: jax.Array
     drop: bool = static()
+
+    def by_entry(self, fn: Callable[..., T], *values: jax.Array) -> T:
+        """`fn(self, *values)`. For a score that is a vector, its results for each entry, along a last axis."""
+        if self.test.ndim == self.failed.ndim:
+            return fn(self, *values)
+
+        def of_entry(entry: int) -> T:
+            train, test, full, own = jax.tree.map(lambda a: a[..., entry], (self.train, self.test, self.full, values))
+            return fn(replace(self, train=train, test=test, full=full), *own)
+
+        return _stacked(list(map(of_entry, range(self.test.shape[-1]))))
 
     def has_value(self, values: jax.Array) -> jax.Array:
         return ~namespace(values).isnan(values) & ~self.failed

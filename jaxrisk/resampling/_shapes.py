@@ -35,7 +35,7 @@ def of_score(score: Measure, y: Tree, weight: jax.Array, unit: jax.Array | None)
     """Also the degrees of freedom that the classes allow: a score that weighs them alike rests on the rarest."""
     infinite, zero, n = jnp.array(jnp.inf, float), jnp.zeros(()), len(weight)
     least, most = jnp.array(score._traits.range, float)
-    if not isinstance(score, ClassScore):
+    if not (isinstance(score, ClassScore) and score._traits.weighs_classes):
         return Shape(least, most, zero, infinite, zero), infinite
     codes = (y if score._column is None else y == score._column).astype(jnp.int32)
     counted = (weight > 0).astype(float)

@@ -72,9 +72,12 @@ def estimated(
     key: jax.Array, learner: BaseLearner, problem: Problem, run: Run, state: Tree = None
 ) -> BootstrapRisk | CrossValidation:
     """The result of the estimator that suits the plan."""
-    if problem.plan._is_bootstrap:
-        return bootstrapped(key, learner, problem, run, state=state)[0]
-    return cross_validated(key, learner, problem, run, state=state)[0]
+    (result,) = (bootstrapped if problem.plan._is_bootstrap else cross_validated)(
+        key, learner, problem, run, state=state
+    )
+    if result.risk.ndim:
+        raise ValueError(f"To choose among learners a score must be one number, but it has shape {result.risk.shape}.")
+    return result
 
 
 def _folds(problem: Problem) -> Number:

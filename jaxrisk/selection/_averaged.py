@@ -11,12 +11,13 @@ from jax.typing import ArrayLike
 
 from jaxrisk import losses, plans
 from jaxrisk._diagnostics import HEALTHY
-from jaxrisk._numerics.linalg import dot, einsum, solve
+from jaxrisk._numerics.linalg import dot, solve
 from jaxrisk._numerics.masked import weighted_mean
-from jaxrisk._pytree import Tree, by_row, choose, is_traced, pytree, replace, static, take
+from jaxrisk._pytree import Tree, choose, is_traced, pytree, replace, static, take
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._labels import Target
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, exact_fit
+from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike, Sample, exact_fit
+from jaxrisk.learners._responses import average
 from jaxrisk.losses._classification import are_probabilities
 from jaxrisk.losses._measure import Loss, Measure, sign
 from jaxrisk.resampling._problem import LossFunction, Problem
@@ -25,19 +26,6 @@ from jaxrisk.selection._candidates import Candidates, Family, Names, States
 from jaxrisk.selection._tune import has_gradient
 
 _STEPS = 300
-
-
-def _mixed(weights: jax.Array, predictions: Tree, of_logits: bool) -> Tree:
-    """The average along the first axis; logits are averaged as probabilities."""
-
-    def mix(stack: jax.Array) -> jax.Array:
-        stack = jnp.where(by_row(weights == 0, stack) & ~jnp.isfinite(stack), 0, stack)
-        if not of_logits:
-            return einsum("c,c...->...", weights, stack)
-        # The floor keeps the logarithm and two of its derivatives finite in float32.
-        return jnp.log(jnp.maximum(einsum("c,c...->...", weights, jax.nn.softmax(stack)), 1e-18))
-
-    return jax.tree.map(mix, predictions)
 
 
 @pytree
@@ -51,7 +39,7 @@ class _Stacking:
     of_logits: bool = static()
 
     def __call__(self, weights: jax.Array) -> jax.Array:
-        prediction = _mixed(weights, self.predictions, self.of_logits)
+        prediction = average(weights, self.predictions, self.of_logits)
         if isinstance(self.measure, Loss):
             return weighted_mean(self.measure(prediction, self.y), self.weight)
         return sign(self.measure) * self.measure(prediction, self.y, self.weight)
@@ -135,7 +123,7 @@ class Averaged(BaseLearner):
         predictions = self.candidates.in_order(stacks)
         if self.classifies and (jnp.ndim(predictions) != 3 or predictions.shape[2] < 2):
             raise ValueError("To be averaged, classifiers must predict scores of shape (rows, classes), not labels.")
-        return _mixed(weights, predictions, self._of_logits)
+        return average(weights, predictions, self._of_logits)
 
     def _predict(self, model: Average, x: Tree) -> Tree:
         def of_family(family: Family, models: Tree) -> Tree:
@@ -193,7 +181,7 @@ def _given(weights: Any, names: Names) -> Any:
 
 
 def averaged(
-    candidates: Mapping[Any, BaseLearner],
+    candidates: Mapping[Any, LearnerLike],
     *,
     loss: LossFunction | None = None,
     plan: plans.Plan = FIVE_FOLDS,
@@ -216,7 +204,7 @@ def averaged(
         raise ValueError("averaged needs weights=, or a loss= to learn them with.")
     measure = None if loss is None else checked_criterion(loss, stacked.target, plan)
     # Nothing but the loss tells whether a user's learners classify.
-    classifies = stacked.target.classes is not None or (measure is not None and measure._traits.of_classes)
+    classifies = stacked.target.classifies or (measure is not None and measure._traits.of_classes)
     if weights is None:
         return Averaged(stacked, None, measure, plan, classifies)
     return Averaged(stacked, _given(weights, names), None, None, classifies)

@@ -16,8 +16,9 @@ from jaxrisk.data._labels import Target
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
 from jaxrisk.engine._tally import Output
+from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._model import is_array
-from jaxrisk.learners._protocol import BaseLearner, Sample, checked_learner, prepared
+from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample, prepared
 
 Names = tuple[Any, ...]
 States = tuple[Tree, ...] | None  # The shared work of each family.
@@ -70,7 +71,7 @@ class Candidates:
     target: Target = static()
 
     @staticmethod
-    def of(candidates: Mapping[Any, BaseLearner]) -> tuple["Candidates", Names]:
+    def of(candidates: Mapping[Any, LearnerLike]) -> tuple["Candidates", Names]:
         if not isinstance(candidates, Mapping) or not candidates:
             raise ValueError(
                 "candidates must be a dict of name to learner, such as jaxrisk.grid(learners.ridge, "

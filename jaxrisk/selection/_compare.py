@@ -20,9 +20,9 @@ from jaxrisk.data._labels import Ids
 from jaxrisk.data._options import random_key
 from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators._cross_validation import CrossValidation, cross_validated
-from jaxrisk.learners._protocol import BaseLearner, checked_learner
+from jaxrisk.learners._boundary import checked_learner
+from jaxrisk.learners._protocol import LearnerLike
 from jaxrisk.losses._measure import Measure
-from jaxrisk.losses._scores import ClassScore
 from jaxrisk.resampling import _shapes
 from jaxrisk.resampling._intervals import Interval, t_interval, t_tail
 from jaxrisk.resampling._overlap import SPLIT_TEST, corrected_t, with_splits
@@ -73,7 +73,7 @@ def _paired(
     in_passes: bool, units: Count, most: Number, span: Number, a: CrossValidation, b: CrossValidation
 ) -> Comparison:
     """`most` caps the degrees of freedom."""
-    xp, gaps = namespace(a.risk, b.risk), a.replicates.test - b.replicates.test
+    xp, gaps = namespace(a.risk, b.risk), (a.replicates.test - b.replicates.test).T
     found, valid = (
         corrected_t(gaps, xp.isfinite(gaps), xp.maximum(a.undefined, b.undefined), units, in_passes),
         xp.where(xp.isfinite(a.risk + b.risk), 1, np.nan),
@@ -93,17 +93,17 @@ class _Options(Options, total=False):
 
 @overload
 def compare(
-    key: jax.Array, a: BaseLearner, b: BaseLearner, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+    key: jax.Array, a: LearnerLike, b: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
 ) -> Comparison: ...
 @overload
 def compare(
-    key: jax.Array, a: BaseLearner, b: BaseLearner, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+    key: jax.Array, a: LearnerLike, b: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, Comparison]: ...
 @public
 def compare(
     key: jax.Array,
-    a: BaseLearner,
-    b: BaseLearner,
+    a: LearnerLike,
+    b: LearnerLike,
     x: Tree,
     y: Tree,
     *,
@@ -132,14 +132,14 @@ def compare(
     plan = plans.HoldOut(SPLIT_TEST, strata, groups)
     problem, schema = checked_problem(learners, x, y, loss, plan, weight, test_weight, (), on_failure)
     problem, y = with_splits(problem, repeats), problem.sample.y
-    with running(run, "compare", key=key, learners=(a, b), **problem.parts()) as run:
+    with running(run, "compare", key=key, learners=tuple(learners), **problem.parts()) as run:
         # Not as one family: separate runs of one program give a learner exactly no difference from itself.
-        each = [cross_validated(key, learner, problem, run) for learner in (a, b)]
+        each = [cross_validated(key, learner, problem, run) for learner in learners]
     announce(each[0] + each[1], SPLIT_CHECKS)
     units, results = plan._unit_count(len(problem.test_weight)), []
     for measure, *sides in zip(problem.measures, *(captioned(loss, side, schema, y) for side in each), strict=True):
         most = (
-            _class_freedom(measure, y, problem.test_weight, plan.groups) if isinstance(measure, ClassScore) else np.inf
+            _class_freedom(measure, y, problem.test_weight, plan.groups) if measure._traits.weighs_classes else np.inf
         )
         results.append(_paired(repeats is None, units, most, float(np.ptp(measure._traits.range)), *sides))
     return reported(loss, results, schema, y)

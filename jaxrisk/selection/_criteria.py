@@ -16,7 +16,8 @@ from jaxrisk._pytree import Number, Tree, pytree, static
 from jaxrisk._report import Columns, Report
 from jaxrisk.data._options import random_key
 from jaxrisk.engine._run import Run, running
-from jaxrisk.learners._protocol import BaseLearner, Sample, checked_sample, likelihood, plain_fit
+from jaxrisk.learners._boundary import checked_sample
+from jaxrisk.learners._protocol import BaseLearner, Sample, likelihood, plain_fit
 from jaxrisk.selection._candidates import Candidates, Names, by_name
 
 

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxrisk._pytree import is_traced
-from jaxrisk.learners._protocol import BaseLearner, checked_learner
+from jaxrisk.learners._boundary import checked_learner
+from jaxrisk.learners._protocol import BaseLearner
 
 
 def _label(value: Any, position: int, digits: int) -> str:
@@ -70,7 +71,7 @@ class Grid(OrderedDict[Any, BaseLearner]):
         return cls(zip(names, learners, strict=True))
 
 
-def grid(make_learner: Callable[..., BaseLearner], /, **settings: Any) -> OrderedDict[str, BaseLearner]:
+def grid(make_learner: Callable[..., Any], /, **settings: Any) -> OrderedDict[str, BaseLearner]:
     """`make_learner` for every combination of the settings, by name. The last setting varies fastest.
 
     Names show six digits. A value that cannot be shown, such as a traced one, goes by its position: `alpha=#0`.
@@ -86,5 +87,6 @@ def grid(make_learner: Callable[..., BaseLearner], /, **settings: Any) -> Ordere
     for combination in itertools.product(*itertools.starmap(_labelled, settings.items())):
         labels, values = zip(*combination, strict=True)
         learner = make_learner(**dict(zip(settings, values, strict=True)))
-        candidates[", ".join(labels)] = checked_learner(learner, "What grid's function returns")
+        checked_learner(learner, "What grid's function returns")
+        candidates[", ".join(labels)] = learner
     return candidates

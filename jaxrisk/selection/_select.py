@@ -20,8 +20,9 @@ from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._options import random_key
 from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run, running
+from jaxrisk.learners._boundary import checked_learner, fit_sample
 from jaxrisk.learners._model import with_schema
-from jaxrisk.learners._protocol import BaseLearner, Sample, fit_sample
+from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample
 from jaxrisk.learners._smoother import HasPath
 from jaxrisk.losses._measure import Score, sign
 from jaxrisk.plans._plan import keys
@@ -95,7 +96,7 @@ class Selection(Report):
     def model(self) -> Tree:
         """The winner, fitted on all rows with the key that `select` got."""
         key = jax.random.wrap_key_data(self._key, impl=self._key_kind)
-        model, info = fit_sample(key, self.learner, self._sample)
+        model, info = fit_sample(key, checked_learner(self.learner), self._sample)
         announce([info], troubles("winner"))
         return with_schema(model, self._schema)
 
@@ -143,7 +144,7 @@ def _along_path(rule: str, key: jax.Array, candidates: Candidates, problem: Prob
 @public
 def select(
     key: jax.Array,
-    candidates: Mapping[Any, BaseLearner],
+    candidates: Mapping[Any, LearnerLike],
     x: Tree,
     y: Tree,
     *,

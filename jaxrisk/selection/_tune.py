@@ -21,8 +21,9 @@ from jaxrisk.data._labels import Target
 from jaxrisk.data._options import random_key, whole_number
 from jaxrisk.engine._replicate import run_steps
 from jaxrisk.engine._run import Run, running
+from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._model import nan_where
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, checked_learner, plain_fit
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, plain_fit
 from jaxrisk.losses._measure import Measure, sign
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
 from jaxrisk.resampling._reporting import reported
@@ -93,6 +94,10 @@ class _Descent:
         if not leaves or not all(is_traced(leaf) or np.isfinite(leaf).all() for leaf in leaves):
             raise ValueError(f"start must hold finite numbers to descend from, but it is {start!r}.")
         learner = checked_learner(make_learner(start), "What make_learner returns")
+        if learner._target.hosted:
+            raise ValueError(
+                "A scikit-learn estimator has no gradient to descend. Choose from a grid with select or tuned."
+            )
         return _Descent(as_partial(make_learner), start, optimizer, whole_number(steps, "steps")), learner
 
     def descend(self, key: jax.Array, problem: Problem, run: Run) -> tuple[Tree, _Step]:

@@ -10,10 +10,10 @@ from jax import lax
 from jaxrisk import plans
 from jaxrisk._diagnostics import HEALTHY, merged
 from jaxrisk._numerics.branching import when
-from jaxrisk._pytree import Tree, pytree, static
+from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._labels import Target
 from jaxrisk.learners._model import nan_where
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, exact_fit
+from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike, Sample, exact_fit
 from jaxrisk.losses._measure import Measure, sign
 from jaxrisk.resampling._problem import LossFunction, Problem
 from jaxrisk.selection._assess import FIVE_FOLDS, assess_inside, checked_criterion, checked_rule, rule_flags, winner
@@ -68,8 +68,10 @@ def refitted(key: jax.Array, candidates: Candidates, states: States, chosen: jax
     """The fit of one candidate, whose index may be traced."""
 
     def fit_member(place: int, family: Family, index: jax.Array) -> Fit:
-        state = states and family.pick(states[place], index)
-        return exact_fit(family.member(index), state, key, sample)._replace(exact=None)
+        state, learner = states and family.pick(states[place], index), family.member(index)
+        # A whole batch takes this branch if one member does. The host fits only those that have weights.
+        own = replace(sample, weight=sample.weight * family.find(chosen)[0]) if learner._target.hosted else sample
+        return exact_fit(learner, state, key, own)._replace(exact=None)
 
     wins, fits = _of_winner(candidates, chosen, fit_member)
     infos = [HEALTHY | fit.info for fit in fits]
@@ -118,7 +120,7 @@ class Tuned(BaseLearner):
 
 
 def tuned(
-    candidates: Mapping[Any, BaseLearner], *, loss: LossFunction, plan: plans.Plan = FIVE_FOLDS, rule: str = "best"
+    candidates: Mapping[Any, LearnerLike], *, loss: LossFunction, plan: plans.Plan = FIVE_FOLDS, rule: str = "best"
 ) -> BaseLearner:
     """A learner that selects a candidate on its training rows, and refits it on them.
 

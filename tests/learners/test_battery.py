@@ -35,6 +35,7 @@ class Case(NamedTuple):
     splits_rows: bool = False  # It draws splits of its own, which tell a weight of 2 from two copies.
     pickles: bool = True
     gaps: bool = False
+    bins_all_rows: bool = False
 
 
 def zeros(key, x):
@@ -49,6 +50,11 @@ def softsign(z):
     return z / (1 + abs(z))
 
 
+def against_time(risk, y):
+    return (risk + y[:, 0] / 4 - 1) ** 2
+
+
+TIMES = np.c_[(N - _ranks) // 4, np.arange(N) % 4 > 0].astype(float)
 RIDGES = jaxrisk.grid(learners.ridge, alpha=[0.3, 300.0])
 CASES = {
     "constant": Case(learners.constant(3), THREE, losses.brier),
@@ -77,6 +83,12 @@ CASES = {
         pipeline(learners.transform(softsign), learners.polynomial(), learners.pca(3), learners.ridge())
     ),
     "splines": Case(pipeline(learners.splines(3), learners.ridge())),
+    "elastic_net": Case(learners.elastic_net(0.2)),
+    "standardize logistic l1": Case(pipeline(standardize(), learners.logistic(l1_ratio=0.5)), TWO, losses.log_loss),
+    "glm": Case(learners.glm(alpha=0.1), _ranks / 9, losses.poisson_deviance),
+    "standardize cox": Case(pipeline(standardize(), learners.cox(1.0)), TIMES, against_time),
+    "boosting": Case(learners.boosting(3, 1, 0.5), bins_all_rows=True),
+    "bagged": Case(learners.bagged(learners.ridge(), plans.Bootstrap(3)), splits_rows=True),
     "averaged": Case(jaxrisk.averaged({"ridge": learners.ridge(), "mean": learners.constant()}, weights=[2, 1])),
 }
 
@@ -142,7 +154,8 @@ def test_the_fast_path_equals_the_plain_one(case, rare):
 @pytest.mark.parametrize("value", [2.0, 99999.0])
 def test_test_rows_do_not_leak_into_a_fit(case, value):
     x, y, held = X.copy(), case.y.copy(), np.flatnonzero(TRAIN[0] == 0)[:3]
-    x[held], y[held] = value, value if y.dtype.kind == "f" else (y[held] + 1) % (y.max() + 1)
+    x[held] = x[held] if case.bins_all_rows else value
+    y[held] = [value, 1] if y.ndim == 2 else value if y.dtype.kind == "f" else (y[held] + 1) % (y.max() + 1)
     before, after = (predictions(case, result.models) for result in (estimate(case), estimate(case, x, y)))
     assert_same_predictions(after[0], before[0])
     assert not np.allclose(after[1:], before[1:], atol=1e-2)

@@ -6,7 +6,7 @@ from sklearn.svm import SVC
 
 import jaxrisk
 from jaxrisk import learners, losses
-from jaxrisk.learners._protocol import checked_sample, fit_sample
+from jaxrisk.learners._boundary import checked_sample, fit_sample
 from tests.helpers import KEY, classification, load
 from tests.learners import oracles
 

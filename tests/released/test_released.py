@@ -46,7 +46,7 @@ def test_every_name_takes_the_arguments_that_it_took():
     now = program.signatures()
     for name, recorded in SIGNATURES.items():
         # A default Run prints all its settings, so a new one shows in the text.
-        same = [[*p[:2], p[2] and p[2].replace(", checkpoint=None", "")] for p in now[name]]
+        same = [[*p[:2], p[2] and p[2].replace(", checkpoint=None, jobs=None", "")] for p in now[name]]
         assert same[: len(recorded)] == recorded, name
         assert all(default is not None for _, _, default in same[len(recorded) :]), name
 

@@ -1,1 +1,1 @@
-"""Users' own code as a learner."""
+"""Users' own code, and scikit-learn's estimators, as learners."""

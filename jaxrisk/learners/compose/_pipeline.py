@@ -1,7 +1,7 @@
 """Steps fitted one after another, inside each replicate."""
 
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import jax
 
@@ -9,13 +9,14 @@ from jaxrisk._diagnostics import merged
 from jaxrisk._pytree import Tree, pytree, replace
 from jaxrisk.data._columns import Columns
 from jaxrisk.data._labels import Target
+from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._lineage import Mixing
 from jaxrisk.learners._protocol import (
     BaseLearner,
     Fit,
+    LearnerLike,
     LinearStep,
     Sample,
-    checked_learner,
     likelihood,
     plain_fit,
     prepared,
@@ -41,8 +42,10 @@ class Pipeline(BaseLearner):
 
     @property
     def _target(self) -> Target:
-        first, reads_columns = self.steps[0]._target, any(step._target.reads_columns for step in self.steps)
-        return self.steps[-1]._target._replace(picks_columns=first.picks_columns, reads_columns=reads_columns)
+        targets = [step._target for step in self.steps]
+        of_first: Any = {name: getattr(targets[0], name) for name in ("picks_columns", "reads_rows", "reads_arrays")}
+        of_any = {name: any(getattr(target, name) for target in targets) for name in ("reads_columns", "hosted")}
+        return targets[-1]._replace(**of_first | of_any)
 
     @property
     def _predicts_affinely(self) -> bool:  # type: ignore[override]
@@ -110,7 +113,11 @@ class Pipeline(BaseLearner):
         return likelihood(self.steps[-1], fit._replace(model=fit.model[-1]), replace(sample, x=x))
 
 
-def pipeline(*steps: BaseLearner) -> BaseLearner:
+def _is_host(node: object) -> bool:
+    return hasattr(node, "_after_steps")
+
+
+def pipeline(*steps: LearnerLike) -> BaseLearner:
     """Each step's prediction is the next step's `x`. The model is a tuple with one entry for each step.
 
     >>> from jaxrisk.learners import ridge, standardize
@@ -123,4 +130,5 @@ def pipeline(*steps: BaseLearner) -> BaseLearner:
         flat += step.steps if isinstance(step, Pipeline) else [checked_learner(step, "Each step of a pipeline")]
     if not flat:
         raise ValueError("A pipeline needs at least one step.")
+    flat[1:] = jax.tree.map(lambda node: node._after_steps() if _is_host(node) else node, flat[1:], is_leaf=_is_host)
     return Pipeline(tuple(step._bind(flat[place + 1 :] or [step]) for place, step in enumerate(flat)))

@@ -1,4 +1,4 @@
-"""The lasso, on centred columns of unit variance."""
+"""The lasso and the elastic net, on centred columns of unit variance."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,7 +28,7 @@ from jaxrisk._pytree import Tree, pytree, take
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._options import hyperparameter
 from jaxrisk.learners._model import Linear, predict_linear
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, Unshared
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import target_array
 from jaxrisk.learners.linear._features import (
     checked_strength,
@@ -62,7 +62,10 @@ def _for_targets(fn: Callable[..., Tree], features: Features, *stacks: jax.Array
 
 @pytree
 class _Problem:
-    """A sample's features and targets, side by side and standardised."""
+    """A sample's features and targets, side by side and standardised.
+
+    A squared penalty counts as a row for each feature, in which it alone is not 0. Those add to the `scale`.
+    """
 
     rows: jax.Array  # In their own units, less the `origin`.
     origin: jax.Array
@@ -70,21 +73,30 @@ class _Problem:
     scale: jax.Array
     features: Features
     targets: jax.Array
+    ridge: jax.Array | None  # The squared penalty on each standardised column.
 
     @staticmethod
-    def of(sample: Sample) -> "_Problem":
+    def _with_ridge(scale: jax.Array, ridge: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
+        if ridge is None:
+            return scale, None
+        scale = lengths(jnp.stack([scale, safe_sqrt(ridge)]))
+        return scale, ridge / nonzero(scale) / nonzero(scale)
+
+    @staticmethod
+    def of(sample: Sample, ridge: jax.Array | None) -> "_Problem":
         data, d, mass = _side_by_side(sample), sample.source.shape[1], sample.weight / sample.weight.sum()
         origin = anchor(data, mass)
         rows = subtract(data, origin)
         shift = dot(mass, rows)
-        scale = lengths(rows - shift, mass)
+        scale, ridge = _Problem._with_ridge(lengths(rows - shift, mass), ridge)
         x, y = jnp.split((rows - shift) / nonzero(scale), [d], axis=1)
-        if is_wide(sample):
-            return _Problem(rows, origin, shift, scale, Wide(x, jnp.sign(scale[:d]), mass), y.T)
-        return _Problem(rows, origin, shift, scale, Tall(plain_gram(x, mass)), dot(y.T * mass, x))
+        if is_wide(sample) and ridge is None:
+            return _Problem(rows, origin, shift, scale, Wide(x, jnp.sign(scale[:d]), mass), y.T, None)
+        matrix = plain_gram(x, mass) + (0 if ridge is None else jnp.diag(ridge[:d]))
+        return _Problem(rows, origin, shift, scale, Tall(matrix), dot(y.T * mass, x), ridge)
 
     @staticmethod
-    def shared(state: _State, sample: Sample) -> tuple["_Problem", jax.Array]:
+    def shared(state: _State, sample: Sample, ridge: jax.Array | None) -> tuple["_Problem", jax.Array]:
         """From the shared products, and whether those kept enough digits."""
         rows, d, mass = state.rows, sample.source.shape[1], sample.weight / sample.weight.sum()
         if isinstance(state.products, Gram):
@@ -95,17 +107,19 @@ class _Problem:
             shift, square = dot(mass, rows), dot(mass, state.products)
         # Far from the shared origin, the difference of squares loses digits.
         exact = jnp.all((square >= state.least_square) & (square - shift**2 >= 0.1 * square))
-        scale = safe_sqrt(jnp.where(exact, square - shift**2, 0))
+        scale, ridge = _Problem._with_ridge(safe_sqrt(jnp.where(exact, square - shift**2, 0)), ridge)
         factor = ratio(jnp.ones_like(scale), scale, 0)
-        if is_wide(sample):
+        if not isinstance(state.products, Gram):
             parts = Wide(rows[:, :d], factor[:d], mass), ((rows[:, d:] - shift[d:]) * factor[d:]).T
-            return _Problem(rows, state.origin, shift, scale, *parts), exact
+            return _Problem(rows, state.origin, shift, scale, *parts, None), exact
         matrix = jnp.where(exact, products - shift * shift[:, None], 0) * factor * factor[:, None]
-        return _Problem(rows, state.origin, shift, scale, Tall(matrix[:d, :d]), matrix[d:, :d]), exact
+        matrix += 0 if ridge is None else jnp.diag(ridge)
+        return _Problem(rows, state.origin, shift, scale, Tall(matrix[:d, :d]), matrix[d:, :d], ridge), exact
 
     def pivoted(self, sample: Sample, penalty: jax.Array) -> Solution:
         d, mass, unit = penalty.shape[1], sample.weight / sample.weight.sum(), nonzero(self.scale)
-        rows = compressed(jnp.sqrt(mass)[:, None] * (self.rows - self.shift) / unit)
+        rows = jnp.sqrt(mass)[:, None] * (self.rows - self.shift) / unit
+        rows = compressed(rows if self.ridge is None else jnp.concatenate([rows, jnp.diag(jnp.sqrt(self.ridge))]))
         rounding = Rounding.of(_side_by_side(sample), mass, unit, jnp.sign(self.scale))
 
         def one(target: tuple[jax.Array, jax.Array]) -> Solution:
@@ -123,20 +137,29 @@ class Lasso(BaseLearner):
     _predicts_affinely = True
     _takes_unshared = True
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State:
+    def _penalties(self, sample: Sample) -> tuple[jax.Array, jax.Array | None]:
+        """On the absolute coefficients, and on their squares if there is one."""
+        return checked_strength(self.alpha, sample), None
+
+    def _prepare(self, key: jax.Array, sample: Sample) -> Tree:
         data = _side_by_side(sample)
         origin = anchor(data, sample.weight)
         rows = subtract(data, origin)
-        return _State(origin, rows, rows**2 if is_wide(sample) else Gram.of(rows), least_square(rows))
+        by_rows = is_wide(sample) and self._penalties(sample)[1] is None
+        return _State(origin, rows, rows**2 if by_rows else Gram.of(rows), least_square(rows))
 
-    def _train(self, state: _State | Unshared | None, key: jax.Array, sample: Sample) -> Fit:
+    def _train(self, state: Tree, key: jax.Array, sample: Sample) -> Fit:
         shape, d = sample.y.shape, sample.source.shape[1]
-        checked_strength(self.alpha, sample)
+        (alpha, ridge), stretch = self._penalties(sample), jnp.ones(d) if sample.affine is None else sample.affine.scale
+        if ridge is not None:
+            ridge = jnp.pad(ridge * stretch**2, (0, columns(sample.y).shape[1]))
         plain = state is None or sample.whole
         shares = isinstance(state, _State) and not plain
-        problem, exact = _Problem.shared(cast(_State, state), sample) if shares else (_Problem.of(sample), True)
+        problem, exact = (
+            _Problem.shared(cast(_State, state), sample, ridge) if shares else (_Problem.of(sample, ridge), True)
+        )
         x_unit, y_unit = jnp.split(nonzero(problem.scale), [d])
-        penalty = self.alpha * ((1 if sample.affine is None else sample.affine.scale) / x_unit) / y_unit[:, None]
+        penalty = alpha * (stretch / x_unit) / y_unit[:, None]
         fixed, data, rates = lax.stop_gradient((problem, sample, penalty))
         found = _for_targets(quick, fixed.features, fixed.targets, rates)
         if plain:

@@ -11,9 +11,9 @@ from jaxrisk._numerics.blocks import are_many
 from jaxrisk._numerics.branching import any_in_batch
 from jaxrisk._numerics.conditioning import STABLE
 from jaxrisk._numerics.linalg import dot, is_stable, solve
-from jaxrisk._pytree import Flag, Tree, pytree, replace, static
+from jaxrisk._pytree import Flag, Tree, is_traced, pytree, replace, static
 from jaxrisk.data._labels import Classes, Target
-from jaxrisk.data._options import hyperparameter
+from jaxrisk.data._options import hyperparameter, share
 from jaxrisk.learners._model import Linear, predict_linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, Unshared, exact_if_whole
 from jaxrisk.learners._responses import as_prediction
@@ -27,14 +27,15 @@ from jaxrisk.learners.linear._logistic_solver import (
     quasi_newton,
     tolerance,
 )
-from jaxrisk.learners.linear._newton import Problem, Products, Rows, Shared, newton, problem_of
+from jaxrisk.learners.linear._newton import SETTLED, newton
+from jaxrisk.learners.linear._sparse_logistic import SparseLogistic
+from jaxrisk.learners.linear._systems import Problem, Products, Rows, Shared, problem_of
 from jaxrisk.losses import log_loss
 
 _STEPS = 100  # A replicate that needs more from the warm start is better off in coordinates of its own.
 # If the penalty is this share of every feature's curvature, a direction that a replicate has lost still shows in
 # its gradient, or else moves the mean log loss by less than 0.002.
 _FIRM = 3e-4
-_SETTLED = 1e-3  # The most that a last Newton step may move a logit. What remains is about its square.
 _NEWTON_UNKNOWNS = 128  # With more, over several contrasts, a Hessian for each step costs more than the plain path.
 
 
@@ -110,9 +111,9 @@ class Logistic(BaseLearner):
         return self._count > 2 and (is_wide(sample) or (self._count - 1) * sample.source.shape[1] > _NEWTON_UNKNOWNS)
 
     def _newton(self, shared: Shared | None, sample: Sample) -> tuple[Problem, tuple[jax.Array, ...]]:
-        problem = problem_of(shared, sample, sample.y, 1 / self.C)
+        problem = problem_of(shared, sample, sample.y.astype(sample.weight.dtype), 1 / self.C)
         start = jnp.zeros((self._count - 1, len(sample.y))) if shared is None or shared.start is None else shared.start
-        return problem, newton(derivatives, problem, start, jnp.asarray(_SETTLED, start.dtype))
+        return problem, newton(derivatives, problem, start, jnp.asarray(SETTLED, start.dtype))
 
     def _prepare(self, key: jax.Array, sample: Sample) -> _State | Shared | None:
         if sample.mixing is not None and self._has_many_contrasts(sample):
@@ -173,15 +174,28 @@ class Logistic(BaseLearner):
         return -dot(sample.weight, log_loss(fit.prediction, sample.y)), freedom
 
 
-def logistic(C: ArrayLike = 1.0, classes: Classes = 2) -> BaseLearner:
-    """Minimise `C * sum(weight * log_loss) + sum(coef**2) / 2`, with free intercepts; `C=inf` has no penalty.
+def logistic(C: ArrayLike = 1.0, classes: Classes = 2, l1_ratio: ArrayLike = 0.0) -> BaseLearner:
+    """Minimise `C * sum(weight * log_loss) + l1_ratio * sum(abs(coef)) + (1 - l1_ratio) * sum(coef**2) / 2`.
 
-    The model has `.coef` of shape `(features, classes)` and `.intercept`. With two classes, the difference of
-    the two columns is scikit-learn's one.
+    Args:
+        C: the inverse strength of the penalty, which spares the intercepts; `inf` has none.
+        classes: their number, or their labels.
+        l1_ratio: from 0 to 1. Above 0, some coefficients become exactly 0.
+
+    Returns:
+        A learner that predicts logits. Its model has `.coef` of shape `(features, classes)` and `.intercept`. With
+        two classes, the difference of the two columns is scikit-learn's one.
 
     >>> x, y = [[0], [1], [2], [3]], ["no", "no", "yes", "yes"]
     >>> model = logistic().fit(jax.random.key(0), x, y)
     >>> model.labels[int(logistic().predict(model, [[2.5]]).argmax())]
     'yes'
     """
-    return Logistic(hyperparameter(C, "C", positive=True), Target.of_classifier(classes))
+    C, l1_ratio, target = (
+        hyperparameter(C, "C", positive=True),
+        share(l1_ratio, "l1_ratio"),
+        Target.of_classifier(classes),
+    )
+    if (not is_traced(l1_ratio) and l1_ratio == 0) or (not is_traced(C) and float(C) == jnp.inf):
+        return Logistic(C, target)
+    return SparseLogistic(C, l1_ratio, target)

@@ -52,7 +52,7 @@ def _is_class(y: jax.Array, classes: int) -> jax.Array:
     return y == jnp.arange(classes)[:, None]
 
 
-def _residual(z: jax.Array, y: jax.Array) -> jax.Array:
+def residual_of(z: jax.Array, y: jax.Array) -> jax.Array:
     """Each row's derivative by its scores, with full relative precision when it is small."""
     if len(z) == 1:
         sign = 1 - 2 * y.astype(z.dtype)
@@ -62,7 +62,7 @@ def _residual(z: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where(is_class, -wrong, odds) * (1 / _over_classes(jnp.add, odds))
 
 
-def _odds_against(z: jax.Array, y: jax.Array) -> jax.Array:
+def odds_against(z: jax.Array, y: jax.Array) -> jax.Array:
     """Each row's log odds of any class but its own."""
     if len(z) == 1:
         return (1 - 2 * y.astype(z.dtype)) * z[0]
@@ -81,7 +81,7 @@ def _curvatures(probability: jax.Array) -> jax.Array:
 
 def derivatives(z: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Of each row's log loss by its contrasts, if all classes are present."""
-    residual = _residual(lifted(z), y)
+    residual = residual_of(lifted(z), y)
     if len(z) == 1:
         return residual, jnp.maximum(jnp.abs(residual) * (1 - jnp.abs(residual)), LEAST_CURVATURE)[None]
     return _lowered(residual), _curvatures(jax.nn.softmax(lifted(z), axis=0))
@@ -117,7 +117,7 @@ class Objective:
         return self.logits + self.moved(u)
 
     def residual(self, z: jax.Array) -> jax.Array:
-        return _residual(self._competing(z), self.y)
+        return residual_of(self._competing(z), self.y)
 
     def curvature(self, residual: jax.Array, moved: jax.Array | None = None) -> jax.Array:
         """Each row's weighted second derivative along a change of scores; by default, averaged over contrasts."""
@@ -177,7 +177,7 @@ class Objective:
         return jnp.sum((jnp.sqrt(self.penalty) * (self.coef + dot(u, self.coefs))) ** 2) / 2
 
     def value(self, u: jax.Array, z: jax.Array) -> jax.Array:
-        return dot(self.weight, jax.nn.softplus(_odds_against(self._competing(z), self.y))) + self.cost(u)
+        return dot(self.weight, jax.nn.softplus(odds_against(self._competing(z), self.y))) + self.cost(u)
 
     def size(self, u: jax.Array, z: jax.Array) -> jax.Array:
         """What the tolerance is relative to. The floor ends a fit whose objective may tend to 0."""

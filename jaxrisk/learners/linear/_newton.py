@@ -1,261 +1,26 @@
-"""Newton's method on a replicate's own normal equations, for when no basis can be shared.
+"""Newton's method on a replicate's own normal equations.
 
-That is so after a step that gives each replicate other features or mixes shared ones, and with more features than
-rows, where a replicate loses most directions. Normal equations square the condition number, so they only give the
-steps. Whether a fit is optimal is judged on the rows themselves.
-
-The unknowns `u` have a row for each output, which begins with its prediction at the `origin`.
+They square the condition number, so they only give the steps. Whether a fit is optimal is judged on the rows.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxrisk._numerics.branching import any_in_batch
-from jaxrisk._numerics.conditioning import PRECISE, STABLE, anchor, least_square, subtract
-from jaxrisk._numerics.gram import Gram, plain_gram
-from jaxrisk._numerics.linalg import dot, solve_scaled
-from jaxrisk._numerics.masked import ratio, safe_sqrt
-from jaxrisk._pytree import Number, choose, pytree
-from jaxrisk.learners._lineage import Mixing
-from jaxrisk.learners._protocol import Sample
-from jaxrisk.learners.linear._features import is_wide
+from jaxrisk._numerics.conditioning import STABLE
+from jaxrisk._pytree import Tree, choose
+from jaxrisk.learners.linear._systems import Coupled, Curvature, Problem
 
 _STEPS = 25
-_FLOOR = 3e-5  # With less curvature than this share of the diagonal, steps are too rough to be trusted.
+SETTLED = 1e-3  # The most that a last step may move a logit or a logarithm. What remains is about its square.
 
-# From predictions `(outputs, n)` and `y`: each row's derivative, and its second one. That is a number for a
-# quadratic loss, else of shape `(outputs, outputs, n)`.
-Derivatives = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
-
-
-def _floor(offset: jax.Array) -> jax.Array:
-    """For features whose squared size is `offset` times their variance, and whose stored values are rounded."""
-    return lax.stop_gradient(jnp.maximum(_FLOOR, offset * (jnp.finfo(offset.dtype).eps / PRECISE) ** 2))
-
-
-class Primal(NamedTuple):
-    """One unknown for each feature."""
-
-    origin: jax.Array
-    design: jax.Array  # (1 + features, n): ones, then the centred features.
-    penalty: jax.Array
-    y: jax.Array
-    weight: jax.Array
-    floor: jax.Array
-
-    @staticmethod
-    def of(sample: Sample, y: jax.Array, strength: jax.Array) -> "Primal":
-        mass = sample.weight / sample.weight.sum()
-        first = lax.stop_gradient(sample.source[jnp.argmax(mass)])  # Less this, a constant column is exactly 0.
-        x = (sample.source - first).T
-        shift = lax.stop_gradient(dot(x, mass))
-        x, origin = x - shift[:, None], first + shift
-        penalty = strength * (jnp.ones_like(origin) if sample.affine is None else sample.affine.scale**2)
-        variance, vanishes = dot(x**2, mass), dot(jnp.abs(x), mass) > 0
-        vanishes &= variance < jnp.finfo(x.dtype).tiny ** 0.75
-        floor = _floor(jnp.max(jnp.where(vanishes, jnp.inf, ratio(origin**2, variance, 0))))
-        return Primal(
-            origin, jnp.pad(x, ((1, 0), (0, 0)), constant_values=1), jnp.pad(penalty, (1, 0)), y, sample.weight, floor
-        )
-
-    @property
-    def size(self) -> int:
-        return len(self.design)
-
-    def coef(self, u: jax.Array) -> jax.Array:
-        return u[:, 1:]
-
-    def predictions(self, u: jax.Array) -> jax.Array:
-        return dot(u, self.design)
-
-    def conditions(self, u: jax.Array, slope: jax.Array) -> jax.Array:
-        return dot(self.weight * slope, self.design.T) + self.penalty * u
-
-    def step(self, curvature: jax.Array, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
-        """The move that takes conditions at `excess` to 0, and whether its system was stable."""
-        outputs = len(curvature) if jnp.ndim(curvature) else 1
-        weighted = (self.weight * curvature).reshape(outputs, 1, outputs, -1) * self.design[:, None]
-        matrix = dot(weighted.reshape(-1, len(self.weight)), self.design.T).reshape(outputs * self.size, -1)
-        matrix += jnp.diag(jnp.tile(self.penalty, outputs))
-        move, stable = solve_scaled(matrix, -excess.reshape(-1, len(matrix)).T, floor)
-        return move.T.reshape(excess.shape), stable
-
-    def response(self, curvature: jax.Array, excess: jax.Array) -> jax.Array:
-        return self.step(curvature, excess, 0.0)[0]
-
-
-@pytree
-class Products:
-    """What replicates share if their features mix the same columns."""
-
-    gram: Gram  # Of ones and those columns.
-    least_square: jax.Array
-    start: jax.Array | None = None  # Predictions near those of any replicate.
-
-    @staticmethod
-    def of(mixing: Mixing) -> "Products":
-        return Products(
-            Gram.of(jnp.pad(mixing.source, ((0, 0), (1, 0)), constant_values=1)), least_square(mixing.source)
-        )
-
-
-class Mixed(NamedTuple):
-    """One unknown for each feature. The features are never formed, so a batch shares every product with the rows."""
-
-    origin: jax.Array
-    gram: Gram
-    turn: jax.Array  # From the shared columns to ones and the features less their origin.
-    penalty: jax.Array  # A matrix.
-    y: jax.Array
-    weight: jax.Array
-    floor: jax.Array
-
-    @staticmethod
-    def of(products: Products, mixing: Mixing, weight: jax.Array, y: jax.Array, strength: jax.Array) -> "Mixed":
-        squares = lax.stop_gradient(dot(weight, mixing.source**2) / weight.sum())
-        floor = _floor(
-            jnp.max(jnp.where(squares >= products.least_square, ratio(mixing.origin**2, squares, 0), jnp.inf))
-        )
-        penalty = jnp.diag(jnp.broadcast_to(strength, mixing.offset.shape))
-        if strength.ndim == 0:
-            # The best or shortest coefficients are orthogonal to a redundant combination, so a penalty on it changes
-            # nothing but the condition number.
-            size = ratio(mixing.redundant**2, dot(squares, mixing.matrix**2), 0).sum(axis=1)
-            penalty += plain_gram(mixing.redundant, lax.stop_gradient(ratio(weight.sum() / 4, size, 0)))
-        turn = jnp.pad(mixing.matrix, (1, 0)).at[0, 0].set(1)
-        return Mixed(mixing.offset, products.gram, turn, jnp.pad(penalty, (1, 0)), y, weight, floor)
-
-    @property
-    def size(self) -> int:
-        return len(self.penalty)
-
-    def coef(self, u: jax.Array) -> jax.Array:
-        return u[:, 1:]
-
-    def predictions(self, u: jax.Array) -> jax.Array:
-        return dot(dot(u, self.turn.T), self.gram.rows.T)
-
-    def conditions(self, u: jax.Array, slope: jax.Array) -> jax.Array:
-        return dot(dot(self.weight * slope, self.gram.rows), self.turn) + dot(u, self.penalty)
-
-    def step(self, curvature: jax.Array, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
-        """As `Primal.step`."""
-        outputs = len(curvature) if jnp.ndim(curvature) else 1
-        weights, pairs = (self.weight * curvature).reshape(outputs, outputs, -1), np.triu_indices(outputs)
-        grams = jax.vmap(self.gram)(weights[pairs]) if outputs > 1 else self.gram(weights[0, 0])[None]
-        place = np.zeros((outputs, outputs), int)
-        place[pairs] = np.arange(len(grams))
-        blocks = dot(self.turn.T, dot(grams, self.turn))[np.maximum(place, place.T)]
-        matrix = (blocks + np.eye(outputs, dtype=bool)[:, :, None, None] * self.penalty).swapaxes(1, 2)
-        matrix = matrix.reshape(outputs * self.size, -1)
-        # A feature that is a small difference of shared columns has lost digits to them.
-        sizes = dot(jnp.diagonal(grams[np.diagonal(place)], axis1=1, axis2=2), self.turn**2).ravel()
-        floor *= jnp.maximum(lax.stop_gradient(ratio(sizes, jnp.diagonal(matrix), 0)).max(), 1)
-        move, stable = solve_scaled(matrix, -excess.reshape(-1, len(matrix)).T, floor)
-        return move.T.reshape(excess.shape), stable
-
-    def response(self, curvature: jax.Array, excess: jax.Array) -> jax.Array:
-        return self.step(curvature, excess, 0.0)[0]
-
-
-@pytree
-class Rows:
-    """What the replicates of wide data share."""
-
-    origin: jax.Array
-    x: jax.Array  # The source less its origin.
-    products: jax.Array | Gram  # Between rows. After linear steps they depend on the scales.
-    start: jax.Array | None = None  # Predictions near those of any replicate.
-
-    @staticmethod
-    def of(sample: Sample, shared: bool = True) -> "Rows":
-        origin = anchor(sample.source, sample.weight)
-        x = subtract(sample.source, origin)
-        if sample.affine is None:
-            return Rows(origin, x, dot(x, x.T))
-        return Rows(origin, x, Gram.of(x.T) if shared else dot(x * sample.affine.scale**-2, x.T))
-
-
-class Dual(NamedTuple):
-    """Coefficients as a combination `a` of the rows: optimal if `penalty * a + weight * slope` and `sum(a)` are 0."""
-
-    origin: jax.Array
-    x: jax.Array
-    stretch: jax.Array  # The inverse square of each feature's scale.
-    products: jax.Array
-    penalty: jax.Array
-    y: jax.Array
-    weight: jax.Array
-    floor: jax.Array
-
-    @staticmethod
-    def of(rows: Rows, sample: Sample, y: jax.Array, strength: jax.Array) -> "Dual":
-        stretch = jnp.ones_like(rows.origin) if sample.affine is None else sample.affine.scale**-2
-        products = rows.products(stretch) if isinstance(rows.products, Gram) else rows.products
-        spread = dot(sample.weight, jnp.diagonal(products)) / sample.weight.sum()
-        floor = _floor(
-            jnp.where(spread > jnp.finfo(y.dtype).tiny ** 0.75, dot(rows.origin**2, stretch) / spread, jnp.inf)
-        )
-        return Dual(rows.origin, rows.x, stretch, products, strength, y, sample.weight, floor)
-
-    @property
-    def size(self) -> int:
-        return 1 + len(self.x)
-
-    def coef(self, u: jax.Array) -> jax.Array:
-        return dot(u[:, 1:], self.x) * self.stretch
-
-    def predictions(self, u: jax.Array) -> jax.Array:
-        return dot(self.coef(u), self.x.T) + u[:, :1]
-
-    def conditions(self, u: jax.Array, slope: jax.Array) -> jax.Array:
-        return jnp.column_stack([u[:, 1:].sum(axis=1), self.penalty * u[:, 1:] + self.weight * slope])
-
-    def _system(self, curvature: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        root = safe_sqrt(self.weight * jnp.ravel(curvature))
-        # As `a` sums to 0, a constant added to the products only moves the level. It keeps the matrix regular.
-        constant = dot(root, jnp.diagonal(self.products)) / root.sum() / len(root)
-        return root[:, None] * (self.products + constant) * root + jnp.diag(self.penalty * (root > 0)), root, constant
-
-    @staticmethod
-    def _levelled(free: jax.Array, pushed: jax.Array, total: jax.Array, constant: jax.Array) -> jax.Array:
-        """The `free` move of `a`, less what the level that takes away its `total` has `pushed`."""
-        level = ratio(free.sum(axis=1) + total, pushed.sum(), 0)
-        return jnp.column_stack([level - constant * total, free - level[:, None] * pushed])
-
-    def step(self, curvature: jax.Array, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
-        """As `Primal.step`, but outputs must share their curvature."""
-        matrix, root, constant = self._system(curvature)
-        solved, stable = solve_scaled(matrix, jnp.column_stack([ratio(-excess[:, 1:], root, 0).T, root]), floor)
-        return self._levelled(root * solved[:, :-1].T, root * solved[:, -1], excess[:, 0], constant), stable
-
-    def response(self, curvature: jax.Array, excess: jax.Array) -> jax.Array:
-        """A step that JAX sees to be linear in `excess`, which in a derivative rows of weight 0 have too."""
-        matrix, root, constant = self._system(curvature)
-        absent = jnp.where(self.weight == 0, -ratio(excess[:, 1:], self.penalty, 0), 0)
-        rhs = ratio(-excess[:, 1:], root, 0) - root * dot(absent, self.products)
-        free, pushed = (root * solve_scaled(matrix, side.T, 0.0)[0].T for side in (rhs, root[None]))
-        return self._levelled(free, pushed[0], excess[:, 0] + absent.sum(axis=1), constant).at[:, 1:].add(absent)
-
-
-Problem = Primal | Mixed | Dual
-Shared = Rows | Products
-
-
-def problem_of(shared: Shared | None, sample: Sample, y: jax.Array, strength: jax.Array) -> Problem:
-    """Without `shared` work, from the sample alone."""
-    y, strength = y.astype(sample.weight.dtype), jnp.asarray(strength, sample.weight.dtype)
-    if isinstance(shared, Products):
-        return Mixed.of(shared, cast(Mixing, sample.mixing), sample.weight, y, strength)
-    if is_wide(sample) and strength.ndim == 0:
-        return Dual.of(shared or Rows.of(sample, shared=False), sample, y, strength)
-    return Primal.of(sample, y, strength)
+# From predictions `(outputs, n)` and `y`: each row's derivative, and its second one.
+Derivatives = Callable[[jax.Array, Tree], tuple[jax.Array, Curvature]]
 
 
 class _Descent(NamedTuple):
@@ -276,9 +41,11 @@ def newton(derivatives: Derivatives, problem: Problem, start: jax.Array, toleran
         around = jnp.where(turn == 0, start, state.z)
         slope, curvature = derivatives(around, problem.y)
         # One step solves a quadratic problem that is well conditioned, and fails another without harm.
-        direct = (turn == 0) & (jnp.ndim(curvature) == 0)
-        gap = state.z - around
-        slope += curvature * gap if jnp.ndim(curvature) == 0 else jnp.sum(curvature * gap, axis=1)
+        direct, gap = (turn == 0) & (not isinstance(curvature, Coupled) and curvature.ndim == 0), state.z - around
+        if isinstance(curvature, Coupled):
+            slope += curvature.times(gap)
+        else:
+            slope += curvature * gap if curvature.ndim == 0 else jnp.sum(curvature * gap, axis=1)
         floor = jnp.maximum(problem.floor, direct * STABLE)
         move, stable = problem.step(curvature, problem.conditions(state.u, slope), floor)
         z = problem.predictions(state.u + move)

@@ -31,8 +31,9 @@ from jaxrisk.learners.linear._features import (
     linear_model,
     residual_spread,
 )
-from jaxrisk.learners.linear._newton import Dual, Products, Rows, Shared, newton, problem_of
+from jaxrisk.learners.linear._newton import newton
 from jaxrisk.learners.linear._ridge_path import ridge_path
+from jaxrisk.learners.linear._systems import Dual, Products, Rows, Shared, problem_of
 
 _MANY = 64  # With more features, and far more rows still, iterating costs less than a Gram matrix.
 _SOME, _EVEN = 16, 1e-3  # So it does with this many, if the rows are many and none has more leverage than this.

@@ -12,10 +12,10 @@ from jaxrisk._numerics.masked import ratio, weighted_sum
 from jaxrisk._pytree import Tree, choose, pytree, static, take
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import function, whole_number
+from jaxrisk.learners._early_stopping import EarlyStopping
+from jaxrisk.learners._epochs import as_carry
 from jaxrisk.learners._model import is_float, unwrapped
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
-from jaxrisk.learners.neural._early_stopping import EarlyStopping
-from jaxrisk.learners.neural._epochs import as_carry
 from jaxrisk.learners.neural._training import Rows, Schedule, checked_stopping, most_rows
 from jaxrisk.losses._measure import Loss, as_measure
 from jaxrisk.plans._random import seed_of, shuffled, stream_of

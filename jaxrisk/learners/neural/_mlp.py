@@ -22,9 +22,9 @@ from jaxrisk._pytree import Tree, choose, pytree, static
 from jaxrisk.data._arrays import columns, float_type
 from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import hyperparameter, one_of, whole_number
+from jaxrisk.learners._early_stopping import EarlyStopping
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import target_array
-from jaxrisk.learners.neural._early_stopping import EarlyStopping
 from jaxrisk.learners.neural._training import Schedule, checked_stopping
 from jaxrisk.plans._random import bits, seed_of, shuffled, stream_of, uniform
 

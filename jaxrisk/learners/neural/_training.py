@@ -9,12 +9,10 @@ import jax.numpy as jnp
 from jaxrisk import plans
 from jaxrisk._numerics.masked import weighted_mean
 from jaxrisk._pytree import Tree, take
+from jaxrisk.learners._early_stopping import EarlyStopping, Info, stop_early
+from jaxrisk.learners._epochs import repeat
 from jaxrisk.learners._model import is_float, nan_where
 from jaxrisk.learners._protocol import Sample
-from jaxrisk.learners.neural._early_stopping import EarlyStopping, Info, stop_early
-from jaxrisk.learners.neural._epochs import repeat
-from jaxrisk.plans._inner import inner_plan
-from jaxrisk.plans._plan import Splitter
 from jaxrisk.plans._random_split import tested_count
 
 
@@ -57,9 +55,7 @@ class Schedule(NamedTuple):
     def of(key: jax.Array, sample: Sample, epochs: int, stopping: EarlyStopping | None) -> "Schedule":
         if stopping is None:
             return Schedule(sample.weight, epochs)
-        n, size = len(sample.weight), most_rows(sample)
-        plan = inner_plan(stopping.validation, n, sample.groups, sample.gap)
-        split = Splitter.of(plan, key, n, sample.weight > 0)(jnp.int32(plan._count(n) - 1))
+        (plan, split), size = stopping._split(key, sample), most_rows(sample)
         if isinstance(plan, plans.HoldOut) and plan.groups is None:
             size = min(size, tested_count(plan.test, size))
         rows = Rows.of(split.test * sample.weight, size)

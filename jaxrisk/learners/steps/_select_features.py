@@ -16,6 +16,7 @@ from jaxrisk.data._labels import Target
 from jaxrisk.data._options import whole_number
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 
+_ALL = -1  # In place of a number of classes: as many as `y` has.
 _KEPT = 0.03  # The share of a mean square that a variance must be, if it is found by subtracting.
 # The features less their anchor, their squares, the targets, and the `least_square` of features and of targets.
 _State = tuple[jax.Array, ...]
@@ -40,7 +41,8 @@ class SelectFeatures(BaseLearner):
         return Target(picks_columns=True)
 
     def _bind(self, later: Sequence[BaseLearner]) -> BaseLearner:
-        return replace(self, ranks_classes=later[-1]._target.classes)
+        target = later[-1]._target
+        return replace(self, ranks_classes=target.classes or (_ALL if target.classifies else None))
 
     def _passes_on(self, columns: Columns) -> Columns:
         require_numbers(columns, "select_features")
@@ -53,7 +55,8 @@ class SelectFeatures(BaseLearner):
         return x, x**2, y, least_square(x), least_square(y)
 
     def _targets(self, sample: Sample) -> jax.Array:
-        return columns(sample.y) if self.ranks_classes is None else jax.nn.one_hot(sample.y, self.ranks_classes)
+        classes = sample.host.classes if sample.host and self.ranks_classes == _ALL else self.ranks_classes
+        return columns(sample.y) if classes is None else jax.nn.one_hot(sample.y, classes)
 
     def _explained(self, sample: Sample) -> jax.Array:
         """The share of each feature's variance that `y` explains, with which F rises. -1 for a constant feature."""
@@ -91,7 +94,7 @@ class SelectFeatures(BaseLearner):
 
 
 def select_features(k: int) -> BaseLearner:
-    """Keep the `k` best features: by ANOVA F before a built-in classifier, else by correlation with `y`.
+    """Keep the `k` best features: by ANOVA F before a built-in or host classifier, else by correlation with `y`.
 
     >>> select_features(1).fit(jax.random.key(0), [[5, 1], [3, 2], [4, 3]], [1.0, 2.0, 3.0]).tolist()
     [1]

@@ -13,9 +13,11 @@ from jaxrisk import plans
 from jaxrisk._pytree import Count, Number, Tree, as_partial, assign, choose, pytree
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._options import hyperparameter, whole_number
+from jaxrisk.learners._epochs import as_carry, repeat
 from jaxrisk.learners._model import nan_where, unwrapped
-from jaxrisk.learners.neural._epochs import as_carry, repeat
-from jaxrisk.plans._inner import as_default
+from jaxrisk.learners._protocol import Sample
+from jaxrisk.plans._inner import as_default, inner_plan
+from jaxrisk.plans._plan import Split, Splitter
 
 Info = dict[str, jax.Array]
 
@@ -44,6 +46,12 @@ class EarlyStopping:
             )
         patience, min_delta = _checked_rule(self.patience, self.min_delta)
         assign(self, patience=patience, min_delta=min_delta)
+
+    def _split(self, key: jax.Array, sample: Sample) -> tuple[plans.Plan, Split]:
+        """Of a fit's training rows, and the plan that made it."""
+        n = len(sample.weight)
+        plan = inner_plan(self.validation, n, sample.groups, sample.gap)
+        return plan, Splitter.of(plan, key, n, sample.weight > 0)(jnp.int32(plan._count(n) - 1))
 
 
 def _checked_rule(patience: Count, min_delta: Number) -> tuple[int, Any]:

@@ -1,0 +1,182 @@
+"""Where a user's learner and data become a `BaseLearner` and a `Sample`; and one fit or prediction through it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxrisk._diagnostics import announce, troubles
+from jaxrisk._numerics.compiling import compiled
+from jaxrisk._numerics.integers import check_integers
+from jaxrisk._numerics.modes import public
+from jaxrisk._pytree import Tree, is_traced, replace, row_count
+from jaxrisk._workers import NOT_IN_TRACE
+from jaxrisk.data._arrays import weights
+from jaxrisk.data._columns import Columns, LevelsUnknown
+from jaxrisk.data._labels import Target, targets
+from jaxrisk.data._options import random_key
+from jaxrisk.data._schema import Header, Schema, check_order, indexes, read, read_table
+from jaxrisk.data._tables import announce_levels, with_levels
+from jaxrisk.learners._hosting import HostData, is_estimator, lent, own_rows
+from jaxrisk.learners._model import nan_where, portable, schema_of, unwrapped, with_schema
+from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample, plain_fit
+from jaxrisk.learners.adapters._host import Host
+from jaxrisk.losses._measure import Measure
+
+
+def checked_learner(learner: object, name: str = "learner") -> BaseLearner:
+    if is_estimator(learner):
+        return Host.of(learner, name)
+    if not isinstance(learner, BaseLearner):
+        raise ValueError(
+            f"{name} must be a learner, such as learners.ridge(), jaxrisk.Learner(fit, predict) or a scikit-learn "
+            f"estimator, but it is {learner!r}."
+        )
+    return learner
+
+
+def common_target(learners: Sequence[BaseLearner]) -> Target:
+    return Target.common([learner._target for learner in learners])
+
+
+@jax.jit
+def _fit_and_score(
+    data: tuple[Tree, Tree], like: Sample, learners: Sequence[BaseLearner], losses: Sequence[Callable]
+) -> Tree:
+    sample = replace(like, x=data[0], y=data[1], weight=jnp.ones(row_count(data)), sizes=(row_count(data),))
+    fits = [plain_fit(learner, jax.random.key(0), sample) for learner in learners]
+    return [loss(fit.prediction, sample.y) for fit in fits for loss in losses]
+
+
+def check_users_integers(learners: Sequence[BaseLearner], sample: Sample, measures: Sequence[Measure] = ()) -> None:
+    """Look at what the user's own learners and losses do with integer data."""
+    own = [learner for learner in learners if learner._target.own]
+    own_measures = [measure for measure in measures if measure._traits.name is None]
+    if own or own_measures:
+        like = replace(sample, x=None, y=None, weight=None)
+        check_integers(_fit_and_score, (sample.x, sample.y), like, own or learners[:1], own_measures)
+
+
+def _accepted(learners: Sequence[BaseLearner], matrix: Any, columns: Columns) -> Columns:
+    """`columns`, once every learner has taken them, with the levels that their steps have asked for."""
+    try:
+        for learner in learners:
+            learner._passes_on(columns)
+    except LevelsUnknown as error:
+        if (listed := with_levels(matrix, columns, error.columns)) is None:
+            raise ValueError(str(error)) from None
+        return _accepted(learners, matrix, listed)
+    return columns
+
+
+def _features(
+    learners: Sequence[BaseLearner], target: Target, x: Tree, rows: int | None, fitted: Schema | None
+) -> tuple[Tree, Header | None]:
+    """`x` as these learners take it, lined up with a `fitted` model's, and its header."""
+    old = fitted and fitted.x
+    if not target.reads_arrays:
+        return np.zeros((own_rows(x, rows)[1], 1), np.float32), None
+    table = read_table(x, rows, old) if (old.columns if old else target.reads_columns) else None
+    if table is None:
+        return read(x, "x", rows, target.own, old, target.picks_columns)
+    (matrix, header), columns = table, cast(Columns, table[1].columns)
+    if old and old.columns:
+        now = tuple(
+            column._replace(gaps=column.gaps or new.gaps) for column, new in zip(old.columns, columns, strict=True)
+        )
+        if any(column.gaps and not before.gaps for column, before in zip(now, old.columns, strict=True)):
+            _accepted(learners, matrix, now)
+        return matrix, old
+    columns = _accepted(learners, matrix, columns)
+    announce_levels(columns, len(matrix))
+    return matrix, header._replace(columns=columns)
+
+
+def checked_sample(
+    learners: Sequence[BaseLearner],
+    x: Tree,
+    y: Tree,
+    weight: ArrayLike | None = None,
+    fitted: Schema | None = None,
+    others: Mapping[str, np.ndarray] = {},
+    target: Target | None = None,
+) -> tuple[Sample, Schema]:
+    """A user's data as a sample, lined up with a `fitted` model's, and its own schema.
+
+    `others` are the pandas indexes of the call's other arguments. `target` stands in for the learners' own.
+    """
+    target = target or common_target(learners)
+    arrays, schema = targets(y, target, fitted and fitted.y)
+    n = row_count(arrays)
+    features, header = _features(learners, target, x, n, fitted)
+    sample = Sample(features, arrays, weights(weight, "weight", n), None, (n,) if weight is None else None)
+    check_order({**indexes(x=x, y=y, weight=weight), **others})
+    if target.neighbours and weight is not None and fitted is None and not is_traced(sample.weight):
+        found = np.asarray(sample.weight)
+        announce(
+            [{"k": target.neighbours, "mean": found[found > 0].mean()}], ["weights_too_light", "weights_too_heavy"]
+        )
+    if target.margins and (target.classes or 0) > 2 and not is_traced(arrays):
+        largest = int(np.sort(np.bincount(arrays))[-2:].sum())
+        step = 2 ** max(largest.bit_length() - 3, 4)  # Rounded up, so that like data shares a compiled program.
+        sample = replace(sample, pair_rows=largest + -largest % step)
+    sample = replace(sample, labels=schema.labels if schema.is_recoded else None, columns=header and header.columns)
+    if target.hosted and fitted is None:
+        sample = replace(
+            sample, host=HostData.of(own_rows(x, n)[0] if target.reads_rows else None, y, weight, schema.labels)
+        )
+    return sample, schema._replace(x=header)
+
+
+@compiled
+def predictions(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
+    return learner._predict(unwrapped(model), x)
+
+
+def ready_model(learner: BaseLearner, model: Tree, x: Tree, schema: Schema) -> Tree:
+    """A user's model as `predictions` takes it. Host estimators get the rows `x` this way."""
+    if not (target := learner._target).hosted:
+        return portable(unwrapped(model))
+    outputs = (len(schema.labels),) if schema.labels else (sum(schema.y.widths),) if schema.y else ()
+    return lent(unwrapped(model), own_rows(x, None)[0] if target.reads_rows else None, schema.labels, outputs)
+
+
+def predict(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
+    features = _features([learner], learner._target, x, None, schema_of(model))[0]
+    if not learner._target.hosted:
+        return predictions(learner, model, features)
+    return jax.block_until_ready(predictions(learner, ready_model(learner, model, x, schema_of(model)), features))
+
+
+def fit_sample(key: jax.Array, learner: BaseLearner, sample: Sample) -> tuple[Tree, dict[str, jax.Array]]:
+    if sample.host is not None and is_traced((key, learner)):
+        raise ValueError(NOT_IN_TRACE)
+    return _fit_sample(key, learner, replace(sample, host=sample.host and sample.host.for_this_call()))
+
+
+@compiled
+def _fit_sample(key: jax.Array, learner: BaseLearner, sample: Sample) -> tuple[Tree, dict[str, jax.Array]]:
+    model, _, info, _ = plain_fit(learner, key, sample)
+    if learner._target.classes is not None:  # Traced labels could not be checked on the host.
+        bad = jnp.any((sample.weight > 0) & ((sample.y < 0) | (sample.y >= learner._target.classes)))
+        model = nan_where(bad, model)
+    return model, info
+
+
+@public
+def fit(key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
+    """Fit once, with the same input handling as the estimators. The model remembers labels and column names.
+
+    >>> from jaxrisk import learners
+    >>> model = fit(jax.random.key(0), learners.ridge(0.0), [[0], [1], [2]], [1, 3, 5])
+    >>> round(float(model.coef[0]), 4), round(float(model.intercept), 4)
+    (2.0, 1.0)
+    """
+    sample, schema = checked_sample([learner := checked_learner(learner)], x, y, weight)
+    check_users_integers([learner], sample)
+    model, info = fit_sample(random_key(key), learner, sample)
+    announce([info], troubles("fit"))
+    return with_schema(model, schema)

@@ -1,0 +1,82 @@
+"""Scores of the predicted classes. With more than two and no positive one, they average over the classes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxrisk._numerics.linalg import dot
+from jaxrisk._numerics.masked import ratio, weighted_mean
+from jaxrisk._pytree import Number
+from jaxrisk.losses._classification import class_scores, predicted_class
+from jaxrisk.losses._scores import OF_CLASSES, ClassScore, checked_column, if_usable
+
+
+def _tallies(
+    prediction: ArrayLike, y: ArrayLike, weight: jax.Array, column: int | None = None, threshold: Number | None = None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each class, the weight that is rightly predicted, that belongs to it, and that is predicted.
+
+    With a `column` or a `threshold` there are two classes: the rest, and the positive one.
+    """
+    scores, is_class = class_scores(prediction, y)
+    said, actual = predicted_class(scores) == jnp.arange(scores.shape[1])[:, None], is_class.T
+    if column is not None or threshold is not None:
+        column = checked_column(column, scores.shape[1])
+        # A share of votes that equals the threshold reaches it, however the softmax rounds.
+        says = said[column] if threshold is None else jax.nn.softmax(scores)[:, column] >= threshold * (1 - 1e-6)
+        said, actual = jnp.stack([~says, says]), jnp.stack([~actual[column], actual[column]])
+    right, belongs, predicted = (jnp.sum(jnp.where(rows, weight, 0), axis=1) for rows in (said & actual, actual, said))
+    return if_usable(right, scores, is_class, weight), belongs, predicted
+
+
+def _f1(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+    right, actual, said = _tallies(prediction, y, weight, **options)
+    each = ratio(2 * right, actual + said)
+    return each[1] if len(each) == 2 else weighted_mean(each, actual + said > 0)
+
+
+def _balanced_accuracy(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+    right, actual, _ = _tallies(prediction, y, weight, **options)
+    return jnp.where(jnp.sum(actual > 0) > 1, weighted_mean(ratio(right, actual), actual > 0), jnp.nan)
+
+
+def _precision(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+    right, actual, said = _tallies(prediction, y, weight, **options)
+    return (
+        ratio(right, said)[1]
+        if len(right) == 2
+        else weighted_mean(ratio(right, said, 0) + 0 * right, actual + said > 0)
+    )
+
+
+def _recall(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+    right, actual, _ = _tallies(prediction, y, weight, **options)
+    return ratio(right, actual)[1] if len(right) == 2 else weighted_mean(ratio(right, actual), actual > 0)
+
+
+def _specificity(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+    right, actual, said = _tallies(prediction, y, weight, **options)
+    if len(right) == 2:
+        return ratio(right, actual)[0]
+    return weighted_mean(1 - ratio(said - right, actual.sum() - actual), actual + said > 0)
+
+
+def _mcc(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+    right, actual, said = (part / weight.sum() for part in _tallies(prediction, y, weight, **options))
+    others = 1 - np.eye(len(right), dtype=right.dtype)  # Sums over them keep the digits of a rare class.
+    spreads = jnp.sum(actual * dot(others, actual)) * jnp.sum(said * dot(others, said))
+    covariance = jnp.sum(right * dot(others, actual) - actual * (said - right))
+    return jnp.where(
+        jnp.sum(actual > 0) > 1, jnp.clip(ratio(covariance, jnp.sqrt(spreads), 0), -1, 1) + 0 * right[0], jnp.nan
+    )
+
+
+f1 = ClassScore(_f1, True, _traits=OF_CLASSES._replace(name="f1"))
+balanced_accuracy = ClassScore(_balanced_accuracy, True, _traits=OF_CLASSES._replace(name="balanced_accuracy"))
+precision = ClassScore(_precision, True, _traits=OF_CLASSES._replace(name="precision"))
+recall = ClassScore(_recall, True, _traits=OF_CLASSES._replace(name="recall"))
+specificity = ClassScore(_specificity, True, _traits=OF_CLASSES._replace(name="specificity"))
+mcc = ClassScore(_mcc, True, _traits=OF_CLASSES._replace(name="mcc", range=(-1, 1), chance=0.0))
