@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxrisk._numerics.branching import when
+from jaxrisk._numerics.branching import unfused
 from jaxrisk._numerics.masked import ratio, safe_sqrt, weighted_mean, weighted_sum
 from jaxrisk._pytree import Tree, is_traced, pytree
 from jaxrisk.data._arrays import float_type, is_array_like
@@ -68,8 +68,7 @@ def _mean_of_drawn(values: jax.Array, rows: jax.Array) -> jax.Array:
     def fetched() -> jax.Array:
         return (values - origin).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False).mean()
 
-    # The branch is always taken. It keeps XLA from drawing the rows inside the gather's scalar loop.
-    return origin + when(rows[0] >= 0, fetched, jnp.zeros_like(origin))
+    return origin + unfused(fetched, rows)  # Or the rows would be drawn inside the gather's loop.
 
 
 def variance(data: Tree, weight: ArrayLike | None = None) -> Tree:

@@ -7,7 +7,9 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import joblib
 import numpy as np
+import scipy.special
 import scipy.stats
 from sklearn.base import clone, is_classifier
 from sklearn.metrics import roc_auc_score
@@ -103,3 +105,62 @@ def numpy_ridge(x, y, replicates, rng, batch=256):
 def scipy_bootstrap(statistic, data, replicates, rng):
     options = {"n_resamples": replicates, "method": "percentile", "batch": 50, "rng": rng}
     return scipy.stats.bootstrap((data,), statistic, **options).standard_error
+
+
+def _replicate(estimator, x, y, loss, rows):
+    """Each row's loss under a fit to `rows`."""
+    fit = clone(estimator).fit(x.iloc[rows] if hasattr(x, "iloc") else x[rows], y[rows])
+    if loss == "log_loss":
+        return -np.log(fit.predict_proba(x)[np.arange(len(y)), y].clip(np.finfo(float).eps))
+    mean = fit.predict(x)
+    return 2 * (scipy.special.xlogy(y, y / mean) - y + mean) if loss == "deviance" else (mean - y) ** 2
+
+
+def _out_of_bag(samples, losses):
+    out = np.array([np.bincount(rows, minlength=len(rows)) == 0 for rows in samples])
+    return np.mean((out * losses).sum(axis=0)[out.any(axis=0)] / out.sum(axis=0)[out.any(axis=0)])
+
+
+def loss_loop(loss, estimator, x, y, replicates, rng):
+    """`sklearn_loop` for frames, and for "log_loss", Poisson "deviance" or "squared" loss."""
+    samples = rng.integers(0, len(y), (replicates, len(y)))
+    return _out_of_bag(samples, [_replicate(estimator, x, y, loss, rows) for rows in samples])
+
+
+def joblib_loop(loss, estimator, x, y, samples):
+    """What a user would write. It too fits all rows once, for the apparent risk."""
+    tasks = (joblib.delayed(_replicate)(estimator, x, y, loss, rows) for rows in [*samples, np.arange(len(y))])
+    return _out_of_bag(samples, joblib.Parallel(CORES)(tasks)[:-1])
+
+
+def statsmodels_cox(x, y):
+    from statsmodels.duration.hazard_regression import PHReg
+
+    return PHReg(y[:, 0], x, y[:, 1]).fit().params
+
+
+def numpy_cox(x, y):
+    """Newton's method, vectorised by hand."""
+    order = np.argsort(-y[:, 0])
+    x, time, event, coef = x[order], -y[order, 0], y[order, 1], np.zeros(x.shape[1])
+    deaths = np.bincount(np.searchsorted(time, time, "right") - 1, event, len(time))
+    for _ in range(30):
+        hazard = np.exp(x @ coef)
+        totals = hazard.cumsum()
+        expected, means = hazard * (deaths / totals)[::-1].cumsum()[::-1], (x.T * hazard).cumsum(axis=1) / totals
+        coef += (step := np.linalg.solve((x.T * expected) @ x - (means * deaths) @ means.T, (event - expected) @ x))
+        if abs(step).max() < 1e-3:
+            break
+    return coef
+
+
+def cox_loop(fit, x, y, replicates, rng):
+    """Only every tenth fit is scored, by its out-of-bag concordance."""
+    samples = rng.integers(0, len(y), (replicates, len(y)))
+    coefs, found = [fit(x[rows], y[rows]) for rows in samples], []
+    for rows, coef in zip(samples[::-10], coefs[::-10], strict=True):
+        out = np.bincount(rows, minlength=len(y)) == 0
+        risk, (time, event) = x[out] @ coef, y[out].T
+        pairs = (time[event > 0, None] < time) | ((time[event > 0, None] == time) & (event == 0))
+        found.append(np.mean((risk[event > 0, None] > risk)[pairs]))
+    return np.mean(found)

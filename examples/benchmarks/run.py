@@ -16,12 +16,14 @@ def here(name=None):
     """Run one row, or list them by group. The parent leaves JAX alone, since it would claim a GPU's memory."""
     import everyday
     import growth
+    import models
     import scale
     import speed
 
     groups = {
         "small": {row.__name__: row for row in speed.ROWS},
         "everyday": everyday.ROWS,
+        "models": models.ROWS,
         "large": scale.ROWS,
         "growth": growth.ROWS,
     }

@@ -34,6 +34,18 @@ def when(flag: jax.Array, compute: Callable[[], T], otherwise: T) -> T:
     return lax.cond(any_in_batch(flag), lambda: choose(flag, compute(), otherwise), lambda: otherwise)
 
 
+def unfused(compute: Callable[[], T], counts: jax.Array) -> T:
+    """`compute()`, written to memory before anything reads it. `counts` are any that are never negative.
+
+    On CPU, XLA fuses a gather or a transposition with its neighbours into one scalar loop, which can take five times
+    as long as the parts. It drops barriers before it fuses, but not a branch that is always taken.
+    """
+    if not on_cpu():
+        return compute()
+    shapes = jax.eval_shape(compute := jax.jit(compute))
+    return lax.cond(any_in_batch(counts.ravel()[0] >= 0), compute, lambda: jax.tree.map(jnp.zeros_like, shapes))
+
+
 def fall_back(broken: jax.Array, value: T, compute: Callable[..., T], *args: Tree) -> T:
     """`value`, or `compute(*args)` where `broken`: a fast path's way out to the plain one.
 

@@ -20,8 +20,7 @@ def running_sum(values: jax.Array, reverse: bool = False) -> jax.Array:
     ones = ones if reverse else ones.T
     if n <= _BLOCK:
         return dot(values, ones)
-    blocks = jnp.pad(values, [(0, 0)] * len(lead) + [(0, -n % _BLOCK)]).reshape(*lead, -1, _BLOCK)
-    within = dot(blocks, ones)
+    within = dot(jnp.pad(values, [(0, 0)] * len(lead) + [(0, -n % _BLOCK)]).reshape(*lead, -1, _BLOCK), ones)
     totals, nothing = running_sum(within[..., 0 if reverse else -1], reverse), jnp.zeros((*lead, 1), values.dtype)
     others = jnp.concatenate([totals[..., 1:], nothing] if reverse else [nothing, totals[..., :-1]], axis=-1)
     return (within + others[..., None]).reshape(*lead, -1)[..., :n]
@@ -41,20 +40,20 @@ def runs(ordered: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 class Sorted(NamedTuple):
-    """Each column of a matrix as a row in rising order. Missing values have no weight."""
+    """Each column of a matrix as a row in rising order, padded to whole blocks."""
 
     values: jax.Array
-    present: jax.Array
-    order: jax.Array
+    order: jax.Array  # Row `n`, which has no weight, stands for missing values and padding.
 
     @staticmethod
     def of(x: jax.Array) -> "Sorted":
-        order = jnp.argsort(x.T, axis=1)
-        values = jnp.take_along_axis(x.T, order, axis=1)
-        return Sorted(jnp.where(jnp.isnan(values), 0, values), ~jnp.isnan(values), order)
+        padded = jnp.pad(x.T, ((0, 0), (0, -len(x) % _BLOCK)), constant_values=jnp.nan)
+        order = jnp.argsort(padded, axis=1)
+        values = jnp.take_along_axis(padded, order, axis=1)
+        return Sorted(jnp.where(jnp.isnan(values), 0, values), jnp.where(jnp.isnan(values), len(x), order))
 
     def _weights(self, weight: jax.Array) -> jax.Array:
-        return jnp.where(self.present, fetched(weight, self.order), 0)
+        return fetched(jnp.pad(weight, (0, 1)), self.order)
 
     def quantiles(self, weight: jax.Array, levels: tuple[float, ...]) -> jax.Array:
         """Of shape `(columns, levels)`: NumPy's for whole weights, and continuous in the weights. 0 without any.
@@ -79,6 +78,26 @@ class Sorted(NamedTuple):
         weights, (first, last) = self._weights(lax.stop_gradient(weight)), runs(self.values)
         ends = running_sum(weights)
         totals = jax.vmap(fetched)(ends, last) - jax.vmap(fetched)(ends - weights, first)
-        most = totals.max(axis=1, keepdims=True) - 4 * jnp.finfo(ends.dtype).eps * ends[:, -1:]
-        modes = jnp.min(jnp.where((totals >= most) & (weights > 0), self.values, jnp.inf), axis=1)
-        return jnp.where(modes < jnp.inf, modes, 0)
+        return _heaviest(self.values, jnp.where(weights > 0, totals, 0), weight.sum())
+
+
+class Tallied(NamedTuple):
+    """Columns whose few values are known. A batch finds all their weights in one product."""
+
+    values: jax.Array  # (columns, levels), padded with NaN.
+    marks: jax.Array  # (n, columns * levels)
+
+    @staticmethod
+    def of(x: jax.Array, levels: list[np.ndarray]) -> "Tallied":
+        most = max(map(len, levels))
+        values = jnp.array([np.pad(each, (0, most - len(each)), constant_values=np.nan) for each in levels], x.dtype)
+        return Tallied(values, (x[:, :, None] == values).reshape(len(x), -1).astype(x.dtype))
+
+    def modes(self, weight: jax.Array) -> jax.Array:
+        return _heaviest(self.values, dot(weight, self.marks).reshape(self.values.shape), weight.sum())
+
+
+def _heaviest(values: jax.Array, totals: jax.Array, total: jax.Array) -> jax.Array:
+    most = totals.max(axis=1, keepdims=True) - 4 * jnp.finfo(totals.dtype).eps * total
+    modes = jnp.min(jnp.where((totals >= most) & (totals > 0), values, jnp.inf), axis=1)
+    return jnp.where(modes < jnp.inf, modes, 0)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from jaxrisk._numerics.conditioning import centred
 from jaxrisk._numerics.masked import ratio, weighted_mean, weighted_sum
 from jaxrisk._pytree import Tree, take
 from jaxrisk.data._arrays import columns
@@ -45,11 +46,10 @@ def no_information(
         count = min(max(_PERMUTED_ROWS // n, 4), 1024)
         scores = replicate(Partial(_permutation, measure, prediction, y, weight, seed_of(key)), count, Run()).kept
         return weighted_mean(scores.T, ~jnp.isnan(scores.T))
-    if measure._traits.quadratic:
-        sides = [columns(prediction).T, columns(y).T]
-        means = [weighted_mean(side, weight) for side in sides]
-        spreads = [weighted_mean((side - mean[:, None]) ** 2, weight) for side, mean in zip(sides, means, strict=True)]
-        return jnp.mean(spreads[0] + spreads[1] + (means[0] - means[1]) ** 2)
+    if measure._traits.best_at_mean:
+        prediction, y = columns(prediction), columns(y)
+        mean = jnp.broadcast_to(centred(y, weight)[1], y.shape)
+        return weighted_mean(measure(mean, y) + measure(prediction, mean), weight)
     if measure._traits.of_classes and labels is None and y.ndim == 1 and prediction.ndim < 3:
         if prediction.size == n:  # Predicted labels: the chance that two draws differ.
             order = jnp.argsort(y)

@@ -32,6 +32,7 @@ class Traits(NamedTuple):
     normalises: bool = False  # It takes the scores of more than two classes for logits.
     chance: float | None = None  # Its value for predictions that say nothing about the targets, if that is fixed.
     weighs_classes: bool = False  # Its precision rests on the rarest class.
+    best_at_mean: bool = False  # It is a Bregman divergence: the loss of the targets' mean, plus that against the mean.
 
     @property
     def of_classes(self) -> bool:

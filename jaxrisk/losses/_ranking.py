@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxrisk._numerics.branching import unfused
 from jaxrisk._numerics.masked import ratio, weighted_mean
 from jaxrisk._numerics.ordered import fetched, running_sum, runs
 from jaxrisk._pytree import Tree
@@ -110,22 +111,39 @@ def _average_precision(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, c
     return _by_ranks(_one_average_precision, prediction, y, weight, column)
 
 
-def _outranked(rank: jax.Array, weight: jax.Array, asks: jax.Array) -> jax.Array:
-    """The sum over rows of `asks` times the weight of the earlier rows of lower rank, with equal ranks counting half.
+def _outranked(rank: jax.Array, weight: jax.Array, limit: jax.Array) -> jax.Array:
+    """For each row: the weight of the rows before place `limit` that have a lower rank, with equal ones counting half.
 
-    Within a block all pairs are compared, and earlier blocks are tallied by rank. It takes about `n**1.5` steps.
+    From the highest bit of the ranks down, the rows are parted by that bit and keep their order otherwise (a wavelet
+    matrix). Those that are before a row's limit and share its bits so far then lie side by side, from `start` to `end`.
     """
-    n, size = len(rank), min(2 * math.isqrt(len(rank)) + 1, 2048)
-    is_earlier = np.tri(size, k=-1, dtype=bool)
+    if (n := len(rank)) > 2**24:
+        raise ValueError(f"concordance takes up to {2**24:,} rows, but there are {n:,}.")
 
-    def add(tied: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        rank, weight, asks = block
-        pairs = jnp.where(is_earlier, jnp.sign(rank[:, None] - rank) + 1, 0).astype(weight.dtype)
-        below = fetched(running_sum(tied) - tied / 2, rank) + jnp.sum(pairs * weight, axis=1) / 2
-        return tied.at[rank].add(weight, mode="promise_in_bounds"), jnp.sum(asks * below)
+    def before(values: jax.Array) -> jax.Array:
+        return unfused(lambda: running_sum(values) - values, limit)
 
-    blocks = tuple(jnp.pad(part, (0, -n % size)).reshape(-1, size) for part in (rank, weight, asks))
-    return lax.scan(add, jnp.zeros_like(weight), blocks)[1].sum()
+    # One more row makes room for the end of all, and further ones fill the blocks of a running sum.
+    rank, weight, limit = (jnp.pad(part, (0, 64 - n % 64)) for part in (rank, weight, limit))
+
+    def part(state: Tree, bit: jax.Array) -> tuple[Tree, None]:
+        ranks, weights, start, end, found = state
+        is_low, asks = ranks & bit == 0, rank & bit != 0
+        lows, sums = before(is_low.astype(weight.dtype)).astype(jnp.int32), before(weights * is_low)
+        total = lows[-1] + is_low[-1]
+        found += jnp.where(asks, fetched(sums, end) - fetched(sums, start), 0)
+        start, end = (jnp.where(asks, total + edge - fetched(lows, edge), fetched(lows, edge)) for edge in (start, end))
+        places = jnp.arange(len(rank), dtype=jnp.int32)
+        places = (
+            jnp.zeros_like(places)
+            .at[jnp.where(is_low, lows, total + places - lows)]
+            .set(places, mode="promise_in_bounds", wrap_negative_indices=False)
+        )
+        return (fetched(ranks, places), fetched(weights, places), start, end, found), None
+
+    bits = 1 << jnp.arange(n.bit_length(), dtype=jnp.int32)[::-1]
+    _, weights, start, end, found = lax.scan(part, (rank, weight, 0 * limit, limit, 0 * weight), bits)[0]
+    return (found + (fetched(before(weights), end) - fetched(before(weights), start)) / 2)[:n]
 
 
 def _concordance(prediction: ArrayLike, y: Tree, weight: jax.Array) -> jax.Array:
@@ -134,15 +152,10 @@ def _concordance(prediction: ArrayLike, y: Tree, weight: jax.Array) -> jax.Array
         raise ValueError(f"concordance takes one risk for each of {len(time)} rows, but got shape {risk.shape}.")
     # From the latest time to the earliest, and censored rows first: an event is then compared with the rows before it.
     order = jnp.lexsort(lax.stop_gradient((event, -time)))
-    first, last = runs(jnp.where(event[order] == 1, time[order], jnp.nan))
-    # Events at one time are not comparable. Taken in both orders, each such pair counts half, which is then removed.
-    both = jnp.stack([order, order[first + last - jnp.arange(len(order))]])
-    rank, asks = ranks(risk, False), jnp.where(weight > 0, weight * event, 0)
-    found = jax.vmap(lambda rows: _outranked(*(fetched(part, rows) for part in (rank, weight, asks))))(both).mean()
-    weights, asks = fetched(weight, order), fetched(asks, order)
-    before = running_sum(weights) - weights
-    comparable = fetched(before, first)
-    value = ratio(found - jnp.sum(asks * (before - comparable)) / 2, jnp.sum(asks * comparable))
+    limit = runs(jnp.where(event[order] == 1, time[order], jnp.nan))[0]  # Events at one time are not comparable.
+    weights, asks = fetched(weight, order), fetched(jnp.where(weight > 0, weight * event, 0), order)
+    found = _outranked(fetched(ranks(risk, False), order), weights, limit)
+    value = ratio(jnp.sum(asks * found), jnp.sum(asks * fetched(running_sum(weights) - weights, limit)))
     return jnp.where(jnp.any(jnp.isnan(risk) & (weight > 0)), jnp.nan, jnp.clip(value, 0, 1))
 
 

@@ -47,14 +47,11 @@ def _pinball(q: jax.Array, prediction: Tree, y: Tree) -> jax.Array:
 
 def _poisson_deviance(prediction: Tree, y: Tree) -> jax.Array:
     residual, y, mean = residuals(prediction, y), columns(y), columns(prediction)
-    relative = ratio(residual, mean, jnp.inf)
     # Near the mean, `log1p` keeps the digits that large counts would lose.
-    log = jnp.where(
-        jnp.abs(relative) < 0.5,
-        jnp.log1p(relative.clip(-0.5, 0.5)),
-        jnp.log(jnp.where(y > 0, ratio(y, mean, jnp.inf), 1)),
+    log = jnp.log1p(jnp.maximum(ratio(jnp.where(y > 0, residual, 0), mean, jnp.inf), jnp.finfo(y.dtype).eps - 1))
+    return jnp.mean(
+        jnp.where((y >= 0) & (mean >= 0), 2 * jnp.maximum(jnp.where(y > 0, y * log, 0) - residual, 0), jnp.nan), axis=1
     )
-    return jnp.mean(jnp.where((y >= 0) & (mean >= 0), 2 * jnp.maximum(y * log - residual, 0), jnp.nan), axis=1)
 
 
 def _r2(prediction: Tree, y: Tree, weight: jax.Array) -> jax.Array:
@@ -68,10 +65,10 @@ def _rmse(prediction: Tree, y: Tree, weight: jax.Array) -> jax.Array:
     return jnp.mean(safe_sqrt(weighted_mean(residuals(prediction, y).T ** 2, weight)))
 
 
-poisson_deviance = Loss(_poisson_deviance, Traits("poisson_deviance", None, (0, math.inf)))
+poisson_deviance = Loss(_poisson_deviance, Traits("poisson_deviance", None, (0, math.inf), best_at_mean=True))
 r2 = Score(_r2, True, _traits=Traits("r2", "values", (-math.inf, 1), needs_several_rows=True))
 rmse = Score(_rmse, False, _traits=Traits("rmse", "values", (0, math.inf), needs_several_rows=True))
-squared = Loss(_squared, Traits("squared", "values", (0, math.inf), quadratic=True))
+squared = Loss(_squared, Traits("squared", "values", (0, math.inf), quadratic=True, best_at_mean=True))
 absolute = Loss(_absolute, Traits("absolute", "values", (0, math.inf)))
 
 

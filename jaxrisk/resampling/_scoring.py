@@ -224,8 +224,10 @@ class Scorer:
 
     def _of_score(self, score: Score, prediction: Tree, split: Split) -> tuple[Scores, None]:
         parts = [split.train * self.weight, split.test * self.weight] + [self.weight] * self.full
-        train, test, *full = values = [jnp.where(w.any(), score(prediction, self.y, w), jnp.nan) for w in parts]
-        failed = jnp.any(~_finite_rows(prediction) & (sum(parts) > 0)) | jnp.isinf(jnp.stack(values)).any()
+        # As a batch, the parts share whatever the score makes of the prediction alone, such as its order.
+        values = jax.vmap(lambda w: jnp.where(w.any(), score(prediction, self.y, w), jnp.nan))(jnp.stack(parts))
+        train, test, *full = values
+        failed = jnp.any(~_finite_rows(prediction) & (sum(parts) > 0)) | jnp.isinf(values).any()
         mass = parts[1].any().astype(test.dtype)
         return Scores(train, test, full[0] if full else None, failed, mass, mass, self.drop), None
 

@@ -102,7 +102,7 @@ def test_a_column_that_is_mostly_one_value_can_be_split_next_to_it():
 def test_text_and_great_depth_are_refused():
     with pytest.raises(ValueError, match=r"text in 'city'.*one_hot"):
         learners.boosting().fit(KEY, {"city": ["a", "b"]}, [0.0, 1.0])
-    with pytest.raises(ValueError, match=r"depth up to 12.*XGBoost"):
+    with pytest.raises(ValueError, match=r"depth up to 10.*XGBoost"):
         learners.boosting(depth=30)
 
 

@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrisk._numerics.branching import any_in_batch
+from jaxrisk._numerics.branching import any_in_batch, when
 from jaxrisk._numerics.conditioning import STABLE
 from jaxrisk._pytree import Tree, choose
 from jaxrisk.learners.linear._systems import Coupled, Curvature, Problem
 
 _STEPS = 25
-SETTLED = 1e-3  # The most that a last step may move a logit or a logarithm. What remains is about its square.
+_NEAR = 0.3  # While no prediction has moved further, no curvature has changed by much over this share: a system is kept.
+SETTLED = 1e-3  # The most that a last step may move a logit or a logarithm. What remains is far less.
 
 # From predictions `(outputs, n)` and `y`: each row's derivative, and its second one.
 Derivatives = Callable[[jax.Array, Tree], tuple[jax.Array, Curvature]]
@@ -28,6 +29,8 @@ class _Descent(NamedTuple):
     z: jax.Array  # Its predictions.
     done: jax.Array
     stable: jax.Array
+    system: Tree
+    drift: jax.Array  # How far any prediction may have moved since the system was formed.
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -41,23 +44,28 @@ def newton(derivatives: Derivatives, problem: Problem, start: jax.Array, toleran
         around = jnp.where(turn == 0, start, state.z)
         slope, curvature = derivatives(around, problem.y)
         # One step solves a quadratic problem that is well conditioned, and fails another without harm.
-        direct, gap = (turn == 0) & (not isinstance(curvature, Coupled) and curvature.ndim == 0), state.z - around
+        is_quadratic = jnp.array(not isinstance(curvature, Coupled) and curvature.ndim == 0)
+        direct, gap = (turn == 0) & is_quadratic, state.z - around
         if isinstance(curvature, Coupled):
             slope += curvature.times(gap)
         else:
             slope += curvature * gap if curvature.ndim == 0 else jnp.sum(curvature * gap, axis=1)
         floor = jnp.maximum(problem.floor, direct * STABLE)
-        move, stable = problem.step(curvature, problem.conditions(state.u, slope), floor)
+        is_stale = (turn == 0) | ((state.drift > _NEAR) & ~state.done & state.stable & ~is_quadratic)
+        system = when(is_stale, lambda: problem.system(curvature), state.system)
+        move, stable = problem.step(system, problem.conditions(state.u, slope), floor)
         z = problem.predictions(state.u + move)
-        small = jnp.all((jnp.abs(z - state.z) <= tolerance) | (problem.weight == 0)) & (turn > 0)
-        new = _Descent(state.u + move, z, stable & (small | direct), stable | direct)
+        moved = jnp.max(jnp.abs(z - around) * jnp.sign(problem.weight), axis=1, keepdims=True)
+        small, drift = jnp.all(moved <= tolerance) & (turn > 0), jnp.where(is_stale, 0, state.drift) + moved.max()
+        new = _Descent(state.u + move, z, stable & (small | direct), stable | direct, system, drift)
         return choose(state.done | ~state.stable, state, new)
 
-    zero = jnp.zeros((len(start), problem.size), start.dtype)
+    zero, no = jnp.zeros((len(start), problem.size), start.dtype), jnp.array(False)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: problem.system(derivatives(start, problem.y)[1])))
     end = lax.while_loop(
         lambda s: any_in_batch(~s[1].done & s[1].stable) & (s[0] < _STEPS),
         lambda s: (s[0] + 1, step(*s)),
-        (jnp.int32(0), _Descent(zero, jnp.zeros_like(start), jnp.array(False), jnp.array(True))),
+        (jnp.int32(0), _Descent(zero, jnp.zeros_like(start), no, ~no, blank, zero[0, 0])),
     )[1]
     return jnp.where(end.done, end.u, 0), jnp.where(end.done, end.z, 0), end.done
 

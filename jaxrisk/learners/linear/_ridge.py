@@ -202,7 +202,7 @@ class Ridge(BaseLearner):
         y, weight = columns(target_array(sample.y)), sample.weight
         dual = cast(Dual, problem_of(state, sample, y.T, self.alpha))
         excess = jnp.pad(jnp.diag(-weight), ((0, 0), (1, 0)))  # Of targets that are 1 for one row each.
-        u, stable = dual.step(jnp.ones_like(weight), excess, jnp.maximum(dual.floor, STABLE))
+        u, stable = dual.step(dual.system(jnp.ones_like(weight)), excess, jnp.maximum(dual.floor, STABLE))
         hat = dot(u[:, 1:], dual.products) + u[:, :1]
         smoother = Smoother.of_dual(u[:, 1:].T, hat.T, y - anchor(y, weight), weight, self.alpha)
         left, right = (jnp.pad(side, ((0, 0), (0, 1))) for side in (smoother.left, smoother.right))  # As a basis has.

@@ -62,6 +62,11 @@ def _floor(offset: jax.Array) -> jax.Array:
     return lax.stop_gradient(jnp.maximum(_FLOOR, offset * (jnp.finfo(offset.dtype).eps / PRECISE) ** 2))
 
 
+def _move(matrix: jax.Array, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
+    move, stable = solve_scaled(matrix, -excess.reshape(-1, len(matrix)).T, floor)
+    return move.T.reshape(excess.shape), stable
+
+
 class Primal(NamedTuple):
     """One unknown for each feature."""
 
@@ -100,19 +105,19 @@ class Primal(NamedTuple):
     def conditions(self, u: jax.Array, slope: jax.Array) -> jax.Array:
         return dot(self.weight * slope, self.design.T) + self.penalty * u
 
-    def step(self, curvature: Curvature, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
-        """The move that takes conditions at `excess` to 0, and whether its system was stable."""
+    def system(self, curvature: Curvature) -> jax.Array:
         outputs = len(own) if jnp.ndim(own := own_part(curvature)) else 1
         weighted = (self.weight * own).reshape(outputs, 1, outputs, -1) * self.design[:, None]
         matrix = dot(weighted.reshape(-1, len(self.weight)), self.design.T).reshape(outputs * self.size, -1)
         matrix += jnp.diag(jnp.tile(self.penalty, outputs))
-        if isinstance(curvature, Coupled):
-            matrix -= curvature.excess(self.design)
-        move, stable = solve_scaled(matrix, -excess.reshape(-1, len(matrix)).T, floor)
-        return move.T.reshape(excess.shape), stable
+        return matrix - curvature.excess(self.design) if isinstance(curvature, Coupled) else matrix
+
+    def step(self, system: jax.Array, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
+        """The move that takes conditions at `excess` to 0, and whether the system was stable."""
+        return _move(system, excess, floor)
 
     def response(self, curvature: Curvature, excess: jax.Array) -> jax.Array:
-        return self.step(curvature, excess, 0.0)[0]
+        return self.step(self.system(curvature), excess, 0.0)[0]
 
 
 @pytree
@@ -169,8 +174,8 @@ class Mixed(NamedTuple):
     def conditions(self, u: jax.Array, slope: jax.Array) -> jax.Array:
         return dot(dot(self.weight * slope, self.gram.rows), self.turn) + dot(u, self.penalty)
 
-    def step(self, curvature: Curvature, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
-        """As `Primal.step`."""
+    def system(self, curvature: Curvature) -> tuple[jax.Array, jax.Array]:
+        """The matrix, and by what factor its rounding errors exceed the usual."""
         outputs = len(own) if jnp.ndim(own := own_part(curvature)) else 1
         weights, pairs = (self.weight * own).reshape(outputs, outputs, -1), np.triu_indices(outputs)
         grams = jax.vmap(self.gram)(weights[pairs]) if outputs > 1 else self.gram(weights[0, 0])[None]
@@ -182,12 +187,15 @@ class Mixed(NamedTuple):
         matrix = matrix.reshape(outputs * self.size, -1)
         # A feature that is a small difference of shared columns has lost digits to them.
         sizes = dot(jnp.diagonal(grams[np.diagonal(place)], axis1=1, axis2=2), self.turn**2).ravel()
-        floor *= jnp.maximum(lax.stop_gradient(ratio(sizes, jnp.diagonal(matrix), 0)).max(), 1)
-        move, stable = solve_scaled(matrix, -excess.reshape(-1, len(matrix)).T, floor)
-        return move.T.reshape(excess.shape), stable
+        return matrix, jnp.maximum(lax.stop_gradient(ratio(sizes, jnp.diagonal(matrix), 0)).max(), 1)
+
+    def step(
+        self, system: tuple[jax.Array, jax.Array], excess: jax.Array, floor: Number
+    ) -> tuple[jax.Array, jax.Array]:
+        return _move(system[0], excess, floor * system[1])
 
     def response(self, curvature: Curvature, excess: jax.Array) -> jax.Array:
-        return self.step(curvature, excess, 0.0)[0]
+        return self.step(self.system(curvature), excess, 0.0)[0]
 
 
 @pytree
@@ -243,7 +251,7 @@ class Dual(NamedTuple):
     def conditions(self, u: jax.Array, slope: jax.Array) -> jax.Array:
         return jnp.column_stack([u[:, 1:].sum(axis=1), self.penalty * u[:, 1:] + self.weight * slope])
 
-    def _system(self, curvature: Curvature) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def system(self, curvature: Curvature) -> tuple[jax.Array, jax.Array, jax.Array]:
         root = safe_sqrt(self.weight * jnp.ravel(own_part(curvature)))
         # As `a` sums to 0, a constant added to the products only moves the level. It keeps the matrix regular.
         constant = dot(root, jnp.diagonal(self.products)) / root.sum() / len(root)
@@ -255,15 +263,15 @@ class Dual(NamedTuple):
         level = ratio(free.sum(axis=1) + total, pushed.sum(), 0)
         return jnp.column_stack([level - constant * total, free - level[:, None] * pushed])
 
-    def step(self, curvature: Curvature, excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
+    def step(self, system: tuple[jax.Array, ...], excess: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
         """As `Primal.step`, but outputs must share their curvature."""
-        matrix, root, constant = self._system(curvature)
+        matrix, root, constant = system
         solved, stable = solve_scaled(matrix, jnp.column_stack([ratio(-excess[:, 1:], root, 0).T, root]), floor)
         return self._levelled(root * solved[:, :-1].T, root * solved[:, -1], excess[:, 0], constant), stable
 
     def response(self, curvature: Curvature, excess: jax.Array) -> jax.Array:
         """A step that JAX sees to be linear in `excess`, which in a derivative rows of weight 0 have too."""
-        matrix, root, constant = self._system(curvature)
+        matrix, root, constant = self.system(curvature)
         absent = jnp.where(self.weight == 0, -ratio(excess[:, 1:], self.penalty, 0), 0)
         rhs = ratio(-excess[:, 1:], root, 0) - root * dot(absent, self.products)
         free, pushed = (root * solve_scaled(matrix, side.T, 0.0)[0].T for side in (rhs, root[None]))

@@ -1,6 +1,6 @@
 """Filling in missing values."""
 
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
-from jaxrisk._numerics.ordered import Sorted
+from jaxrisk._numerics.ordered import Sorted, Tallied
 from jaxrisk._numerics.places import first_true
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._columns import Column, Columns
@@ -17,6 +17,8 @@ from jaxrisk.data._options import one_of
 from jaxrisk.learners._lineage import Lineage, Mixing
 from jaxrisk.learners._protocol import BaseLearner, Effect, Fit, Sample
 from jaxrisk.learners.steps._step import Chosen, Step, StepModel, can_mix, checked_columns, first_mixing, mixing_of
+
+_FEW_LEVELS = 32
 
 
 @pytree
@@ -45,7 +47,7 @@ class Imputer(StepModel):
 
 class _State(NamedTuple):
     mixing: Mixing | None
-    ordered: dict[str, Sorted]  # The columns with gaps, by strategy.
+    ordered: dict[str, Any]  # The columns with gaps, by strategy.
 
 
 def _means(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -53,6 +55,11 @@ def _means(x: jax.Array, weight: jax.Array) -> jax.Array:
     origin = jnp.take_along_axis(x, first_true(present & (weight[:, None] > 0), 0)[None], 0)[0]
     origin = jnp.nan_to_num(lax.stop_gradient(origin))  # Less this, a constant column is exactly 0.
     return origin + ratio(dot(weight, jnp.where(present, x - origin, 0)), dot(weight, present.astype(x.dtype)), 0)
+
+
+def _ordered(x: jax.Array, columns: list[Column]) -> Sorted | Tallied:
+    is_few = all(column.is_category and len(column.levels) <= _FEW_LEVELS for column in columns)
+    return Tallied.of(x, [column.codes for column in columns]) if is_few else Sorted.of(x)
 
 
 def _with_gaps(chosen: Columns) -> np.ndarray:
@@ -97,11 +104,15 @@ class Impute(Step):
         groups, x = self._groups(arrangement.taken, True), arrangement.picked(sample.features)
         if not groups or (sample.lineage is not None and self._effect(sample) == "general"):
             return None
-        ordered = {name: Sorted.of(x[:, places]) for name, places in groups.items() if name != "mean"}
+        ordered = {
+            name: _ordered(x[:, places], [arrangement.taken[p] for p in places])
+            for name, places in groups.items()
+            if name != "mean"
+        }
         return _State(first_mixing(sample), ordered)
 
     def _fills(
-        self, x: jax.Array, weight: jax.Array, groups: dict[str, np.ndarray], shared: dict[str, Sorted]
+        self, x: jax.Array, weight: jax.Array, groups: dict[str, np.ndarray], shared: dict[str, Any]
     ) -> jax.Array:
         fill = jnp.zeros(x.shape[1], x.dtype)
         for name, places in groups.items():

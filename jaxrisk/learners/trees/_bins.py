@@ -1,22 +1,24 @@
 """The splits that a tree may choose from, and the sums over the rows on the left of each."""
 
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 
-from jaxrisk._numerics.blocks import Weights
+from jaxrisk._numerics.branching import unfused
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.modes import on_cpu
-from jaxrisk._numerics.ordered import running_sum
-from jaxrisk._pytree import pytree, static, take
+from jaxrisk._numerics.ordered import fetched
+from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.data._columns import Columns
 
-_TABLE_SIZE = 2**24, 2**29  # The most numbers in a table of rows by splits: on CPU, and on an accelerator.
-_NODES = 8, 64  # Likewise, the most nodes for which products with it beat adding each row to its bins.
-_BLOCK = 2**13
+_CHUNK = 8  # So many rows are fetched and added in one pass.
+_CACHED = 2**21  # Numbers that the columns of one turn may fetch on CPU.
+_NODES = 8  # The most whose rows are held apart at once.
 
 
 class Splits(NamedTuple):
@@ -30,9 +32,9 @@ class Splits(NamedTuple):
         return (values < self.threshold) | (jnp.isnan(values) & self.missing_left)
 
 
-def _edges(column: jax.Array, count: int) -> jax.Array:
-    """`count` of its values in falling order: all but the least if there are so few, else quantiles. Spares are inf."""
-    ordered, steps = jnp.sort(jnp.where(jnp.isnan(column), jnp.inf, column)), jnp.arange(count, 0, -1)
+def _edges(ordered: jax.Array, count: int) -> jax.Array:
+    """`count` of a sorted column's values in falling order: all but the least if so few differ, else quantiles."""
+    steps = jnp.arange(count, 0, -1)
     rank = jnp.cumsum(jnp.append(False, ordered[1:] != ordered[:-1]))
     present = jnp.sum(ordered < jnp.inf)
     below = (steps * (present / (count + 1))).astype(steps.dtype) - 1
@@ -40,43 +42,76 @@ def _edges(column: jax.Array, count: int) -> jax.Array:
     return jnp.append(ordered, jnp.inf)[jnp.searchsorted(rank, wanted)]
 
 
-@pytree
-class _Group:
-    """Columns that have equally many edges. With `gaps`, every edge makes two splits, and the first edge is inf."""
+class _Group(NamedTuple):
+    """Columns that have equally many edges, along the first axis.
 
-    codes: jax.Array  # (n, columns): how many edges lie above the value. One more than their number if it is missing.
-    edges: int = static()
-    gaps: bool = static()
+    In rising order, a column's rows form chunks, and the chunks form blocks. The rows below an edge are some whole
+    blocks, a few more chunks, and a few more rows. Row `n` pads, and so does the last chunk.
+    """
+
+    members: jax.Array  # (_CHUNK, chunks). Chunk `c` of block `b` has the place `c * blocks + b`.
+    blocks: jax.Array  # (edges, blocks), 1 for those below.
+    chunks: jax.Array  # (_CHUNK - 1, edges)
+    rows: jax.Array  # Likewise.
 
     @staticmethod
-    def of(x: jax.Array, places: np.ndarray, count: int, gaps: bool) -> tuple["_Group", Splits]:
-        edges = lax.map(lambda column: _edges(column, count), x.T[places])
-        edges = jnp.pad(edges, ((0, 0), (int(gaps), 0)), constant_values=jnp.inf)
-        count = edges.shape[1]
-
-        def coded(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
-            above = count - jnp.searchsorted(pair[1][::-1], pair[0], side="right")
-            return jnp.where(jnp.isnan(pair[0]), count + 1, above).astype(np.min_scalar_type(count + 1))
-
-        parts = jnp.broadcast_arrays(places[:, None, None], edges[:, None], np.array([False, True])[: 1 + gaps, None])
-        return _Group(lax.map(coded, (x.T[places], edges)).T, count, gaps), Splits(*map(jnp.ravel, parts))
-
-    def left_sums(self, terms: jax.Array, node: jax.Array, nodes: int) -> jax.Array:
-        width, bins = self.codes.shape[1], self.edges + 2
-
-        def histogram(weight: jax.Array, codes: jax.Array, node: jax.Array, pairs: jax.Array) -> jax.Array:
-            places = (node[:, None] * width + jnp.arange(width, dtype=node.dtype)) * bins + codes
-            pairs = jnp.broadcast_to((weight * pairs)[:, None], places.shape)
-            empty = jnp.zeros(nodes * width * bins, pairs.dtype)
-            return empty.at[places].add(pairs, mode="promise_in_bounds", wrap_negative_indices=False)
-
-        # As one complex number, both terms take one step.
-        found = Weights.of(jnp.ones_like(terms[0])).summed(
-            histogram, self.codes, node, lax.complex(*terms), size=_BLOCK
+    def of(column: jax.Array, count: int, gaps: bool) -> tuple["_Group", jax.Array]:
+        """Of one column, and its edges. With `gaps` the first is inf, and has all values that are present below it."""
+        n, column = len(column), jnp.where(jnp.isnan(column), jnp.inf, column)
+        order = jnp.argsort(column).astype(jnp.int32)
+        edges = jnp.pad(_edges(column[order], count), (int(gaps), 0), constant_values=jnp.inf)
+        chunk, row = jnp.divmod(jnp.searchsorted(column[order], edges).astype(jnp.int32), _CHUNK)
+        (block, inner), blocks = jnp.divmod(chunk, _CHUNK), -(-(n + _CHUNK) // _CHUNK**2)
+        order, steps = (
+            jnp.pad(order, (0, blocks * _CHUNK**2 - n), constant_values=n),
+            jnp.arange(_CHUNK - 1, dtype=jnp.int32)[:, None],
         )
-        found = jnp.stack([found.real, found.imag]).reshape(2, nodes, width, bins)
-        left = running_sum(found[..., 1:-1], reverse=True)
-        return (jnp.concatenate([left, left + found[..., -1:]], axis=-1) if self.gaps else left).reshape(2, nodes, -1)
+        group = _Group(
+            order.reshape(blocks, _CHUNK, _CHUNK).T.reshape(_CHUNK, -1),
+            (jnp.arange(blocks) < block[:, None]).astype(column.dtype),
+            jnp.where(steps < inner, steps * blocks + block, _CHUNK * blocks - 1),
+            jnp.where(steps < row, order[chunk * _CHUNK + steps], n),
+        )
+        return group, edges
+
+
+@custom_vmap
+def _sums_below(values: jax.Array, group: _Group) -> jax.Array:
+    """`(columns, edges, k)`, for `values` of shape `(n + 1, k)` whose last row is 0.
+
+    A batch joins the last axis, so that fetching a row serves all replicates. On CPU that takes a tenth of the time
+    of a product with a table of rows by edges, or of adding each row to its bins.
+    """
+
+    def added(table: jax.Array, places: jax.Array) -> jax.Array:
+        return unfused(lambda: reduce(jnp.add, (fetched(table, each) for each in places)), places)
+
+    def of_column(column: _Group) -> jax.Array:
+        chunks = added(values, column.members)
+        whole = dot(column.blocks, reduce(jnp.add, chunks.reshape(_CHUNK, -1, values.shape[1])))
+        return whole + added(chunks, column.chunks) + added(values, column.rows)
+
+    count = len(group.blocks)
+    most = max(_CACHED // values.size, 1) if on_cpu() else count
+    return lax.map(
+        of_column, group, batch_size=max(size for size in range(1, min(most, count) + 1) if count % size == 0)
+    )
+
+
+@_sums_below.def_vmap
+def _sums_below_batched(size: int, batched: Tree, values: jax.Array, group: _Group) -> tuple[jax.Array, bool]:
+    if not any(batched[1]):
+        sums = _sums_below(jnp.moveaxis(values, 0, -1).reshape(values.shape[1], -1), group)
+        return unfused(lambda: sums.reshape(-1, sums.shape[-1]).T, group.rows).reshape(
+            -1, size, *sums.shape[:2]
+        ).transpose(1, 2, 3, 0), True
+    # After a step, each replicate has an order of its own.
+    inputs = jax.tree.map(
+        lambda own, a: a if own else jnp.broadcast_to(a, (size, *a.shape)), tuple(batched), (values, group)
+    )
+    if on_cpu():
+        return lax.map(lambda pair: _sums_below(*pair), inputs), True
+    return jax.vmap(_sums_below.fun)(*inputs), True
 
 
 @pytree
@@ -86,31 +121,45 @@ class Bins:
     columns: jax.Array  # The features, transposed.
     splits: Splits
     groups: tuple[_Group, ...]
-    table: jax.Array | None  # Whether each row is on the left of each split.
+    gaps: tuple[bool, ...] = static()  # For each group: whether every edge makes two splits, one for each side.
 
     @staticmethod
-    def of(x: jax.Array, columns: Columns, bins: int, tabulate: bool) -> "Bins":
-        x = lax.stop_gradient(x)
-        kinds = [(1 if c.kind == "binary" else max(min(bins, len(x)) - 1, 1), c.gaps is not False) for c in columns]
-        made = [_Group.of(x, np.flatnonzero([k == kind for k in kinds]), *kind) for kind in dict.fromkeys(kinds)]
-        splits = jax.tree.map(lambda *parts: jnp.concatenate(parts), *(splits for _, splits in made))
-        fits = tabulate and len(x) * len(splits.feature) <= _TABLE_SIZE[not on_cpu()]
-        table = splits.sends_left(x[:, splits.feature]).astype(x.dtype) if fits else None
-        return Bins(x.T, splits, tuple(group for group, _ in made), table)
+    def of(x: jax.Array, columns: Columns, bins: int) -> "Bins":
+        x, groups, splits = lax.stop_gradient(x.T), [], []
+        kinds = [(1 if c.kind == "binary" else max(min(bins, x.shape[1]) - 1, 1), c.gaps is not False) for c in columns]
+        for count, gaps in dict.fromkeys(kinds):
+            places = np.flatnonzero([kind == (count, gaps) for kind in kinds]).astype(np.int32)
+            group, edges = lax.map(partial(_Group.of, count=count, gaps=gaps), x[places])
+            parts = jnp.broadcast_arrays(
+                places[:, None, None], edges[:, None], np.array([False, True])[: 1 + gaps, None]
+            )
+            groups.append(group)
+            splits.append(Splits(*map(jnp.ravel, parts)))
+        joined = jax.tree.map(lambda *parts: jnp.concatenate(parts), *splits)
+        return Bins(x, joined, tuple(groups), tuple(gaps for _, gaps in dict.fromkeys(kinds)))
 
     def split(self, index: jax.Array, wanted: jax.Array) -> Splits:
         """Where it is not `wanted`, one that sends every row left."""
-        feature, threshold, missing_left = take(self.splits, index)
+        feature, threshold, missing_left = (fetched(part, index) for part in self.splits)
         return Splits(jnp.where(wanted, feature, 0), jnp.where(wanted, threshold, jnp.inf), missing_left | ~wanted)
 
-    def left_sums(self, terms: jax.Array, node: jax.Array, nodes: int, above: jax.Array | None) -> jax.Array:
-        """Of shape `(2, nodes, splits)`, for `terms` of shape `(2, n)`. `above` are those of the nodes' parents.
+    def left_sums(self, terms: jax.Array, node: jax.Array, totals: jax.Array) -> jax.Array:
+        """Of `terms` `(2, n)` in the first few nodes, whose `totals` are `(2, nodes)`: `(2, nodes, splits)`."""
+        terms, node = jnp.pad(terms.T, ((0, 1), (0, 0))), jnp.pad(node, (0, 1))
 
-        Node `k` has the children `k` and `k + nodes / 2`.
-        """
-        if self.table is None or nodes > _NODES[not on_cpu()]:
-            return jnp.concatenate([group.left_sums(terms, node, nodes) for group in self.groups], axis=-1)
-        if above is None:
-            return dot(terms, self.table)[:, None]
-        first = dot(jnp.where(node == jnp.arange(nodes // 2)[:, None], terms[:, None], 0), self.table)
-        return jnp.concatenate([first, above - first], axis=1)
+        def of_nodes(nodes: jax.Array) -> jax.Array:
+            values, parts = (
+                jnp.where((node[:, None] == nodes)[:, None], terms[:, :, None], 0).reshape(len(node), -1),
+                [],
+            )
+            for group, gaps in zip(self.groups, self.gaps, strict=True):
+                left = _sums_below(values, group)
+                if gaps:
+                    left = jnp.concatenate([left, left + (totals[:, nodes].ravel() - left[:, :1])], axis=1)
+                parts.append(left.reshape(-1, 2, len(nodes)))
+            return jnp.moveaxis(jnp.concatenate(parts), 0, -1)
+
+        nodes = jnp.arange(totals.shape[1], dtype=node.dtype)
+        if len(nodes) <= _NODES:
+            return of_nodes(nodes)
+        return lax.map(of_nodes, nodes.reshape(-1, _NODES)).swapaxes(0, 1).reshape(2, len(nodes), -1)

@@ -22,7 +22,7 @@ from jaxrisk.learners.trees._bins import Bins
 from jaxrisk.learners.trees._tree import Tree, grown, leaf_values
 from jaxrisk.losses import log_loss, squared
 
-_DEEPEST, _MOST_BINS = 12, 1024
+_DEEPEST, _MOST_BINS = 10, 1024
 
 
 class Ensemble(NamedTuple):
@@ -56,7 +56,7 @@ class Boosting(BaseLearner):
         return self.classes._replace(picks_columns=True, reads_columns=True, bins_all_rows=True)
 
     def _prepare(self, key: jax.Array, sample: Sample) -> Bins:
-        return Bins.of(sample.features, sample.described, self.bins, tabulate=True)
+        return Bins.of(sample.features, sample.described, self.bins)
 
     def _terms(self, z: jax.Array, y: jax.Array) -> jax.Array:
         """Each row's gradient and curvature, of shape `(outputs, 2, n)`."""
@@ -80,7 +80,7 @@ class Boosting(BaseLearner):
         return logits, y.T[classes == 2 :], jnp.ones_like(logits), logits
 
     def _train(self, state: Bins | None, key: jax.Array, sample: Sample) -> Fit:
-        bins = state or Bins.of(sample.features, sample.described, self.bins, tabulate=False)
+        bins = state or Bins.of(sample.features, sample.described, self.bins)
         weight, (split_key, rows_key), stopping = sample.weight, jax.random.split(key), self.early_stopping
         if stopping is not None:
             weight, held = (part * weight for part in stopping._split(split_key, sample)[1])
@@ -149,7 +149,7 @@ def boosting(
 
     Args:
         trees: the number of rounds. With more than two classes, each round grows a tree for each class.
-        depth: of every tree, up to 12.
+        depth: of every tree, up to 10.
         learning_rate: the share of each tree's values that is added.
         classes: their number, or their labels; None for regression.
         bins: the most for each feature, up to 1,024.

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrisk._numerics.branching import unfused
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.ordered import fetched
@@ -37,7 +38,7 @@ def _descended(columns: jax.Array, node: jax.Array, splits: Splits) -> jax.Array
 
 def _sums(terms: jax.Array, node: jax.Array, nodes: int) -> jax.Array:
     if nodes <= 2 * _FEW:
-        return dot(jnp.where(node == jnp.arange(nodes)[:, None], terms[:, None], 0), jnp.ones_like(terms[0]))
+        return dot(terms, (node == jnp.arange(nodes)[:, None]).astype(terms.dtype).T)
     return jnp.zeros((2, nodes), terms.dtype).at[:, node].add(terms, mode="promise_in_bounds")
 
 
@@ -62,14 +63,20 @@ def grown(bins: Bins, terms: jax.Array, depth: int, alpha: Number, min_child_wei
     least = jnp.maximum(
         lax.stop_gradient(min_child_weight) - jnp.minimum(noise, 1e-3), noise + jnp.finfo(terms.dtype).tiny
     )
-    node, left, levels = jnp.zeros(terms.shape[1], jnp.int32), None, []
+    node, totals, levels = jnp.zeros(terms.shape[1], jnp.int32), _sums(fixed, jnp.zeros(terms.shape[1]), 1), []
+    left = bins.left_sums(fixed, node, totals)
     for level in range(depth):
-        left = bins.left_sums(fixed, node, 2**level, left)
-        levels.append(bins.split(*_best(left, _sums(fixed, node, 2**level), penalty, least)))
+        if level:  # A right child's sums are its parent's less its sibling's.
+            totals = _sums(fixed, node, 2**level)
+            first = bins.left_sums(fixed, node, totals[:, : 2 ** (level - 1)])
+            left = jnp.concatenate([first, left - first], axis=1)
+        levels.append(bins.split(*_best(left, totals, penalty, least)))
         node = _descended(bins.columns, node, levels[-1])
     gradient, curvature = _sums(terms, node, 2**depth)
     values = jnp.where(curvature >= least, -ratio(gradient, curvature + alpha, 0), 0)
-    return Tree(jax.tree.map(lambda *parts: jnp.concatenate(parts), *levels), values), fetched(values, node)
+    return Tree(jax.tree.map(lambda *parts: jnp.concatenate(parts), *levels), values), unfused(
+        lambda: fetched(values, node), node
+    )
 
 
 def leaf_values(tree: Tree, columns: jax.Array) -> jax.Array:
