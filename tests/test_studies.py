@@ -46,3 +46,8 @@ def test_the_closed_forms_of_the_true_risks(coverage, name):
 def test_compare_keeps_its_size_with_rare_events():
     size = runpy.run_path(str(STUDIES / "steadiness.py"))["size"]
     assert 0 < size("the same with 3% positive", 150) < 0.1
+
+
+def test_sharing_bin_edges_hardly_moves_a_risk():
+    found = runpy.run_path(str(STUDIES / "bin_edges.py"))["main"](samples=10, sizes=[50], bins=[8], trees=5)
+    assert all(0 < abs(shared - own) < 4 * error for shared, own, error in found.values())

@@ -30,6 +30,8 @@ def are_dates(levels: Sequence[Any]) -> bool:
 def look_like_numbers(counts: dict[Any, int]) -> bool:
     """Whether most cells do, or most distinct ones. `counts` says how often each occurs."""
     numbers = [level for level in counts if _is_number(level, _WRITTEN) and not _is_date(level)]
+    if all(str(level).lstrip()[:1] in "<>≤≥" for level in numbers):  # Bands, such as "<40", "40-60" and ">60".
+        numbers = numbers if len(numbers) > _FEW else []
     units = Counter(found[2].strip() for level in counts if (found := _WITH_UNIT.fullmatch(str(level))))
     with_unit = max(units.values(), default=0)
     distinct = len(numbers) + with_unit * (with_unit > _FEW)

@@ -174,8 +174,8 @@ class HasLikelihood(Protocol):
 def likelihood(learner: BaseLearner, fit: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
     if not isinstance(learner, HasLikelihood):
         raise ValueError(
-            f"{type(learner).__name__} states no likelihood. Information criteria take ridge, lasso, logistic, glm "
-            "and cox; compare other learners with select."
+            f"{type(learner).__name__} states no likelihood. Information criteria take ridge, lasso, elastic_net, "
+            "logistic, glm and cox; compare other learners with select."
         )
     return learner._likelihood(fit, sample)
 

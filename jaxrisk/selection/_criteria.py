@@ -88,7 +88,7 @@ def information_criteria(
     weight: ArrayLike | None = None,
     run: Run = Run(),
 ) -> InformationCriteria:
-    """AIC, AICc, BIC, MDL and Akaike weights of ridge, lasso or logistic candidates, as `InformationCriteria`.
+    """AIC, AICc, BIC, MDL and Akaike weights of linear regressions, logistic, glm or cox, as `InformationCriteria`.
 
     The parameters `k` are the effective degrees of freedom, with the intercept and, for regression, the fitted
     variance. `penalty(k, n)` adds the criterion `.custom`, in which it stands where AIC has `2 * k`. A

@@ -108,6 +108,14 @@ def test_such_a_column_is_taken_if_the_user_says_that_it_holds_categories():
         assert step.fit(KEY, table, Y).names == ("stage=1", "stage=2", "stage=3", "stage=3b")
 
 
+def test_bands_are_categories():
+    assert learners.one_hot().fit(KEY, {"age": ["<40", "40-60", ">60"] * 40}, Y).names == (
+        "age=40-60",
+        "age=<40",
+        "age=>60",
+    )
+
+
 def test_numeric_categories_are_encoded():
     x = pd.DataFrame({"dose": pd.Categorical([10, 20, None, 40] * 30)})
     assert LEARNER.fit(KEY, x, Y)[2].names == ("dose=10", "dose=20", "dose=40")

@@ -17,7 +17,9 @@ from jaxrisk._pytree import Tree, choose
 from jaxrisk.learners.linear._systems import Coupled, Curvature, Problem
 
 _STEPS = 25
-_NEAR = 0.3  # While no prediction has moved further, no curvature has changed by much over this share: a system is kept.
+_NEAR = (
+    0.3  # While no prediction has moved further, no curvature has changed by much over this share: a system is kept.
+)
 SETTLED = 1e-3  # The most that a last step may move a logit or a logarithm. What remains is far less.
 
 # From predictions `(outputs, n)` and `y`: each row's derivative, and its second one.
