@@ -277,6 +277,49 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         lambda r: not _finite(r.p_value) and not int(r.a.failed) + int(r.b.failed),
         "Too few test sets have a value for a comparison. Use strata=, or a loss for each row.",
     ),
+    "two_stage_flatters": Diagnostic(
+        lambda r: np.any(r._is_memorised),
+        "The learner nearly memorises its rows, so the correction for optimism flatters it. Use another method.",
+    ),
+    "memorises": Diagnostic(
+        lambda r: listed(name for name, measure in r.items() if measure._memorises),
+        "The learner nearly memorises its rows, so the corrected values of {found}, their intervals and the curves "
+        "flatter it. Report out_of_bag, and take an interval from risk_interval.",
+    ),
+    # A bound, given the extremes of the losses and their maximum.
+    "units_unequal": Diagnostic(
+        lambda r: np.isnan(r[0]).any(),
+        "The bound needs finite losses, and rows or groups of equal weight. Use .interval().",
+        "error",
+    ),
+    "loss_unbounded": Diagnostic(
+        lambda r: np.isinf(r[1]).any(), "This loss has no upper limit of its own. Pass one as maximum=.", "error"
+    ),
+    "loss_out_of_bounds": Diagnostic(
+        lambda r: np.min(r[0]) < 0 or np.max(r[0]) > np.min(r[1]),
+        "The bound needs losses from 0 to {r[1]}, but their extremes are {r[0]}.",
+        "error",
+    ),
+    # Tests, importance and conformal prediction.
+    "nothing_permuted": Diagnostic(
+        lambda r: np.all(np.asarray(r.null) == np.asarray(r.risk)),
+        "Every permutation gives the same risk, so the test shows nothing.",
+        "note",
+    ),
+    "columns_failed": Diagnostic(
+        lambda r: (
+            np.isfinite(r.risk) and listed(name for name, value in r.importance.items() if not np.isfinite(value))
+        ),
+        "Without {found}, some replicates gave no finite loss.",
+    ),
+    "errors_not_finite": Diagnostic(
+        lambda r: not np.isfinite(np.asarray(r.errors)[np.asarray(r._mass) > 0]).all(),
+        "Some held-out predictions are not finite, so intervals are NaN and sets hold every class.",
+    ),
+    "level_unreachable": Diagnostic(
+        lambda share: share > 1,
+        "Too few rows or groups were held out for this level, so intervals are infinite and sets hold every class.",
+    ),
     # Statistics and integrals.
     "estimate_failed": Diagnostic(lambda r: not _finite(r.estimate), "The statistic is not finite on the data itself."),
     "statistic_failed": Diagnostic(
@@ -295,6 +338,11 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         lambda r: np.any(np.isnan(entries(r.low)) & ~np.isnan(entries(r.standard_error))),
         "BCa is undefined: all replicates lie on one side of the estimate, or the statistic is not finite with a "
         'row deleted. Try method="percentile".',
+    ),
+    "studentized_undefined": Diagnostic(
+        lambda r: np.any(~(np.abs(entries((r.low, r.high))) < 1e30)) and _finite(r.standard_error),
+        "The studentized interval has no finite limit: in many replicates no row has any influence, as with a median "
+        'of ties. Try method="percentile".',
     ),
     "bca_at_bound": Diagnostic(
         lambda r: entries(r.at_bound).any(),

@@ -23,6 +23,13 @@ def cell(value: object) -> str:
     return f"{array:.5g}" if array.dtype.kind == "f" else str(array)
 
 
+def as_python(table: Columns) -> Columns:
+    return {
+        heading: [v if isinstance(v, str) else np.asarray(v).tolist() for v in column]
+        for heading, column in table.items()
+    }
+
+
 def aligned(rows: list[tuple[str, ...]]) -> list[str]:
     """A table's lines, with the first column flush left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -53,18 +60,18 @@ class Report:
         shown = [name for name in self._shown if getattr(self, name) is not None]  # An old pickle may lack one.
         return {"quantity": shown, "value": [getattr(self, name) for name in shown]}
 
+    def _cell(self, value: object) -> str:
+        return cell(value)
+
     def _notes(self) -> list[str]:
         return sentences(self, self._checks)
 
     def to_dict(self) -> Columns:
         """The printed table as columns of Python values: `pandas.DataFrame(result.to_dict())`."""
-        return {
-            heading: [v if isinstance(v, str) else np.asarray(v).tolist() for v in column]
-            for heading, column in self._table().items()
-        }
+        return as_python(self._table())
 
     def _text(self) -> tuple[list[tuple[str, ...]], list[str]]:
-        columns = [[heading, *map(cell, column)] for heading, column in self._table().items()]
+        columns = [[heading, *map(self._cell, column)] for heading, column in self._table().items()]
         try:
             notes = self._notes()
         except (TypeError, ValueError):  # A traced or vmapped result has no single verdict.

@@ -48,15 +48,17 @@ class Workers:
         self.drops_failures = self.is_closed = False
         self.failures: list[Failure] = []
         self.split_copies: set[str] = set()  # The estimators whose own splits have met copies of a row.
-        self._own: list[int] = []
+        # The rows for which each replicate's estimator is to predict, and the labels. It is then released.
+        self.new_rows: tuple[Any, Any] | None = None
+        self._own: dict[int, int] = {}  # For each number: the replicate that it belongs to.
         self._lock = threading.Lock()
         self.number = self.hold(self)
 
-    def hold(self, value: Any) -> int:
+    def hold(self, value: Any, replicate: int = ALL_ROWS) -> int:
         """Until the call ends, `held` gives `value` for the number that this returns."""
         if not self.is_closed:
-            self._own.append(number := next(_numbers) % (2**31 - 1) + 1)
-            _held[number] = value
+            number = next(_numbers) % (2**31 - 1) + 1
+            self._own[number], _held[number] = replicate, value
         return 0 if self.is_closed else number
 
     def start(self, jobs: int | None) -> int:
@@ -84,10 +86,14 @@ class Workers:
             if not self.drops_failures:
                 raise ValueError(f'{failure}\non_failure="drop" leaves such replicates out.') from failure.error
 
+    def release(self, replicates: range) -> None:
+        for number, replicate in list(self._own.items()):
+            if replicate in replicates:
+                del self._own[number], _held[number]
+
     def close(self) -> None:
         self.is_closed = True
-        for number in self._own:
-            del _held[number]
+        self.release(range(ALL_ROWS, 2**31))
 
 
 @contextmanager
@@ -117,6 +123,8 @@ def needed_workers() -> Workers:
     return begun[0]
 
 
-def check_workers() -> None:
+def check_workers(done: int = 0) -> None:
+    """`done` replicates of the run have been scored."""
     if workers := current_workers():
         workers.check()
+        workers.release(range(done if workers.new_rows else 0))

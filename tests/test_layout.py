@@ -13,6 +13,7 @@ LAYERS = [
     {"resampling"},
     {"estimators", "inference"},
     {"selection"},
+    {"explain"},
     {"plot", "_legacy"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}

@@ -39,6 +39,31 @@ def runs(ordered: jax.Array) -> tuple[jax.Array, jax.Array]:
     return first, lax.cummin(ends, axis, reverse=True)
 
 
+def ordered_bits(values: jax.Array) -> jax.Array:
+    """Floats as integers in the same order."""
+    return flipped(lax.bitcast_convert_type(lax.stop_gradient(values), np.dtype(f"i{values.dtype.itemsize}")))
+
+
+def flipped(bits: jax.Array) -> jax.Array:
+    """Floats' bits in the order of their values, and back."""
+    return jnp.where(bits < 0, np.iinfo(bits.dtype).min - bits, bits)
+
+
+def least_reaching(values: jax.Array, weight: jax.Array, needed: jax.Array) -> jax.Array:
+    """Along the last axis, the least value up to which the weights sum to `needed`, or inf. It never sorts."""
+    keys = ordered_bits(values)
+
+    def halved(_: jax.Array, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        middle = (ends[0] >> 1) + (ends[1] >> 1) + (ends[0] & ends[1] & 1)
+        reached = dot((keys <= middle[..., None]).astype(weight.dtype), weight) >= needed
+        return jnp.where(reached, ends[0], middle + 1), jnp.where(reached, middle, ends[1])
+
+    found = lax.fori_loop(0, 8 * keys.dtype.itemsize, halved, (keys.min(axis=-1), keys.max(axis=-1)))[1]
+    return jnp.where(
+        weight.sum() >= needed, jnp.max(jnp.where(keys <= found[..., None], values, -jnp.inf), axis=-1), jnp.inf
+    )
+
+
 class Sorted(NamedTuple):
     """Each column of a matrix as a row in rising order, padded to whole blocks."""
 

@@ -121,6 +121,16 @@ def in_memory(value: Any) -> Any:
     return value.collect() if type(value).__name__ == "LazyFrame" else value
 
 
+def with_moved_values(x: Any, column: int, rows: np.ndarray) -> Any:
+    """A copy of a frame or a matrix in which one column has the values of these rows."""
+    if _is_plain(x):
+        x = np.array(x)
+        x[:, column] = x[rows, column]
+        return x
+    frame = _opened(x)
+    return frame.with_columns(frame[:, column][rows.tolist()]).to_native()
+
+
 def is_categorical(value: Any) -> bool:
     return not _is_plain(value) and isinstance(series := _opened(value), _narwhals().Series) and _is_coded(series.dtype)
 

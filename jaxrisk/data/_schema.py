@@ -26,6 +26,18 @@ class Header(NamedTuple):
     widths: tuple[int, ...]
     columns: Columns | None = None  # If `x` was read as a table.
 
+    @property
+    def column_names(self) -> Names:
+        """One for each column of the matrix that these arrays make. Those of a lone array are numbers."""
+        if self.columns:
+            return tuple(column.name for column in self.columns)
+        found: list[Any] = []
+        for path, names, width in zip(self.paths, self.names, self.widths, strict=True):
+            stem = path.replace("']['", ".").strip("[]'.")
+            by_place = range(width) if not path else [stem] if width == 1 else [f"{stem}[{j}]" for j in range(width)]
+            found += names if names and len(names) == width else by_place
+        return tuple(found)
+
     def lined_up(self, value: Tree, argument: str, rows: int | None) -> Tree:
         """Whatever has names goes by them. The rest goes by position."""
         found, keys = _parts(value, rows)[0], self.structure.unflatten(self.paths)
@@ -100,6 +112,11 @@ def read(
         announce([[name for t in tables for name, levels in t.categorical().items() if levels > 2]], ["categorical"])
         _announce_saved_index(tables)
     return arrays, header if always or tables or (header.paths != ("",) and not own) else None
+
+
+def header_of(arrays: Tree) -> Header:
+    parts, structure = _parts(arrays, None)
+    return Header(structure, tuple(parts), (None,) * len(parts), tuple(math.prod(a.shape[1:]) for a in parts.values()))
 
 
 def _announce_saved_index(tables: list[Table]) -> None:

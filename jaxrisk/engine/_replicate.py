@@ -85,7 +85,7 @@ def replicate(
         for first, stop in stretches(count, until):
             driver, most = driver_of(size if until is None else size_until(run, size, stop - first))
             for part in driver.tallies(first, tally.used, stop, most):
-                check_workers()
+                check_workers(tally.used + int(part.used))
                 tally = add_range(tally, part)
                 if section:
                     section.save(tally[:2], tally.kept, tally.used)

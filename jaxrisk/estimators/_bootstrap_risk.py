@@ -1,6 +1,6 @@
 """The bootstrap estimates of risk (Efron 1983; Efron and Tibshirani 1997)."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Unpack, overload
 
@@ -21,7 +21,7 @@ from jaxrisk._report import Caption, Report
 from jaxrisk.data._options import random_key
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
-from jaxrisk.engine._tally import Tally, folded
+from jaxrisk.engine._tally import Output, Tally, folded
 from jaxrisk.engine._until import Until
 from jaxrisk.estimators._no_information import no_information
 from jaxrisk.learners._boundary import checked_learner
@@ -29,7 +29,7 @@ from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
 from jaxrisk.losses._measure import Loss, Measure, sign
 from jaxrisk.resampling._intervals import Interval, t_interval
-from jaxrisk.resampling._job import Job
+from jaxrisk.resampling._job import Job, job_and_whole
 from jaxrisk.resampling._many_rows import stages
 from jaxrisk.resampling._problem import (
     Losses,
@@ -143,12 +143,6 @@ def _errors(weight: jax.Array, tally: Tally) -> list[jax.Array]:
 
 
 @deferred
-def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree) -> tuple[Job, Fit]:
-    job = Job.of(key, learner, problem, state)
-    return job, job.fit_all_rows()._replace(exact=None)
-
-
-@deferred
 def _baselines(
     key: jax.Array, scorer: Scorer, prediction: Tree, labels: ArrayLike | None
 ) -> list[tuple[jax.Array, ...]]:
@@ -208,6 +202,17 @@ def _summary(scorer: Scorer, strata_sizes: jax.Array, whole: Fit, baselines: Tre
     return [scores.by_entry(partial(result, m, rows), *baseline, error) for m, rows, scores, baseline, error in each]
 
 
+def bootstrap_pass(
+    job: Job, whole: Fit, problem: Problem, run: Run, score: Callable[..., Output], tolerance: ArrayLike | None = None
+) -> tuple[list[BootstrapRisk], Tally]:
+    """One result for each measure. `score` gives what a `Scorer` does, and may add to its `extra`."""
+    scorer, classes = Scorer.of(problem, full=True), job.learner._target.classes
+    baselines = _baselines(job.spare_key, scorer, whole.prediction, None if classes is None else np.arange(classes))
+    buckets, until = _bucket_count(100, len(scorer.weight)), Until.of(Partial(_errors, scorer.weight), tolerance)
+    tally = replicate(score, problem.count, run, job, buckets=buckets, until=until)
+    return _summary(scorer, job.splitter.units.size, whole, baselines, tally), tally
+
+
 def bootstrapped(
     key: jax.Array,
     learner: BaseLearner,
@@ -217,13 +222,14 @@ def bootstrapped(
     state: Tree = None,
 ) -> list[BootstrapRisk]:
     """`bootstrap_risk` behind the input boundary: one result for each measure."""
-    (job, whole), scorer = _prepare(key, learner, problem.for_fitting(), state), Scorer.of(problem, full=True)
-    classes = learner._target.classes
-    baselines = _baselines(job.spare_key, scorer, whole.prediction, None if classes is None else np.arange(classes))
-    buckets, until = _bucket_count(100, len(scorer.weight)), Until.of(Partial(_errors, scorer.weight), tolerance)
+    job, whole = job_and_whole(key, learner, problem.for_fitting(), state)
     score, job = stages(job, problem, full=True)
-    tally = replicate(score, problem.count, run, job, buckets=buckets, until=until)
-    return _summary(scorer, job.splitter.units.size, whole, baselines, tally)
+    return bootstrap_pass(job, whole, problem, run, score, tolerance)[0]
+
+
+def check_samples(plan: plans.Plan, method: str) -> None:
+    if not (plan._is_bootstrap or isinstance(plan, plans.Explicit)):
+        raise ValueError(f"{method} needs plans.Bootstrap. For {type(plan).__name__}, use cross_validate.")
 
 
 @overload
@@ -263,8 +269,7 @@ def bootstrap_risk(
     """
     key, learner = random_key(key), checked_learner(learner)
     problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, keep, on_failure)
-    if not (plan._is_bootstrap or isinstance(plan, plans.Explicit)):
-        raise ValueError(f"bootstrap_risk needs plans.Bootstrap. For {type(plan).__name__}, use cross_validate.")
+    check_samples(plan, "bootstrap_risk")
     check_tolerance(tolerance, plan)
     with running(run, "bootstrap_risk", key=key, learner=learner, **problem.parts()) as run:
         results = bootstrapped(key, learner, problem, run, tolerance)

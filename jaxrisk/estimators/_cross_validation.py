@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 
 from jaxrisk import plans
 from jaxrisk._diagnostics import REPLICATE_CHECKS, announce_precision
-from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.masked import count_true, ratio, safe_sqrt, weighted_mean, weighted_sum
 from jaxrisk._numerics.modes import public
@@ -26,7 +25,7 @@ from jaxrisk.estimators._leave_one_out import left_out_tally, takes_one_fit
 from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner, LearnerLike
-from jaxrisk.resampling._job import Job
+from jaxrisk.resampling._job import job_of
 from jaxrisk.resampling._many_rows import stages
 from jaxrisk.resampling._problem import (
     Losses,
@@ -62,11 +61,6 @@ class CrossValidation(Report):
     _title = "Cross-validation"
     _shown = ("risk", "train_risk", "std", "used")
     _checks = (*REPLICATE_CHECKS, "echoes_training")
-
-
-@deferred
-def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree) -> Job:
-    return Job.of(key, learner, problem, state)
 
 
 def _monte_carlo_error(plan: plans.Plan, scores: Scores) -> jax.Array:
@@ -125,7 +119,7 @@ def cross_validated(
     if takes_one_fit(learner, problem):
         tally = left_out_tally(key, learner, problem, run)
     else:
-        score, job = stages(_prepare(key, learner, problem.for_fitting(), state), problem)
+        score, job = stages(job_of(key, learner, problem.for_fitting(), state), problem)
         until = Until.of(Partial(_errors, problem.plan), tolerance)
         tally = replicate(score, problem.count, run, job, until=until)
     return summary(problem.plan, problem.test_weight, tally)

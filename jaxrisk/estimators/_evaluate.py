@@ -10,7 +10,7 @@ from jax import lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxrisk._diagnostics import troubles
+from jaxrisk._diagnostics import announce, troubles
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.host import on_host
 from jaxrisk._numerics.integers import check_integers
@@ -20,7 +20,7 @@ from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Caption, Report
 from jaxrisk._workers import check_workers
 from jaxrisk.data._labels import Ids, Target, identifiers, is_text_column
-from jaxrisk.data._options import fraction
+from jaxrisk.data._options import fraction, hyperparameter
 from jaxrisk.data._schema import indexes
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
@@ -74,6 +74,7 @@ class Evaluation(Report):
     _shape: Shape | None = None
     _flags: dict[str, jax.Array] | None = None
     _caption: Caption = static(default=Caption())
+    _extremes: jax.Array | None = None  # Of the rows' losses; NaN unless all units have the same weight.
 
     _title = "Risk on fresh rows"
     _shown = ("risk", "standard_error", "units")
@@ -94,6 +95,27 @@ class Evaluation(Report):
             *(jnp.where(self._trials > 0, e, jnp.clip(t, 0, 1)) for e, t in zip(exact, limits, strict=True))
         )
 
+    @public
+    def bound(self, level: float = 0.95, maximum: float | None = None) -> jax.Array:
+        """A limit that the risk stays below with at least this chance, whatever the distribution of the losses.
+
+        It is the empirical Bernstein bound of Maurer and Pontil (2009), for independent rows or groups of equal weight.
+
+        Args:
+            maximum: the most that a row's loss can be, known before seeing the data. A bounded built-in loss has its own.
+        """
+        if self._extremes is None or self._shape is None:
+            raise ValueError(
+                "A bound needs a loss for each row, evaluated by this release. For a score, use .interval()."
+            )
+        most = self._shape.most if maximum is None else hyperparameter(maximum, "maximum", positive=True)
+        announce([(self._extremes, most)], ["units_unequal", "loss_unbounded", "loss_out_of_bounds"])
+        log = jnp.log(2 / (1 - fraction(level, "level")))
+        limit = self.risk + self.standard_error * jnp.sqrt(2 * log) + 7 * most * log / (3 * (self.units - 1))
+        return jnp.where(
+            (self._extremes[..., 0] >= 0) & (self._extremes[..., 1] <= most), jnp.minimum(limit, most), jnp.nan
+        )
+
 
 @on_host
 def _limits(shape: Shape, risk: jax.Array, error: jax.Array, freedom: jax.Array, level: Number) -> Interval:
@@ -109,7 +131,11 @@ def _of_loss(loss: Loss, prediction: Tree, y: Tree, weight: jax.Array, groups: I
         # With no error at all, t would give 0 ± 0. The units' effective number then stands in for the rows.
         trials = jnp.where(alike | (moments.mean == 0) | (moments.mean == 1), shape.units, 0)
     error = safe_sqrt(moments.variance)
-    return Evaluation(moments.mean, error, moments.units.astype(int), moments.units - 1, trials, shape)
+    extremes = jnp.stack([side * jnp.max(jnp.where(weight > 0, side * values, -jnp.inf)) for side in (-1, 1)])
+    extremes = jnp.where(shape.units > (1 - 1e-4) * moments.units, extremes, jnp.nan)
+    return Evaluation(
+        moments.mean, error, moments.units.astype(int), moments.units - 1, trials, shape, _extremes=extremes
+    )
 
 
 @compiled
@@ -160,6 +186,12 @@ class _Options(TypedDict, total=False):
     groups: Ids
     weight: ArrayLike | None
     run: Run
+
+
+def checked_groups(groups: Ids, n: int) -> Ids:
+    if (groups := identifiers(groups, "groups")) is not None and len(groups) != n:
+        raise ValueError(f"groups has {len(groups)} entries but the data has {n} rows. Give one for each row.")
+    return groups
 
 
 def _coding(target: Target, model: Tree, y: Tree) -> Target:
@@ -213,11 +245,7 @@ def evaluate(
     learner = checked_learner(learner)
     target = _coding(learner._target, model, y)
     sample, schema = checked_sample([learner], x, y, weight, schema_of(model), indexes(groups=groups), target)
-    groups = identifiers(groups, "groups")
-    if groups is not None and len(groups) != len(sample.weight):
-        raise ValueError(
-            f"groups has {len(groups)} entries but the data has {len(sample.weight)} rows. Give one for each row."
-        )
+    groups = checked_groups(groups, len(sample.weight))
     measures, model = bound_measures(loss, target, schema), ready_model(learner, model, x, schema)
     if target.own or any(measure._traits.name is None for measure in measures):
         check_integers(_predict_and_score, (sample.x, sample.y), learner, model, measures)

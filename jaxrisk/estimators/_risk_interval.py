@@ -22,12 +22,14 @@ from jaxrisk.data._options import fraction, one_of, random_key, whole_number
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
-from jaxrisk.estimators import _conservative_z, _nested_cv
+from jaxrisk.estimators import _conservative_z, _nested_cv, _two_stage
+from jaxrisk.estimators._bootstrap_risk import IN_BAG
+from jaxrisk.estimators._corrected import best_value, memorises
 from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
 from jaxrisk.losses._measure import Loss, Measure
 from jaxrisk.resampling import _shapes
-from jaxrisk.resampling._intervals import Shape, t_quantile
+from jaxrisk.resampling._intervals import Interval, Shape, t_quantile
 from jaxrisk.resampling._job import Draw, Job
 from jaxrisk.resampling._moments import unit_sums
 from jaxrisk.resampling._overlap import SPLIT_TEST, corrected_t, with_splits
@@ -35,7 +37,7 @@ from jaxrisk.resampling._problem import Losses, LossFunction, Options, Problem, 
 from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Replicates, Scorer, Scores
 
-_METHODS = ("nested_cv", "conservative_z", "corrected_t")
+_METHODS = ("nested_cv", "conservative_z", "corrected_t", "two_stage")
 
 
 @pytree
@@ -55,10 +57,32 @@ class RiskInterval(Report):
     monte_carlo_error: jax.Array | None = None  # The deviation of `estimate` over keys.
     _shape: Shape | None = None
     _caption: Caption = static(default=Caption())
+    _freedom: jax.Array | None = None
+    _corrected: jax.Array | None = None  # For "two_stage": that of each outer sample.
+    _is_memorised: jax.Array | bool = False
 
     _title = "Interval for the risk"
     _shown = ("estimate", "low", "high", "standard_error", "level", "method", "used", "monte_carlo_error")
-    _checks = (*SPLIT_CHECKS, "constant_losses", "few_test_sets", "heavy_tails")
+    _checks = (*SPLIT_CHECKS, "constant_losses", "few_test_sets", "heavy_tails", "two_stage_flatters")
+
+    @public
+    def interval(self, level: float = 0.95) -> Interval:
+        """The interval at another level, from the same fits."""
+        if self._shape is None or self._freedom is None:
+            raise ValueError("This result was stored by an earlier release. Call risk_interval again.")
+        return _limits(replace(self, replicates=None), fraction(level, "level"))
+
+
+def _interval(result: RiskInterval, level: Any) -> Interval:
+    shape, centre, error = cast(Shape, result._shape), result.estimate, result.standard_error
+    if result._corrected is not None:
+        return _two_stage.interval(result._corrected, error, level)
+    if result.method == "conservative_z":
+        return _conservative_z.interval(shape, centre, error, level)
+    return shape.interval(centre, error, t_quantile(level, cast(jax.Array, result._freedom)), level)
+
+
+_limits = on_host(_interval)
 
 
 class _Units(NamedTuple):
@@ -91,7 +115,12 @@ def _summary(
 
     def result(place: int, scores: Scores) -> RiskInterval:
         measure, rows = problem.measures[place], tally.sums[place]
-        if method == "nested_cv":
+        corrected, is_memorised = None, False
+        if method == "two_stage":
+            found, corrected = _two_stage.estimate(scores, problem.count)
+            best, seen, mixed = best_value(measure), scores.mean(scores.train), scores.mean(scores.test)
+            is_memorised = memorises(best, seen, seen + (mixed - seen) / (1 - IN_BAG))
+        elif method == "nested_cv":
             found = _nested_cv.estimate(
                 scores, tally.kept.extra[place], luck[place], units.weighted, measure._traits.range
             )
@@ -107,12 +136,14 @@ def _summary(
             weight = xp.where(rows.times > 0, problem.test_weight, 0)
             shape, freedom = _shapes.of_losses(measure, ratio(rows.loss, rows.times, 0), weight, units.of_row), np.inf
         centre, error, noise = map(scores.unless_failed, found[:3])
-        if method == "conservative_z":
-            limits = _conservative_z.interval(shape, centre, error, level)
-        else:
-            limits = shape.interval(centre, error, t_quantile(level, xp.minimum(found.freedom, freedom)), level)
         fields = {"method": method, "monte_carlo_error": noise, "_shape": shape, **scores.fields(tally)}
-        return RiskInterval(centre, limits.low, limits.high, error, level, **fields)
+        fields |= {
+            "_freedom": xp.minimum(found.freedom, freedom),
+            "_corrected": corrected,
+            "_is_memorised": is_memorised,
+        }
+        result = RiskInterval(centre, centre, centre, error, level, **fields)
+        return replace(result, **_interval(result, level)._asdict())
 
     return [scores.by_entry(partial(result, place)) for place, scores in enumerate(tally.kept.scores)]
 
@@ -123,6 +154,8 @@ def _intervals(
     (job, units), count, draw = _prepare(key, learner, problem.for_fitting()), problem.count, None
     if method == "nested_cv":
         draw, count = cast(Any, Partial(_nested_cv.draw, job.splitter)), count // _nested_cv.FOLDS * _nested_cv.FITS
+    elif method == "two_stage":
+        draw, count = cast(Any, Partial(_two_stage.draw, job.splitter, np.int32(count))), (count + 1) ** 2
     elif method == "conservative_z":
         draw, count = _conservative_z.draws(job, count, isinstance(problem.plan, plans.KFold))
     data = problem.sample.y, problem.test_weight, units.of_row
@@ -152,6 +185,10 @@ def _method_for(measure: Measure, method: str | None) -> str:
 
 def _planned(problem: Problem, method: str, repeats: int | None) -> Problem:
     """`problem`, whose plan is a hold-out with the user's strata and groups, with the method's own plan."""
+    if method == "two_stage":
+        samples = plans.Bootstrap(_two_stage.SIZE if repeats is None else whole_number(repeats, "repeats", 2))
+        samples = replace(samples, strata=problem.plan.strata, groups=problem.plan.groups)
+        return replace(problem, plan=samples).with_sizes(samples._train_units)
     if method != "nested_cv":
         problem = with_splits(problem, repeats)
         return problem if method == "corrected_t" else _conservative_z.with_halves(problem)
@@ -193,10 +230,11 @@ def risk_interval(
     Args:
         method: "nested_cv" (the default for a loss; 1,500 fits) covers the risk of the model fitted on all
             `n` rows. "conservative_z" (the default for a `Score`; 1,200 fits) and "corrected_t" (200 fits)
-            cover the learner's average risk over samples of 0.9 `n` rows.
+            cover the learner's average risk over samples of 0.9 `n` rows. "two_stage" (40,000 fits) is the
+            percentile interval of the optimism-corrected value, over an outer bootstrap.
         groups, strata: `(n,)` ids, as for a plan. With groups, every variance is taken over groups.
         repeats: passes of nested cross-validation (100). The other methods take 20 passes of ten folds, or in their
-            place this many random splits, which vary more with the key.
+            place this many random splits, which vary more with the key. For "two_stage", the samples at each stage (200).
 
     The other arguments are those of `cross_validate`.
 
@@ -207,12 +245,14 @@ def risk_interval(
     True
     """
     key, learner, level = random_key(key), checked_learner(learner), fraction(level, "level")
-    plan = plans.HoldOut(SPLIT_TEST, strata, groups)
+    plan = plans.Bootstrap(2, strata, groups) if method == "two_stage" else plans.HoldOut(SPLIT_TEST, strata, groups)
     problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, (), on_failure)
     methods = [_method_for(measure, method) for measure in problem.measures]
     problems, results = {name: _planned(problem, name, repeats) for name in methods}, {}
     # Conservative Z numbers its splits by `repeats`, so more of them make another job. So do folds for random splits.
-    fixed = repeats if "conservative_z" in problems else "corrected_t" in problems and repeats is None
+    fixed = (
+        repeats if {"conservative_z", "two_stage"} & set(problems) else "corrected_t" in problems and repeats is None
+    )
     with running(
         run, "risk_interval", key=key, learner=learner, methods=methods, repeats=fixed, **problem.parts()
     ) as run:

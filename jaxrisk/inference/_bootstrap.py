@@ -11,24 +11,27 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import announce, announce_precision
+from jaxrisk._diagnostics import announce, announce_precision, entries
 from jaxrisk._numerics.compiling import awaited, deferred
 from jaxrisk._numerics.host import namespace, on_host, special, stop_gradient
 from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Flag, Tree, pytree, replace
-from jaxrisk._report import Report
+from jaxrisk._pytree import Flag, Tree, is_traced, pytree, replace, static
+from jaxrisk._report import Columns, Report, as_python
 from jaxrisk.data._options import fraction, one_of, random_key
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.engine._until import Until
 from jaxrisk.inference import _bca
+from jaxrisk.inference._influence import acceleration, standard_errors
 from jaxrisk.inference._statistic import Statistic, checked_statistic
-from jaxrisk.inference._values import leafwise, not_finite, table
+from jaxrisk.inference._values import entry_names, leafwise, not_finite, table
 from jaxrisk.plans._plan import Plan, Splitter, keys
 from jaxrisk.resampling._intervals import Interval
 from jaxrisk.resampling._problem import check_tolerance, drops_failures
+
+_MOST_SHOWN = 60
 
 
 @pytree
@@ -45,32 +48,63 @@ class BootstrapStatistic(Report):
     _statistic: Statistic
     _plan: Plan
     _run: Run
+    _key: jax.Array | None = None  # As its data.
+    _key_kind: Any = static(default=None)
 
     _title = "Bootstrap of a statistic"
     _shown = ("estimate", "bias", "standard_error", "monte_carlo_error", "used")
-    _table = table
     _checks = ("estimate_failed", "statistic_failed", "constant_statistic")
+
+    def _by_entry(self, **more: Tree) -> Columns:
+        fields = {name: getattr(self, name) for name in self._shown[:-1]} | more
+        return {
+            "name": entry_names(self.estimate, self._statistic.names),
+            **{k: list(entries(v)) for k, v in fields.items()},
+        }
+
+    def _table(self) -> Columns:
+        is_few = not is_traced(self) and not np.ndim(self.used) and 1 < len(entries(self.estimate)) <= _MOST_SHOWN
+        return self._by_entry() if is_few else table(self)
+
+    def to_dict(self, level: float | None = None, method: str = "bca") -> Columns:
+        """Columns of Python values, for `pandas.DataFrame`.
+
+        Args:
+            level: if given, the table has a row for each entry of the statistic, with its name and its interval by
+                `method`. Otherwise it has a row for each field.
+        """
+        return as_python(table(self) if level is None else self._by_entry(**self.interval(level, method)._asdict()))
 
     @public
     def interval(self, level: float = 0.95, method: str = "bca") -> Interval:
         """For the statistic's value in the population, entry by entry.
 
-        `method` is "bca", "percentile", "basic" or "normal" (`estimate` ± z · `standard_error`). BCa runs a
-        jackknife, which computes the statistic once more for each row or group.
+        Args:
+            method: "bca", "studentized", "percentile", "basic" or "normal" (`estimate` ± z · `standard_error`). The
+                first needs each row's influence, and the second does in every replicate. That comes from the
+                statistic's gradient by the weights, or else from a jackknife; for BCa also with up to 2,000 rows.
         """
         fraction(level, "level")
-        one_of(method, "method", ("bca", "percentile", "basic", "normal"))
-        if method == "bca" and isinstance(self._plan, plans.BlockBootstrap):
+        one_of(method, "method", ("bca", "studentized", "percentile", "basic", "normal"))
+        if method in ("bca", "studentized") and isinstance(self._plan, plans.BlockBootstrap):
             raise ValueError(
-                'BCa\'s jackknife assumes independent rows. With BlockBootstrap use method="percentile" or "basic".'
+                f"{'BCa' if method == 'bca' else 'The studentized interval'}'s jackknife assumes independent rows. "
+                'With BlockBootstrap use method="percentile" or "basic".'
             )
         if jnp.ndim(self.used):  # A stack of results, out of vmap.
             return jax.vmap(lambda result: result.interval(level, method))(self)
-        a = _bca.acceleration(self._statistic, self._plan, self._run) if method == "bca" else self.estimate
-        limits = _limits(method, level, self.distribution, self.estimate, self.standard_error, a)
-        announce(
-            [limits], ["constant_statistic", "limit_extreme"] + ["bca_undefined", "bca_at_bound"] * (method == "bca")
-        )
+        extra = [self.estimate] * 2
+        if method == "bca":
+            extra[0] = acceleration(self._statistic, self._plan, self._run)
+        elif method == "studentized":
+            if self._key is None:
+                raise ValueError("This result was stored by an earlier release. Call bootstrap again.")
+            extra[:] = standard_errors(
+                jax.random.wrap_key_data(self._key, impl=self._key_kind), self._statistic, self._plan, self._run
+            )
+        limits = _limits(method, level, self.distribution, self.estimate, self.standard_error, *extra)
+        own = {"bca": ["bca_undefined", "bca_at_bound"], "studentized": ["studentized_undefined"]}
+        announce([limits], ["constant_statistic", "limit_extreme", *own.get(method, [])])
         return Interval(limits.low, limits.high)
 
 
@@ -83,11 +117,12 @@ class _Limits(NamedTuple):
 
 
 @partial(on_host, static_argnums=0)
-def _limits(method: str, level: Any, distribution: Tree, estimate: Tree, error: Tree, a: Tree) -> _Limits:
+def _limits(method: str, level: Any, distribution: Tree, estimate: Tree, error: Tree, *extra: Tree) -> _Limits:
+    """`extra` begins with BCa's acceleration, or is the standard errors of the estimate and of each replicate."""
     xp, tail = namespace(level), (1 - level) / 2
     z = -special(level).ndtri(tail)
 
-    def of(values: jax.Array, estimate: jax.Array, error: jax.Array, a: jax.Array) -> _Limits:
+    def of(values: jax.Array, estimate: jax.Array, error: jax.Array, a: jax.Array, own: jax.Array) -> _Limits:
         at_bound = xp.zeros_like(error, bool)
         if method == "normal":
             return _Limits(estimate - z * error, estimate + z * error, error, at_bound, at_bound)
@@ -95,12 +130,15 @@ def _limits(method: str, level: Any, distribution: Tree, estimate: Tree, error: 
         if method == "bca":
             bias, at_bound = _bca.bias(values, estimate, error)
             levels = [_bca.adjusted(side, bias, xp.where(at_bound, 0, a)) for side in (-z, z)]
+        elif method == "studentized":  # As the basic interval, once each replicate has the estimate's spread.
+            gaps, largest = values - estimate, np.finfo(values.dtype).max / 4
+            values = estimate + xp.where(own > 0, ratio(gaps * a, own, 0), xp.sign(gaps) * largest)
         ordered, last = xp.sort(values, axis=0), xp.sum(~xp.isnan(values), axis=0, dtype=values.dtype) - 1
         low, high = (xp.where(xp.isnan(error), np.nan, _bca.quantile(ordered, s)) for s in levels)
-        low, high = (2 * estimate - high, 2 * estimate - low) if method == "basic" else (low, high)
+        low, high = (2 * estimate - high, 2 * estimate - low) if method in ("basic", "studentized") else (low, high)
         return _Limits(low, high, error, at_bound, (xp.minimum(levels[0], 1 - levels[1]) * last < 1) & (error > 0))
 
-    return leafwise(of, distribution, estimate, error, a)
+    return leafwise(of, distribution, estimate, error, *extra)
 
 
 @deferred
@@ -154,6 +192,7 @@ def bootstrap(
     on_failure: str = "nan",
     tolerance: ArrayLike | None = None,
     run: Run = Run(),
+    paired: bool = True,
     host: bool = False,
 ) -> BootstrapStatistic:
     """How a statistic varies from sample to sample: its bias, standard error and intervals.
@@ -166,6 +205,8 @@ def bootstrap(
         weighted: if False, `statistic(data)` is handed the drawn rows themselves, blocks in their order.
         on_failure: a value that is not finite makes its entry's summaries "nan", or is left out ("drop").
         tolerance: stop once `monte_carlo_error` is below this.
+        paired: if False, the members of the tuple `data` are independent samples of any lengths. Each is drawn from by
+            itself, and `weight` is a tuple too.
         host: the statistic takes NumPy arrays, and runs in Python for each replicate.
 
     >>> from jaxrisk import statistics
@@ -175,7 +216,9 @@ def bootstrap(
     """
     if isinstance(plan, plans.Explicit) and not weighted:  # Deleting its groups would leave samples of several sizes.
         plan = replace(plan, groups=None)
-    checked = checked_statistic(statistic, data, plan, weighted, one_of(host, "host", (False, True)))
+    for name, flag in {"paired": paired, "host": host}.items():
+        one_of(flag, name, (False, True))
+    checked, plan = checked_statistic(statistic, data, plan, weighted, paired, host)
     key, drop = random_key(key), drops_failures(on_failure)
     check_tolerance(tolerance, plan)
     job = {"statistic": (checked.fn, checked.width), "data": checked.data, "plan": plan._uncounted()}
@@ -183,7 +226,14 @@ def bootstrap(
         checked, splitter, members, estimate = _prepare(key, checked, plan._uncounted())
         until = Until.of(Partial(_errors, drop, estimate), tolerance)
         tally = replicate(Partial(_replicate, checked, splitter, members), plan._count(checked.n), opened, until=until)
-    result = BootstrapStatistic(*_summary(drop, estimate, tally), awaited(checked), plan, run)  # type: ignore[call-arg]
+    result = BootstrapStatistic(
+        *_summary(drop, estimate, tally),
+        awaited(checked),
+        plan,
+        run,
+        jax.random.key_data(key),
+        jax.random.key_impl(key),
+    )  # type: ignore[call-arg]
     announce([result], ["estimate_failed", "statistic_failed"] + ["weight_unused"] * (host and weighted))
     announce_precision([result], tolerance)
     return result

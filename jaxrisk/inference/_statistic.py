@@ -1,12 +1,15 @@
 """A statistic bound to its data: its value on a bootstrap sample, and with one unit deleted."""
 
 import inspect
+import pickle
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.tree_util import Partial
 
 from jaxrisk import plans, statistics
@@ -14,8 +17,9 @@ from jaxrisk._numerics.callbacks import call_on_host, shapes_like, widened
 from jaxrisk._numerics.host import needing_jax
 from jaxrisk._numerics.integers import check_integers
 from jaxrisk._numerics.jaxprs import depends
-from jaxrisk._pytree import Tree, is_traced, pytree, replace, row_count, static, take
+from jaxrisk._pytree import Tree, assign, is_traced, pytree, replace, row_count, static, take
 from jaxrisk.data._arrays import float_type, rows_of
+from jaxrisk.data._frames import Names, Table
 from jaxrisk.data._options import function
 from jaxrisk.data._schema import check_order, indexes
 from jaxrisk.inference._values import floats
@@ -33,6 +37,26 @@ class Statistic:
     # Rows in a unit, if `fn` takes drawn rows. None if it takes all rows and their weights.
     width: int | None = static()
     sorts: bool = static()  # `fn` is a built-in quantile that has yet to see its data.
+    ends: tuple[int, ...] | None = static(default=None)  # Of independent samples, whose rows are numbered in turn.
+    names: Names | None = static(default=None)  # Of a table's columns, if each has its own value.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A lambda is stored by its code."""
+        import cloudpickle
+
+        return vars(self) | {"fn": cloudpickle.dumps(self.fn)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        assign(self, **state | {"fn": pickle.loads(state["fn"]) if isinstance(state["fn"], bytes) else state["fn"]})
+
+    @property
+    def samples(self) -> list[slice]:
+        return list(map(slice, (0, *self.ends), self.ends)) if self.ends else []
+
+    def arguments(self, weight: Any) -> tuple[Tree, ...]:
+        """Those of `fn`, for all rows."""
+        weights = tuple(weight[sample] for sample in self.samples) if self.ends else weight
+        return (self.data, weights) if self.width is None else (self.data,)
 
     def prepared(self) -> "Statistic":
         """With the work done that no replicate need repeat."""
@@ -41,40 +65,58 @@ class Statistic:
         quantile = statistics._Quantile
         return replace(self, fn=Partial(quantile._of_sorted, self.fn), data=quantile._sorted(self.data), sorts=False)
 
-    def _weighted(self, weight: jax.Array) -> Tree:
-        return floats(self.fn(self.data, weight.astype(float)), "statistic")
+    def weighted(self, weight: jax.Array) -> Tree:
+        return floats(self.fn(*self.arguments(weight.astype(float))), "statistic")
 
-    def _of_rows(self, rows: jax.Array) -> Tree:
-        return floats(self.fn(take(self.data, rows)), "statistic")
+    def of_rows(self, rows: jax.Array) -> "Statistic":
+        """With these rows for its data. Each is from the sample that its place belongs to."""
+        if self.ends is None:
+            return replace(self, data=take(self.data, rows))
+        return replace(
+            self, data=tuple(take(own, rows[s] - s.start) for own, s in zip(self.data, self.samples, strict=True))
+        )
 
     def members(self, unit: jax.Array) -> jax.Array | None:
         """For a statistic of drawn rows: a table with each unit's rows."""
         return None if self.width is None else jnp.argsort(unit).reshape(-1, self.width)
 
     def whole(self) -> Tree:
-        return self._weighted(jnp.ones(self.n)) if self.width is None else self._of_rows(jnp.arange(self.n))
+        return floats(self.fn(*self.arguments(jnp.ones(self.n))), "statistic")
 
     def resampled(self, splitter: Splitter, members: jax.Array | None, b: jax.Array) -> Tree:
         plan: Any = splitter.plan
         is_mean = cast(Partial, self.fn).func is statistics.mean and is_array(self.data) and self.data.ndim == 1
         if is_mean and plan._is_bootstrap and splitter.units.plain:
             return statistics._mean_of_drawn(self.data, plan._drawn(splitter.seed, splitter.units, b))
-        if members is None:
-            return self._weighted(splitter(b).train)
+        return self.weighted(splitter(b).train) if members is None else self.drawn(splitter, members, b).whole()
+
+    def drawn(self, splitter: Splitter, members: jax.Array, b: jax.Array) -> "Statistic":
+        """For a statistic of drawn rows: that of replicate `b`."""
+        plan: Any = splitter.plan
         if isinstance(plan, plans.Explicit):
-            return self._of_rows(plan._train[b])
+            return self.of_rows(plan._train[b])
         drawn = plan._drawn(splitter.seed, splitter.units, b)
         if splitter.units.plain:
-            return self._of_rows(drawn)
+            return self.of_rows(drawn)
         # Each unit gives its place to one from its own stratum.
-        rows = jnp.zeros(self.n, members.dtype).at[members].set(members[drawn[: len(members)]])
-        return self._of_rows(rows)
+        return self.of_rows(jnp.zeros(self.n, members.dtype).at[members].set(members[drawn[: len(members)]]))
 
-    def without(self, unit: jax.Array, members: jax.Array | None, b: jax.Array) -> Tree:
+    def without(self, unit: jax.Array, members: jax.Array | None, weight: jax.Array, b: jax.Array) -> Tree:
+        """With one copy fewer of unit `b`."""
         if members is None:
-            return self._weighted(unit != b)
-        others = jnp.arange(len(members) - 1)
-        return self._of_rows(members[others + (others >= b)].ravel())
+            return self.weighted(jnp.maximum(weight - (unit == b), 0))
+        if self.ends is None:
+            others = jnp.arange(len(members) - 1)
+            return self.of_rows(members[others + (others >= b)].ravel()).whole()
+
+        def shortened(place: int, sample: slice) -> Tree:
+            others = jnp.arange(sample.stop - sample.start - 1)
+            own = take(self.data[place], others + (others >= b - sample.start))
+            return floats(self.fn((*self.data[:place], own, *self.data[place + 1 :])), "statistic")
+
+        return lax.switch(
+            jnp.sum(b >= np.array(self.ends)), [partial(shortened, *pair) for pair in enumerate(self.samples)]
+        )
 
 
 def _width(plan: Plan, n: int) -> int:
@@ -108,9 +150,9 @@ def _check_takes_weight(fn: Callable[..., Tree]) -> None:
         raise ValueError(f"statistic would take the weights for its axis. {_UNWEIGHTED}")
 
 
-def _check_uses_weight(fn: Callable[..., Tree], data: Tree, n: int) -> None:
-    jaxpr = _apply.trace(data, fn, np.ones(n, float_type())).jaxpr.jaxpr
-    is_weight = [False] * (len(jaxpr.invars) - 1) + [True]
+def _check_uses_weight(fn: Callable[..., Tree], data: Tree, weight: Tree) -> None:
+    jaxpr, count = _apply.trace(data, fn, weight).jaxpr.jaxpr, len(jax.tree.leaves(weight))
+    is_weight = [False] * (len(jaxpr.invars) - count) + [True] * count
     if any(depends(jaxpr, [not flag for flag in is_weight])) and not any(depends(jaxpr, is_weight)):
         raise ValueError(f"statistic ignores weight, so every replicate would be the same. {_UNWEIGHTED}")
 
@@ -124,10 +166,10 @@ class _OnHost:
     structure: Any = static()
 
     @staticmethod
-    def of(fn: Callable[..., Tree], data: Tree, n: int, weighted: bool) -> "_OnHost":
-        if is_traced(data):
+    def of(fn: Callable[..., Tree], arguments: Tree) -> "_OnHost":
+        if is_traced(arguments):
             raise ValueError("With host=True the data cannot be traced. Close over it, or write the statistic in JAX.")
-        whole = _as_arrays(fn(jax.tree.map(np.copy, widened(data)), *[np.ones(n)] * weighted))
+        whole = _as_arrays(fn(*jax.tree.map(np.copy, widened(arguments))))
         shapes, structure = jax.tree.flatten(shapes_like(whole))
         return _OnHost(fn, tuple(shapes), structure)
 
@@ -139,32 +181,67 @@ def _as_arrays(values: Tree) -> Tree:
     return jax.tree.map(lambda leaf: np.asarray(leaf, float), values)
 
 
-def checked_statistic(fn: Callable[..., Tree], data: Tree, plan: Plan, weighted: bool, host: bool) -> Statistic:
+def _of_each(fn: Callable[..., Tree], samples: tuple[Tree, ...], *weights: tuple[jax.Array, ...]) -> tuple[Tree, ...]:
+    return tuple(map(fn, samples, *weights))
+
+
+def _independent(data: Tree, plan: Plan, own: bool) -> tuple[tuple[Tree, ...], tuple[int, ...], Plan]:
+    """The samples, their ends, and the plan that draws within each."""
+    if not isinstance(data, tuple) or len(data) < 2:
+        raise ValueError("With paired=False, data must be a tuple of two or more samples.")
+    if not isinstance(plan, plans.Bootstrap) or plan.strata is not None or plan.groups is not None:
+        raise ValueError("paired=False takes plans.Bootstrap without strata or groups: the samples are its strata.")
+    samples = tuple(rows_of(sample, f"data[{place}]", own=own) for place, sample in enumerate(data))
+    sizes = list(map(row_count, samples))
+    return (
+        samples,
+        tuple(np.cumsum(sizes).tolist()),
+        replace(plan, strata=np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)),
+    )
+
+
+def checked_statistic(
+    fn: Callable[..., Tree], data: Tree, plan: Plan, weighted: bool, paired: bool, host: bool
+) -> tuple[Statistic, Plan]:
     # The built-in statistics compute in floats, as the built-in learners do.
-    own, given = getattr(fn, "__module__", None) != statistics.__name__, indexes(data=data)
-    if type(data) is tuple and all(isinstance(entry, list) for entry in data):
-        data = tuple(rows_of(entry, f"data[{i}]", own=own) for i, entry in enumerate(data))  # Each is a variable.
-    data = rows_of(data, "data", own=own)
-    n = row_count(data)
+    own, given, ends = getattr(fn, "__module__", None) != statistics.__name__, indexes(data=data), None
+    names = table.names if not own and isinstance(table := Table.of(data), Table) else None
+    if not paired:
+        data, ends, plan = _independent(data, plan, own)
+    else:
+        if type(data) is tuple and all(isinstance(entry, list) for entry in data):
+            data = tuple(rows_of(entry, f"data[{i}]", own=own) for i, entry in enumerate(data))  # Each is a variable.
+        data = rows_of(data, "data", own=own)
+    n = ends[-1] if ends else row_count(data)
     if not (checked_plan(plan, n)._is_bootstrap or isinstance(plan, plans.Explicit)):
         raise ValueError(
             f"bootstrap needs plans.Bootstrap, BlockBootstrap or Explicit, not {type(plan).__name__}. "
             "For any other plan, use resample."
         )
-    check_order({**given, **plan._indexes})
+    check_order({**given, **plan._indexes} if paired else {})
     if plan._count(n) < 2:
         raise ValueError("A bootstrap needs at least 2 replicates; 9999 is usual.")
-    if isinstance(fn, statistics._Quantile):
-        return Statistic(fn, data, n, None, True)
-    statistic = function(fn, "statistic", "statistics.mean")
+    if isinstance(fn, statistics._Quantile) and paired:
+        return Statistic(fn, data, n, None, True, None, names), plan
+    as_tree = function(fn, "statistic", "statistics.mean")
+    statistic = Statistic(
+        as_tree if own or paired else Partial(_of_each, as_tree),
+        data,
+        n,
+        None if weighted else _width(plan, n),
+        False,
+        ends,
+        names,
+    )
+    data, *weight = statistic.arguments(np.ones(n, float_type()))
     if weighted:
         _check_takes_weight(fn)
     if host and own:
-        statistic = Partial(_OnHost.__call__, _OnHost.of(fn, data, n, weighted))
+        statistic = replace(statistic, fn=Partial(_OnHost.__call__, _OnHost.of(fn, (data, *weight))))
     with needing_jax("statistic", "For a NumPy function, pass host=True."):
-        _apply.trace(data, statistic, *[np.ones(n, float_type())] * weighted)
+        _apply.trace(data, statistic.fn, *weight)
     if weighted:
-        _check_uses_weight(statistic, data, n)
+        _check_uses_weight(statistic.fn, data, *weight)
     if own:
-        check_integers(_apply, data, statistic, *[np.ones(n, float_type())] * weighted)
-    return Statistic(statistic, data, n, None if weighted else _width(plan, n), False)
+        check_integers(_apply, data, statistic.fn, *weight)
+    return statistic, plan

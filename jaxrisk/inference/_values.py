@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrisk._pytree import Tree
 from jaxrisk._report import Columns
@@ -38,3 +39,19 @@ def table(result: Any) -> Columns:
         for path, leaf in jax.tree.leaves_with_path(getattr(result, name))
     }
     return {"quantity": list(rows), "value": list(rows.values())}
+
+
+def entry_names(values: Tree, columns: tuple[Any, ...] | None) -> list[str]:
+    """For each number in a tree: its keys and places, with the names of `columns` for the places of a last axis."""
+    names = []
+    for path, leaf in jax.tree.leaves_with_path(values):
+        stem = [jax.tree_util.keystr(path, simple=True, separator=".")] * bool(path)
+        for index in np.ndindex(leaf.shape):
+            is_named = columns is not None and leaf.shape[-1:] == (len(columns),)
+            names.append(
+                ".".join(
+                    map(str, [*stem, *index[:-1], columns[index[-1]]] if columns and is_named else [*stem, *index])
+                )
+                or "statistic"
+            )
+    return names

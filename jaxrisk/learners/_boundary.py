@@ -13,7 +13,7 @@ from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.integers import check_integers
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced, replace, row_count
-from jaxrisk._workers import NOT_IN_TRACE
+from jaxrisk._workers import NOT_IN_TRACE, needed_workers
 from jaxrisk.data._arrays import weights
 from jaxrisk.data._columns import Columns, LevelsUnknown
 from jaxrisk.data._labels import Target, targets
@@ -144,8 +144,19 @@ def ready_model(learner: BaseLearner, model: Tree, x: Tree, schema: Schema) -> T
     return lent(unwrapped(model), own_rows(x, None)[0] if target.reads_rows else None, schema.labels, outputs)
 
 
+def new_rows(learner: BaseLearner, schema: Schema, x: Tree) -> Tree:
+    """`x` for the models of a run that is about to begin, each of which is to predict for it."""
+    if learner._target.hosted:
+        needed_workers().new_rows = own_rows(x, None)[0] if learner._target.reads_rows else None, schema.labels
+    return features_for(learner, schema, x)
+
+
+def features_for(learner: BaseLearner, schema: Schema, x: Tree) -> Tree:
+    return _features([learner], learner._target, x, None, schema)[0]
+
+
 def predict(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
-    features = _features([learner], learner._target, x, None, schema_of(model))[0]
+    features = features_for(learner, schema_of(model), x)
     if not learner._target.hosted:
         return predictions(learner, model, features)
     return jax.block_until_ready(predictions(learner, ready_model(learner, model, x, schema_of(model)), features))

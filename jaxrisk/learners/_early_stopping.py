@@ -50,7 +50,7 @@ class EarlyStopping:
     def _split(self, key: jax.Array, sample: Sample) -> tuple[plans.Plan, Split]:
         """Of a fit's training rows, and the plan that made it."""
         n = len(sample.weight)
-        plan = inner_plan(self.validation, n, sample.groups, sample.gap)
+        plan = inner_plan(self.validation, n, sample.groups, sample.gap, sample.periods)
         return plan, Splitter.of(plan, key, n, sample.weight > 0)(jnp.int32(plan._count(n) - 1))
 
 

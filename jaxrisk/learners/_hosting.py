@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
@@ -42,6 +43,7 @@ class HostData:
     replicate: jax.Array
     classes: int | None = static()
     keeps_models: bool = static(default=True)
+    shuffle: jax.Array | None = None  # (2, n): for each row, the rows whose target and whose weight it takes.
 
     @staticmethod
     def of(x: Any, y: Any, weight: Any, labels: Labels | None) -> "HostData":
@@ -50,7 +52,9 @@ class HostData:
         y = single_column(host_array(y, "y", exact=True))
         weight = None if weight is None else single_column(host_array(weight, "weight")).astype(float)
         y = y.astype(float) if labels is None else y
-        rows: Any = np.frombuffer(pickle.dumps((x, y, weight, labels), protocol=5), np.uint8)
+        pickled = pickle.dumps((x, y, weight, labels), protocol=5)
+        step = 1 << max(len(pickled).bit_length() - 4, 0)  # Rounded up, so that like data shares a compiled program.
+        rows: Any = np.frombuffer(pickled + bytes(-len(pickled) % step), np.uint8)
         return HostData(rows, *np.array([needed_workers().number, ALL_ROWS], np.int32), classes=labels and len(labels))  # type: ignore[arg-type,misc]
 
     def for_this_call(self) -> "HostData":
@@ -63,6 +67,7 @@ class Ticket:
 
     number: jax.Array
     outputs: tuple[int, ...] = static()  # The shape of one row's prediction.
+    moved: tuple[jax.Array, jax.Array] | None = None  # It is to predict as if this column had these rows' values.
 
 
 class Unfitted:
@@ -85,6 +90,14 @@ def _is_ticket(node: object) -> bool:
     return isinstance(node, Ticket)
 
 
+def with_moved_column(model: Tree, column: jax.Array, rows: jax.Array) -> Tree:
+    def marked(ticket: Ticket) -> Ticket:
+        lead = ticket.number.shape
+        return replace(ticket, moved=(jnp.broadcast_to(column, lead), jnp.broadcast_to(rows, (*lead, len(rows)))))
+
+    return jax.tree.map(lambda node: marked(node) if _is_ticket(node) else node, model, is_leaf=_is_ticket)
+
+
 def claimed(model: Tree) -> Tree:
     """With estimators for tickets. A stack of tickets becomes an array of objects."""
     if not any(map(_is_ticket, jax.tree.leaves(model, _is_ticket))):
@@ -93,7 +106,7 @@ def claimed(model: Tree) -> Tree:
     def claim(ticket: Ticket) -> Any:
         estimators = np.empty(np.shape(ticket.number), object)
         for index, number in np.ndenumerate(np.asarray(ticket.number)):
-            estimators[index] = Unfitted() if held(number) is None else held(number)
+            estimators[index] = Unfitted() if held(number) is None else held(number).estimator
         return estimators[()] if estimators.ndim == 0 else estimators
 
     model = jax.tree.map(lambda node: claim(node) if _is_ticket(node) else node, model, is_leaf=_is_ticket)

@@ -132,15 +132,7 @@ class Linear(NamedTuple):
 
 def _feature_names(header: Header, steps: Sequence[Tree]) -> list[Any] | None:
     """Of the columns that come out of these fitted steps. None after a user's own."""
-    if header.columns:
-        names = [column.name for column in header.columns]
-    else:
-        names = []
-        for path, own, width in zip(header.paths, header.names, header.widths, strict=True):
-            stem = path.strip("[]'") or "x"
-            names += (
-                own if own and len(own) == width else [f"{stem}[{j}]" for j in range(width)] if width > 1 else [stem]
-            )
+    names = list(header.column_names)
     for step in steps:
         if is_array(step) and step.ndim == 1 and step.dtype.kind == "i":  # The choice of `select_features`.
             names = [names[place] for place in np.asarray(step).clip(0, len(names) - 1)]

@@ -39,6 +39,8 @@ class Sample:
     factors: Weights | None = None  # `weight` as a product, for a learner that `_predicts_affinely` on many rows.
     mixing: Mixing | None = None  # In place of `affine`, once a step has done more than shift and scale.
     columns: Columns | None = static(default=None)  # If the boundary has described them.
+    y_varies: bool = static(default=False)  # Each replicate has other targets, so shared work must not read these.
+    periods: bool = static(default=False)  # `groups` count through time, whatever the order of the rows.
     host: HostData | None = None  # If a scikit-learn estimator is among the learners.
 
     @property
@@ -89,6 +91,7 @@ class BaseLearner:
     _follows_affine: ClassVar[bool] = False  # Its shared work survives linear steps, through `Sample.affine`.
     _follows_mixing: ClassVar[bool] = False  # Likewise through `Sample.mixing`.
     _takes_unshared: ClassVar[bool] = False  # It has a fast path for after any step.
+    _shares_without_y: ClassVar[bool] = False  # Its shared work holds even if `Sample.y_varies`.
     _takes_gaps: ClassVar[bool] = False  # `x` may hold NaN.
     _ignores_constants: ClassVar[bool] = False  # A column that is constant in training never moves a prediction.
     _learns_from_y: ClassVar[bool] = True
@@ -181,7 +184,9 @@ def likelihood(learner: BaseLearner, fit: Fit, sample: Sample) -> tuple[jax.Arra
 
 
 def prepared(learner: BaseLearner, key: jax.Array, sample: Sample) -> Tree:
-    """The shared work of a learner inside another, whose features may differ between replicates."""
+    """As much shared work as a learner can use, given that features or targets may differ between replicates."""
+    if sample.y_varies and not learner._shares_without_y:
+        return unshared(learner)
     if sample.lineage is None or (learner._follows_mixing if sample.mixing else learner._follows_affine):
         return learner._prepare(key, sample)
     return unshared(learner)

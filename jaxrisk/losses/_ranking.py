@@ -6,13 +6,12 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from jaxrisk._numerics.branching import unfused
 from jaxrisk._numerics.masked import ratio, weighted_mean
-from jaxrisk._numerics.ordered import fetched, running_sum, runs
+from jaxrisk._numerics.ordered import fetched, flipped, ordered_bits, running_sum, runs
 from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import single_column
 from jaxrisk.losses._classification import class_scores, predicted_class
@@ -39,13 +38,7 @@ def _rounding(ordered: jax.Array) -> jax.Array:
 
 def ranks(score: jax.Array, rounded: bool) -> jax.Array:
     """How many scores lie below each. On CPU, sorting integers and then searching takes a fifth of an `argsort`."""
-    whole = np.dtype(f"i{score.dtype.itemsize}")
-
-    def flipped(bits: jax.Array) -> jax.Array:
-        """Floats' bits in the order of their values, and back."""
-        return jnp.where(bits < 0, np.iinfo(whole).min - bits, bits)
-
-    keys = flipped(lax.bitcast_convert_type(lax.stop_gradient(score), whole))
+    keys = ordered_bits(score)
     ordered, n = lax.sort(keys, is_stable=False), len(keys)
 
     def halved(turn: jax.Array, rank: jax.Array) -> jax.Array:

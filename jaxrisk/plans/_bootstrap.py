@@ -35,7 +35,7 @@ def _histograms(size: int, batched: Tree, values: jax.Array) -> tuple[jax.Array,
     return _histogram(values.reshape(-1, values.shape[-1])).reshape(values.shape), True
 
 
-def _counted(drawn: jax.Array, units: Units) -> tuple[jax.Array, jax.Array]:
+def counted(drawn: jax.Array, units: Units) -> tuple[jax.Array, jax.Array]:
     """The split in which the first `units.total` entries of `drawn` are the units that train."""
     n = len(drawn)
     # Spare draws go to the last slot, which is no unit's when there are any.
@@ -82,7 +82,7 @@ class Bootstrap(Plan):
         return start + below(bits(stream_of(seed, replicate), jnp.arange(n)), size)
 
     def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _counted(self._drawn(seed, units, replicate), units)
+        return counted(self._drawn(seed, units, replicate), units)
 
 
 @pytree
@@ -123,4 +123,4 @@ class BlockBootstrap(Plan):
         return (below(bits(stream_of(seed, replicate), block), units.total) + step) % units.total
 
     def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _counted(self._drawn(seed, units, replicate), units)
+        return counted(self._drawn(seed, units, replicate), units)

@@ -14,13 +14,16 @@ def as_default(plan: KFold | HoldOut) -> Plan:
     return replace(plan, _is_default=True)
 
 
-def inner_plan(plan: Plan, n: int, groups: Ids, gap: int | None) -> Plan:
-    """`plan` under an outer one with these `groups`, and with this `gap` if the rows are in time order."""
+def inner_plan(plan: Plan, n: int, groups: Ids, gap: int | None, periods: bool) -> Plan:
+    """`plan` under an outer one with these `groups`, and with this `gap` if it follows time.
+
+    The groups may be `periods`, which count through time. Otherwise the rows are then in time order.
+    """
     if gap is not None and plan._is_default:
         # A hold-out of a fifth becomes the last of four folds, which tests the latest fifth.
         plan = TimeSeries(plan.folds if isinstance(plan, KFold) else (plan._parts or 0) - 1, gap)
     if gap is not None and groups is not None and isinstance(plan, TimeSeries):
-        return replace(plan, groups=runs(groups))
+        return replace(plan, groups=groups if periods else runs(groups))
     if checked_plan(plan, n).groups is not None or groups is None:
         return plan
     if not plan._takes_groups:

@@ -1,11 +1,12 @@
 """Train on the past, test on what follows."""
 
-from dataclasses import field
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxrisk._pytree import Count, assign, pytree, static
+from jaxrisk._pytree import Count, assign, is_traced, pytree, static
+from jaxrisk.data._arrays import host_array
 from jaxrisk.data._labels import Ids
 from jaxrisk.data._options import whole_number
 from jaxrisk.plans._plan import Plan
@@ -18,6 +19,9 @@ class TimeSeries(Plan):
 
     Training ends `gap` rows before each stretch and takes at most the last `window` rows.
 
+    For panel data, `groups` are the rows' periods, as numbers or dates. Those then give the order and stay whole,
+    and all counts are of periods.
+
     >>> TimeSeries(2, gap=1).splits(jax.random.key(0), 6).train.sum(axis=1).tolist()
     [1.0, 3.0]
     """
@@ -25,15 +29,21 @@ class TimeSeries(Plan):
     folds: int = static(default=5)
     gap: int = static(default=0)
     window: int | None = static(default=None)
-    groups: Ids = field(
-        default=None, init=False, repr=False
-    )  # Of an inner plan: in time order, and counted as rows are.
+    groups: Ids = None
 
     _takes_groups = False
 
     def __post_init__(self) -> None:
         window = None if self.window is None else whole_number(self.window, "window")
         assign(self, folds=whole_number(self.folds, "folds"), gap=whole_number(self.gap, "gap", 0), window=window)
+        is_known = self.groups is not None and not is_traced(self.groups)
+        as_text = is_known and isinstance(next(host_array(self.groups, "groups").flat, None), str)
+        self._code_ids()
+        if as_text and (np.diff(np.unique(self.groups, return_index=True)[1]) < 0).any():
+            raise ValueError(
+                "The periods in groups are text, whose sorted order is not the order in which they first appear. "
+                "Pass them as numbers or dates."
+            )
 
     @property
     def _gap(self) -> int:

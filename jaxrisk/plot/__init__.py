@@ -1,8 +1,21 @@
-"""Pictures of results. Each function draws on `ax`, or on a new figure, and returns the `Axes`. Needs matplotlib."""
+"""Pictures of results. Each but `validation` draws on `ax`, or on a new figure, and returns the `Axes`."""
 
 from jaxrisk.plot._curves import learning_curve, selection
-from jaxrisk.plot._estimators import estimators
+from jaxrisk.plot._estimators import estimators, importance
 from jaxrisk.plot._histograms import distribution, stopping_epochs
 from jaxrisk.plot._splits import splits
+from jaxrisk.plot._validation import calibration, net_benefit, stability, validation
 
-__all__ = ["distribution", "estimators", "learning_curve", "selection", "splits", "stopping_epochs"]
+__all__ = [
+    "calibration",
+    "distribution",
+    "estimators",
+    "importance",
+    "learning_curve",
+    "net_benefit",
+    "selection",
+    "splits",
+    "stability",
+    "stopping_epochs",
+    "validation",
+]

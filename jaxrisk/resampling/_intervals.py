@@ -9,7 +9,7 @@ import scipy.special
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxrisk._numerics.host import namespace, special
+from jaxrisk._numerics.host import namespace, special, stop_gradient
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._pytree import Tree, is_traced, pytree
 from jaxrisk.data._options import fraction
@@ -33,6 +33,12 @@ def t_tail(t: jax.Array, freedom: jax.Array) -> jax.Array:
     scale = 48 * (freedom - 0.5) ** 2
     z = jnp.sqrt((freedom - 0.5) * jnp.log1p(t**2 / freedom))
     return jnp.where(freedom < 100, few, 2 * jax.scipy.special.ndtr(-z * (1 + (z**2 + 3) / scale)))
+
+
+def two_sided(difference: jax.Array, error: jax.Array, freedom: jax.Array) -> jax.Array:
+    """The p-value of the t test. Without any spread, it is 1 for no difference and else 0."""
+    xp, tail = namespace(difference, error), t_tail(stop_gradient(ratio(difference, error, 0)), freedom)
+    return xp.where(error == 0, xp.where(difference == 0, 1, 0.0), tail)
 
 
 def t_quantile(level: ArrayLike, freedom: ArrayLike) -> Any:

@@ -8,24 +8,41 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 
 from jaxrisk._numerics.blocks import Weights, are_many
-from jaxrisk._pytree import Flag, Tree, pytree, replace
+from jaxrisk._numerics.compiling import deferred
+from jaxrisk._pytree import Flag, Tree, pytree, replace, take
 from jaxrisk.learners._model import Linear
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, plain_fit
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, plain_fit, prepared
 from jaxrisk.learners.adapters._functions import check_stackable
-from jaxrisk.plans import Explicit
+from jaxrisk.plans import Explicit, Plan, TimeSeries
 from jaxrisk.plans._plan import Split, Splitter, as_weights, keys
 from jaxrisk.resampling._problem import Problem
+
+
+class Shuffle(NamedTuple):
+    """For each row: the rows whose target and whose weight it takes."""
+
+    targets: jax.Array
+    weights: jax.Array
 
 
 class Draw(NamedTuple):
     replicate: jax.Array  # It picks the fit's key.
     counts: Split  # In narrow types, since it is carried from one stage to the next. Without `test`, the rest tests.
     extra: Tree = None  # For a method's own scoring.
+    shuffle: Shuffle | None = None
 
     @property
     def split(self) -> Split:
         train, test = self.counts
         return as_weights(Split(train, train == 0 if test is None else test))
+
+
+def within(sample: Sample, plan: Plan) -> Sample:
+    """With what plans inside a learner must know of the outer one."""
+    periods = plan.groups is not None and (
+        isinstance(plan, TimeSeries) or (sample.periods and plan.groups is sample.groups)
+    )
+    return replace(sample, groups=plan.groups, gap=sample.gap if plan._gap is None else plan._gap, periods=periods)
 
 
 @sequential_vmap
@@ -55,10 +72,10 @@ class Job:
         sample, plan = problem.sample, problem.plan
         active = sample.weight > 0 if problem.inner else None
         splitter = Splitter.of(plan, plan_key, len(sample.weight), active)
-        sample = replace(sample, groups=plan.groups, gap=sample.gap if plan._gap is None else plan._gap)
+        sample = within(sample, plan)
         if state is None:
             sample = replace(sample.without_lineage(), whole=True)
-            state = learner._prepare(state_key, replace(sample, whole=False))
+            state = prepared(learner, state_key, replace(sample, whole=False))
         return Job(learner, state, replace(problem, sample=sample), splitter, fit_key, spare_key)
 
     def draw(self, replicate: jax.Array) -> Draw:
@@ -71,6 +88,11 @@ class Job:
     def _inputs(self, drawn: Draw) -> tuple[jax.Array, Sample]:
         sample = self.problem.sample
         assert drawn.counts.train.shape == sample.weight.shape
+        if (shuffle := drawn.shuffle) is not None:
+            host = sample.host and replace(sample.host, shuffle=jnp.stack(shuffle))
+            sample = replace(
+                sample, y=take(sample.y, shuffle.targets), weight=sample.weight[shuffle.weights], host=host
+            )
         if self.centre is not None:
             sample = replace(sample, factors=Weights((drawn.counts.train, sample.weight)))
         if (host := sample.host) is not None:
@@ -98,3 +120,13 @@ class Job:
     def fit_all_rows(self) -> Fit:
         key, sample = jax.random.fold_in(self.fit_key, jnp.uint32(2**32 - 1)), self.problem.sample
         return self.learner._train(self.state, key, sample) if sample.whole else plain_fit(self.learner, key, sample)
+
+
+job_of = deferred(Job.of)
+
+
+@deferred
+def job_and_whole(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree) -> tuple[Job, Fit]:
+    """Also the fit on all rows."""
+    job = Job.of(key, learner, problem, state)
+    return job, job.fit_all_rows()._replace(exact=None)

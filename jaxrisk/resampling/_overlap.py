@@ -3,13 +3,16 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrisk import plans
+from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.host import namespace
 from jaxrisk._numerics.masked import deviation, safe_sqrt, weighted_mean
 from jaxrisk._pytree import Count, replace
 from jaxrisk.data._options import whole_number
+from jaxrisk.plans._plan import Splitter
 from jaxrisk.plans._random_split import tested_count
 from jaxrisk.resampling._problem import Problem
 
@@ -50,6 +53,22 @@ def error_of_mean(values: jax.Array, present: jax.Array, in_passes: bool = False
         values, present = (part.reshape(*part.shape[:-1], -1, FOLDS) for part in (values, present))
         values, present = weighted_mean(values, present), present.any(axis=-1)
     return deviation(values, present) / safe_sqrt(present.sum(axis=-1, dtype=values.dtype))
+
+
+@compiled
+def tested_for_trained(splitter: Splitter, count: jax.Array) -> jax.Array:
+    """The test rows for each training row, over a few of a plan's `count` splits."""
+    train, test = jax.vmap(splitter)(jnp.arange(FOLDS) * (count / FOLDS) // 1)
+    return jnp.sum(test > 0) / jnp.sum(train > 0)
+
+
+def overlapping_t(values: jax.Array, present: jax.Array, overlap: jax.Array) -> Estimate:
+    """The mean over any plan's splits, along the last axis. `overlap` is from `tested_for_trained`."""
+    xp = namespace(values, overlap)
+    splits = present.sum(axis=-1).astype(values.dtype)
+    counted = xp.minimum(splits, xp.maximum(_ALLOWANCE, 1 + 1 / overlap))
+    error = deviation(values, present) * (1 / counted + overlap) ** 0.5
+    return Estimate(weighted_mean(values, present), error, np.nan * error, splits - 1)
 
 
 def corrected_t(values: jax.Array, present: jax.Array, undefined: Count, units: Count, in_passes: bool) -> Estimate:

@@ -62,7 +62,10 @@ class Problem:
     @staticmethod
     def inside(sample: Sample, measure: Measure, plan: Plan) -> "Problem":
         """Resampling within one fit's own training rows."""
-        plan, measure = inner_plan(plan, len(sample.weight), sample.groups, sample.gap), measure._bind(sample.labels)
+        plan, measure = (
+            inner_plan(plan, len(sample.weight), sample.groups, sample.gap, sample.periods),
+            measure._bind(sample.labels),
+        )
         return Problem(replace(sample, sizes=None, whole=False), sample.weight, (measure,), plan, inner=True)
 
     @property

@@ -16,11 +16,16 @@ from jaxrisk.resampling._problem import Losses, LossFunction
 R = TypeVar("R", bound=Report)
 
 
-def _caption(measure: Measure, key: Any, labels: Labels | None, y: Tree) -> Caption:
+def name_of(measure: Measure, key: Any = None) -> str:
+    """`key` is its name in a dict of losses."""
     function = getattr(getattr(measure.fn, "func", None), "__name__", "<lambda>")
-    name = measure._traits.name or (
+    return measure._traits.name or (
         str(key) if key is not None else function.strip("_").replace("<lambda>", "own loss")
     )
+
+
+def _caption(measure: Measure, key: Any, labels: Labels | None, y: Tree) -> Caption:
+    name = name_of(measure, key)
     if not isinstance(measure, ClassScore):
         return Caption(name)
     if (

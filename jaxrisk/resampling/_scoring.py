@@ -23,7 +23,7 @@ from jaxrisk.resampling._problem import Problem
 T = TypeVar("T")
 
 # The fields of results that are the same for every entry of a score.
-_COMMON = {
+_COMMON = {"prediction", "mean", "spread", "mape", "flips"} | {
     "used",
     "failed",
     "never_tested",
@@ -80,7 +80,9 @@ class Scores:
             return fn(self, *values)
 
         def of_entry(entry: int) -> T:
-            train, test, full, own = jax.tree.map(lambda a: a[..., entry], (self.train, self.test, self.full, values))
+            train, test, full, own = jax.tree.map(
+                lambda a: a[..., entry] if a.ndim else a, (self.train, self.test, self.full, values)
+            )
             return fn(replace(self, train=train, test=test, full=full), *own)
 
         return _stacked(list(map(of_entry, range(self.test.shape[-1]))))
@@ -172,6 +174,7 @@ class Sums(NamedTuple):
     rows: tuple[RowSums | None, ...]  # For each measure; None for a score.
     tested: jax.Array | None  # None if a loss's `times` say the same.
     held_out: Tree  # If predictions are kept: their sums or `_Votes`, and how often each row was tested.
+    extra: Tree = None
 
     def fields(self, weight: jax.Array) -> dict[str, Any]:
         """Those of the results that report on single rows."""

@@ -105,7 +105,7 @@ class Averaged(BaseLearner):
     plan: plans.Plan | None
     classifies: bool = static()
 
-    _follows_affine = _follows_mixing = True
+    _follows_affine = _follows_mixing = _shares_without_y = True
 
     @property
     def _target(self) -> Target:

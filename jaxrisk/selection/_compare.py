@@ -1,5 +1,6 @@
 """Two learners on the same splits: the corrected t test (Nadeau and Bengio 2003)."""
 
+import math
 from functools import partial
 from typing import Any, Unpack, overload
 
@@ -11,9 +12,10 @@ from jax.typing import ArrayLike
 from jaxrisk import plans
 from jaxrisk._diagnostics import SPLIT_CHECKS, announce
 from jaxrisk._numerics.compiling import compiled
-from jaxrisk._numerics.host import namespace, on_host, stop_gradient
-from jaxrisk._numerics.masked import ratio
+from jaxrisk._numerics.host import namespace, on_host
+from jaxrisk._numerics.masked import safe_sqrt
 from jaxrisk._numerics.modes import public
+from jaxrisk._numerics.ordered import running_sum
 from jaxrisk._pytree import Count, Number, Tree, pytree, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._labels import Ids
@@ -22,10 +24,20 @@ from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators._cross_validation import CrossValidation, cross_validated
 from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._protocol import LearnerLike
-from jaxrisk.losses._measure import Measure
+from jaxrisk.losses._measure import Loss, Measure
+from jaxrisk.plans._plan import Splitter, keys
+from jaxrisk.plans._units import dense, runs
 from jaxrisk.resampling import _shapes
-from jaxrisk.resampling._intervals import Interval, t_interval, t_tail
-from jaxrisk.resampling._overlap import SPLIT_TEST, corrected_t, with_splits
+from jaxrisk.resampling._intervals import Interval, t_interval, two_sided
+from jaxrisk.resampling._moments import Moments, unit_sums
+from jaxrisk.resampling._overlap import (
+    SPLIT_TEST,
+    Estimate,
+    corrected_t,
+    overlapping_t,
+    tested_for_trained,
+    with_splits,
+)
 from jaxrisk.resampling._problem import Losses, LossFunction, Options, checked_problem
 from jaxrisk.resampling._reporting import captioned, reported
 
@@ -54,7 +66,7 @@ class Comparison(Report):
 
     @public
     def interval(self, level: float = 0.95) -> Interval:
-        """For the difference of the learners' average risks over samples of 0.9 `n` rows."""
+        """For the difference of the learners' average risks, when they train on as many rows as the splits give them."""
         limits = t_interval(self.difference, self.standard_error, self._freedom, level)
         return Interval(*(jnp.clip(limit, -self._span, self._span) for limit in limits))
 
@@ -68,27 +80,58 @@ def _class_freedom(score: Measure, y: Tree, weight: jax.Array, groups: Ids) -> j
     return _shapes.of_score(score, y, weight, groups)[1]
 
 
-@partial(on_host, static_argnums=0)
-def _paired(
-    in_passes: bool, units: Count, most: Number, span: Number, a: CrossValidation, b: CrossValidation
-) -> Comparison:
+def _result(found: Estimate, most: Number, span: Number, a: CrossValidation, b: CrossValidation) -> Comparison:
     """`most` caps the degrees of freedom."""
+    xp = namespace(a.risk, b.risk)
+    valid, freedom = xp.where(xp.isfinite(a.risk + b.risk), 1, np.nan), xp.minimum(found.freedom, most)
+    difference, error, noise = (value * valid for value in found[:3])
+    return Comparison(difference, error, two_sided(difference, error, freedom), a, b, freedom, noise, span)
+
+
+@partial(on_host, static_argnums=0)
+def _by_splits(in_passes: bool, units: Count, overlap: jax.Array | None, *rest: Any) -> Comparison:
+    """`overlap` is that of the user's plan, if there is one."""
+    a, b = rest[-2:]
     xp, gaps = namespace(a.risk, b.risk), (a.replicates.test - b.replicates.test).T
-    found, valid = (
-        corrected_t(gaps, xp.isfinite(gaps), xp.maximum(a.undefined, b.undefined), units, in_passes),
-        xp.where(xp.isfinite(a.risk + b.risk), 1, np.nan),
-    )
-    (difference, error, noise), freedom = (value * valid for value in found[:3]), xp.minimum(found.freedom, most)
-    p_value = t_tail(stop_gradient(ratio(difference, error, 0)), freedom)
-    return Comparison(
-        difference, error, xp.where(error == 0, xp.where(difference == 0, 1, 0.0), p_value), a, b, freedom, noise, span
-    )
+    if overlap is not None:
+        return _result(overlapping_t(gaps, xp.isfinite(gaps), overlap), *rest)
+    return _result(corrected_t(gaps, xp.isfinite(gaps), xp.maximum(a.undefined, b.undefined), units, in_passes), *rest)
+
+
+@partial(compiled, static_argnums=0)
+def _by_rows(in_time: bool, weight: jax.Array, groups: Ids, *rest: Any) -> Comparison:
+    """Diebold and Mariano's test on the rows' differences. If they are `in_time`, with Newey and West's variance.
+
+    Its bandwidth, and the degrees of freedom that go with it, are those of Lazarus, Lewis, Stock and Watson (2018).
+    """
+    gaps = rest[-2].per_row - rest[-1].per_row
+    weight, unit = jnp.where(jnp.isnan(gaps), 0, weight / weight.max()), None if groups is None else dense(groups)
+    moments = Moments.of(gaps, weight, unit)
+    if not in_time:
+        return _result(
+            Estimate(moments.mean, safe_sqrt(moments.variance), jnp.nan * moments.mean, moments.units - 1), *rest
+        )
+    residuals, n = unit_sums(jnp.where(weight > 0, weight * (gaps - moments.mean), 0), unit), len(weight)
+    lags = jnp.ceil(1.3 * jnp.sqrt(moments.units))
+    # Bartlett's weights on the autocovariances make the mean square of the sums over all windows of that length.
+    sums = running_sum(jnp.pad(residuals, (0, math.ceil(1.3 * n**0.5) + 1)))
+    earlier = jnp.arange(len(sums)) - lags.astype(int)
+    windows = sums - jnp.where(earlier >= 0, sums[earlier], 0)
+    share = lags / moments.units
+    error = safe_sqrt(jnp.sum(windows**2) / lags / (1 - share + share**2 / 3)) / moments.w
+    return _result(Estimate(moments.mean, error, jnp.nan * error, jnp.minimum(1.5 / share, moments.units - 1)), *rest)
+
+
+@compiled
+def _overlap(key: jax.Array, plan: plans.Plan, weight: jax.Array, count: Count) -> jax.Array:
+    return tested_for_trained(Splitter.of(plan, keys(key)[0], len(weight)), count)
 
 
 class _Options(Options, total=False):
     groups: Ids
     strata: Ids
     repeats: int | None
+    plan: plans.Plan | None
 
 
 @overload
@@ -115,12 +158,20 @@ def compare(
     test_weight: ArrayLike | None = None,
     on_failure: str = "nan",
     run: Run = Run(),
+    plan: plans.Plan | None = None,
 ) -> Comparison | dict[Any, Comparison]:
     """Whether two learners differ in average risk, by the corrected t test, as a `Comparison`.
 
     Both train on the same splits, which test a tenth of the rows, or of the `groups`: 20 passes of ten folds, or in
     their place `repeats` random splits, which vary more with the key. The variance of the paired differences is
-    widened for the overlap of the training sets. The other arguments are those of `cross_validate`.
+    widened for the overlap of the training sets.
+
+    Args:
+        plan: splits of your own, in place of `groups`, `strata` and `repeats`. For a backtest such as `TimeSeries`,
+            the test is Diebold and Mariano's on the rows' differences; for a score, it is on those of the folds. A
+            single split compares the two fitted models, not the learners.
+
+    The other arguments are those of `cross_validate`.
 
     >>> from jaxrisk import learners, losses
     >>> x = np.arange(20.0)
@@ -129,17 +180,30 @@ def compare(
     (0.0, 1.0)
     """
     key, learners = random_key(key), [checked_learner(a, "a"), checked_learner(b, "b")]
-    plan = plans.HoldOut(SPLIT_TEST, strata, groups)
+    if (is_given := plan is not None) and any(option is not None for option in (groups, strata, repeats)):
+        raise ValueError("With plan=, give groups, strata and repeats to the plan itself.")
+    plan = plans.HoldOut(SPLIT_TEST, strata, groups) if plan is None else plan
     problem, schema = checked_problem(learners, x, y, loss, plan, weight, test_weight, (), on_failure)
-    problem, y = with_splits(problem, repeats), problem.sample.y
+    problem, y, weight = problem if is_given else with_splits(problem, repeats), problem.sample.y, problem.test_weight
+    in_time = plan._gap is not None and not plan._is_bootstrap
+    if problem.count == 1 and not all(isinstance(measure, Loss) for measure in problem.measures):
+        raise ValueError("One split gives one value of a score. Use more, or pass both predictions to assess(versus=).")
     with running(run, "compare", key=key, learners=tuple(learners), **problem.parts()) as run:
         # Not as one family: separate runs of one program give a learner exactly no difference from itself.
         each = [cross_validated(key, learner, problem, run) for learner in learners]
     announce(each[0] + each[1], SPLIT_CHECKS)
-    units, results = plan._unit_count(len(problem.test_weight)), []
+    units, results = plan._unit_count(len(weight)), []
+    overlap = _overlap(key, plan, weight, problem.count) if is_given else None
+    groups = (
+        runs(plan.groups) if in_time and isinstance(plan, plans.Explicit) and plan.groups is not None else plan.groups
+    )
     for measure, *sides in zip(problem.measures, *(captioned(loss, side, schema, y) for side in each), strict=True):
         most = (
             _class_freedom(measure, y, problem.test_weight, plan.groups) if measure._traits.weighs_classes else np.inf
         )
-        results.append(_paired(repeats is None, units, most, float(np.ptp(measure._traits.range)), *sides))
+        rest = most, float(np.ptp(measure._traits.range)), *sides
+        if isinstance(measure, Loss) and (in_time or problem.count == 1):
+            results.append(_by_rows(in_time, weight, groups, *rest))
+        else:
+            results.append(_by_splits(repeats is None, units, overlap, *rest))
     return reported(loss, results, schema, y)

@@ -11,13 +11,16 @@ from jax.typing import ArrayLike
 
 from jaxrisk._diagnostics import HEALTHY, announce, flag, troubles
 from jaxrisk._numerics.compiling import compiled
+from jaxrisk._numerics.masked import ratio, weighted_mean
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Number, Tree, pytree, static
 from jaxrisk._report import Columns, Report
+from jaxrisk.data import _arrays
 from jaxrisk.data._options import random_key
 from jaxrisk.engine._run import Run, running
 from jaxrisk.learners._boundary import checked_sample
-from jaxrisk.learners._protocol import BaseLearner, Sample, likelihood, plain_fit
+from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, likelihood, plain_fit
+from jaxrisk.losses import squared, zero_one
 from jaxrisk.selection._candidates import Candidates, Names, by_name
 
 
@@ -48,17 +51,40 @@ class InformationCriteria(Report):
     mdl = _column("mdl", "The two-part description length in nats: half of bic.")
     custom = _column("custom", "penalty(k, n) − 2 log_likelihood; None without a penalty.")
     weights = _column("weights", "Akaike weights: exp(−aic / 2), scaled to sum to 1. `averaged` takes them.")
+    vc_bound = _column(
+        "vc_bound",
+        "Vapnik's bound on the squared loss of a regression, or at 95% on the error rate of two classes; else NaN.",
+    )
 
     def _table(self) -> Columns:
         columns = {name: list(getattr(self, name).values()) for name in self._shown if name in self._columns}
         return {"candidate": list(map(str, self._names)), **columns}
 
 
+def _vc_bound(learner: BaseLearner, fit: Fit, sample: Sample, parameters: jax.Array) -> jax.Array:
+    """From Hastie, Tibshirani and Friedman (2009), section 7.9, with the effective parameters for the dimension."""
+    n, target = sample.weight.sum(), learner._target
+    if target.classes == 2:
+        error = weighted_mean(zero_one(fit.prediction, sample.y), sample.weight)
+        room = 4 * (parameters * (jnp.log(2 * n / parameters) + 1) - jnp.log(0.05 / 4)) / n
+        return error + room / 2 * (1 + jnp.sqrt(1 + 4 * error / room))
+    if target.classes or target.outcome:
+        return jnp.nan * n
+    share = (parameters / _arrays.columns(sample.y).shape[1] - 1) / n  # The variance is no part of the function.
+    left = 1 - jnp.sqrt(share - share * jnp.log(share) + jnp.log(n) / (2 * n))
+    return ratio(
+        weighted_mean(squared(fit.prediction, sample.y), sample.weight),
+        jnp.where(share < 1, jnp.maximum(left, 0), 0),
+        jnp.inf,
+    )
+
+
 @compiled
 def _fitted(key: jax.Array, sample: Sample, learner: BaseLearner) -> Tree:
     fit = plain_fit(learner, key, sample)
     value, parameters = likelihood(learner, fit, sample)
-    return value, jnp.asarray(parameters, float), {name: jnp.asarray(flag(fit.info, name)) for name in HEALTHY}
+    flags = {name: jnp.asarray(flag(fit.info, name)) for name in HEALTHY}
+    return value, jnp.asarray(parameters, float), _vc_bound(learner, fit, sample, parameters), flags
 
 
 def _assess(key: jax.Array, sample: Sample, learner: BaseLearner, state: None, run: Run) -> Tree:
@@ -67,14 +93,14 @@ def _assess(key: jax.Array, sample: Sample, learner: BaseLearner, state: None, r
 
 @compiled
 def _criteria(candidates: Candidates, parts: list[Tree], weight: jax.Array) -> tuple[dict, dict, jax.Array]:
-    (log_likelihood, k, flags), n = candidates.joined(parts), weight.sum()
+    (log_likelihood, k, bound, flags), n = candidates.joined(parts), weight.sum()
     aic, bic = 2 * k - 2 * log_likelihood, k * jnp.log(n) - 2 * log_likelihood
     # A trace is whole only to rounding, and k = n - 1 must not come out as merely large.
     room = n - k - 1 > 1e-5 * k
     aicc = jnp.where(room, aic + 2 * k * (k + 1) / jnp.where(room, n - k - 1, 1), jnp.inf)
     weights = jax.nn.softmax(jnp.where(jnp.isfinite(aic), -aic / 2, -jnp.inf))
     values = {"log_likelihood": log_likelihood, "parameters": k, "aic": aic, "aicc": aicc, "bic": bic, "mdl": bic / 2}
-    return values | {"weights": weights}, flags, n
+    return values | {"weights": weights, "vc_bound": bound}, flags, n
 
 
 @public

@@ -15,7 +15,7 @@ from jaxrisk import plans
 from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce, troubles
 from jaxrisk._numerics.compiling import compiled, under_trace
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Tree, assign, is_traced, pytree, replace, static, take
+from jaxrisk._pytree import Tree, assign, is_traced, pytree, static, take
 from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._options import random_key
 from jaxrisk.data._schema import Schema
@@ -26,6 +26,7 @@ from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample
 from jaxrisk.learners._smoother import HasPath
 from jaxrisk.losses._measure import Score, sign
 from jaxrisk.plans._plan import keys
+from jaxrisk.resampling._job import within
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
 from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Replicates
@@ -187,7 +188,7 @@ def select(
     *decided, flags = decision
     # The caller may write to a NumPy array before the winner is refitted.
     sample = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, problem.sample)
-    sample = replace(sample, groups=plan.groups, gap=plan._gap)
+    sample = within(sample, plan)
     result = Selection(*decided, stacked, sample, jax.random.key_impl(key), names, schema, flags)  # type: ignore[call-arg]
     result = reported(loss, [result], schema, problem.sample.y)
     if not is_traced(decided):

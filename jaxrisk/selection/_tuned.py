@@ -89,7 +89,7 @@ class Tuned(BaseLearner):
     plan: plans.Plan
     rule: str = static()
 
-    _follows_affine = _follows_mixing = True
+    _follows_affine = _follows_mixing = _shares_without_y = True
 
     @property
     def _target(self) -> Target:

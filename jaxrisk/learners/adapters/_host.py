@@ -13,7 +13,7 @@ from jaxrisk._pytree import Tree, pytree, replace, row_count, static
 from jaxrisk._workers import Failure, Workers, held
 from jaxrisk.data._arrays import columns, float_type
 from jaxrisk.data._columns import Columns
-from jaxrisk.data._frames import Table
+from jaxrisk.data._frames import Table, with_moved_values
 from jaxrisk.data._labels import Target
 from jaxrisk.learners._hosting import Lent, Ticket
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
@@ -99,29 +99,33 @@ class Host(BaseLearner):
 
     def _fit_batch(self, outputs: tuple[int, ...], keep: bool, *arrays: Any) -> tuple[np.ndarray, np.ndarray]:
         """It never raises. Each array has leading axes for the enclosing `vmap`s, of length 1 if it is shared."""
-        data, number, replicates, seeds, weights, *features = map(np.asarray, arrays)
+        data, number, replicates, seeds, weights, shuffles, features = jax.tree.map(np.asarray, arrays)
         lead, n = (
-            np.broadcast_shapes(seeds.shape, weights.shape[:-1], *(x.shape[:-2] for x in features)),
+            np.broadcast_shapes(
+                seeds.shape, *(a.shape[:-2] for a in (weights[..., None], shuffles, features) if a is not None)
+            ),
             weights.shape[-1],
         )
         predictions, tickets = np.full((*lead, n, *outputs), np.nan, weights.dtype), np.zeros(lead, np.int32)
         workers: Workers | None = held(int(number.flat[0]))
-        replicates, seeds, weights = (
-            np.broadcast_to(replicates, lead),
-            np.broadcast_to(seeds, lead),
-            np.broadcast_to(weights, (*lead, n)),
-        )
-        own = np.broadcast_to(features[0], (*lead, *features[0].shape[-2:])) if features else None
+
+        def spread(array: np.ndarray | None, own_axes: int) -> Any:
+            return (
+                np.full(lead, None)
+                if array is None
+                else np.broadcast_to(array, lead + array.shape[array.ndim - own_axes :])
+            )
+
+        replicates, parts = spread(replicates, 0), list(map(spread, (weights, seeds, shuffles, features), (1, 0, 2, 2)))
         alike: dict[Any, list[tuple[int, ...]]] = {}  # Padding repeats a replicate, which is fitted once.
         for index in np.ndindex(lead):
-            if weights[index].any():
-                alike.setdefault(
-                    (seeds[index], weights[index].tobytes(), None if own is None else own[index].tobytes()), []
-                ).append(index)
+            if parts[0][index].any():
+                own = tuple(part[index].tobytes() for part in parts if part.dtype != object)
+                alike.setdefault(own, []).append(index)
         if workers is None or not alike:
             return predictions, tickets
-        members = [(weights[i], int(seeds[i]), None if own is None else own[i]) for i, *_ in alike.values()]
-        tasks = [(self.blank, data.ravel(), workers.config, keep, part) for part in _parts(members, workers.count)]
+        members = [tuple(part[indices[0]] for part in parts) for indices in alike.values()]
+        tasks = [(self.blank, data.ravel(), workers.config, keep, share) for share in _parts(members, workers.count)]
         try:
             results = [result for part in workers.map(_fit_each(), tasks) for result in part]
         except Exception as error:  # A worker died, or a result could not be pickled.
@@ -132,7 +136,8 @@ class Host(BaseLearner):
                 workers.failures.append(Failure(int(replicates[indices[0]]), self._name, result))
                 continue
             prediction, estimator, has_copies = result
-            ticket = workers.hold(estimator) if keep else 0
+            loan = Lent(estimator, *workers.new_rows or (None, None), workers)
+            ticket = workers.hold(loan, int(replicates[indices[0]])) if keep else 0
             for index in indices:
                 predictions[index], tickets[index] = prediction, ticket
             if has_copies and self.splits_rows:
@@ -147,15 +152,23 @@ class Host(BaseLearner):
         shapes = jax.ShapeDtypeStruct((n, *outputs), float_type()), jax.ShapeDtypeStruct((), jnp.int32)
         inputs = host.rows, host.workers, host.replicate, jax.random.bits(key, (), jnp.uint32), sample.weight
         callback = partial(self._fit_batch, outputs, host.keeps_models)
-        features = [sample.features] if self.after_steps else []
-        prediction, number = jax.pure_callback(callback, shapes, *inputs, *features, vmap_method="expand_dims")
+        features = sample.features if self.after_steps else None
+        prediction, number = jax.pure_callback(
+            callback, shapes, *inputs, host.shuffle, features, vmap_method="expand_dims"
+        )
         return Fit(Ticket(number, outputs), prediction, {})
 
-    def _predicted(self, shape: jax.ShapeDtypeStruct, number: Any, *features: Any) -> np.ndarray:
+    def _predicted(self, shape: jax.ShapeDtypeStruct, number: Any, moved: Any, features: Any) -> np.ndarray:
         loan: Lent | None = held(int(number))
         if loan is not None:
             try:
-                x = np.asarray(features[0], float) if features else _lined_up(loan.x, loan.estimator)
+                if features is not None:
+                    x = np.asarray(features, float)
+                else:
+                    x = _lined_up(
+                        with_moved_values(loan.x, int(moved[0]), np.asarray(moved[1])) if moved else loan.x,
+                        loan.estimator,
+                    )
                 return _sklearn.predicted(loan.estimator, x, loan.labels).reshape(shape.shape).astype(shape.dtype)
             except Exception as error:
                 loan.workers.failures.append(Failure(None, self._name, error))
@@ -165,9 +178,9 @@ class Host(BaseLearner):
         if not isinstance(model, Ticket):
             raise ValueError(f"The model of a {self._name} must be a fitted estimator, but it is {model!r}.")
         shape = jax.ShapeDtypeStruct((row_count(x), *model.outputs), float_type())
-        features = [columns(x)] if self.after_steps else []
+        features = columns(x) if self.after_steps else None
         return jax.pure_callback(
-            partial(self._predicted, shape), shape, model.number, *features, vmap_method="sequential"
+            partial(self._predicted, shape), shape, model.number, model.moved, features, vmap_method="sequential"
         )
 
 

@@ -75,20 +75,22 @@ def fit_each(
 ) -> list[Any]:
     """For each member, an exception, or its predictions for all rows and, if it is to be kept, the estimator.
 
-    A member is a replicate's weights, its seed, and its own features if steps have made some.
+    A member is a replicate's weights, its seed, and perhaps a shuffle of targets and weights, and features of its own.
     """
     import sklearn
 
-    (x, y, weight, labels), results = pickle.loads(data.data), list[Any]()
+    (x, targets, weights, labels), results = pickle.loads(data.data), list[Any]()
     if labels is not None and takes_codes(pickle.loads(blank)):
         codes = {label: code for code, label in enumerate(labels)}
-        y = np.array([codes[label] for label in y.tolist()])
-    for product, seed, features in members:
+        targets = np.array([codes[label] for label in targets.tolist()])
+    for product, seed, shuffle, features in members:
+        moved = [slice(None)] * 2 if shuffle is None else shuffle
+        y, weight = targets[moved[0]], None if weights is None else weights[moved[1]]
         counts = np.rint(product / (1 if weight is None else np.where(weight > 0, weight, 1))).astype(int)
         rows = x if features is None else features.astype(float)
         try:
             with sklearn.config_context(**config):
-                estimator = _fitted(pickle.loads(blank), rows, y, counts, weight, seed)
+                estimator = _fitted(pickle.loads(blank), rows, y, counts, weight, int(seed))
                 prediction = predicted(estimator, rows, labels)
             results.append(
                 (

@@ -22,7 +22,7 @@ class Bagged(BaseLearner):
     learner: BaseLearner
     plan: plans.Plan
 
-    _follows_affine = _follows_mixing = True
+    _follows_affine = _follows_mixing = _shares_without_y = True
 
     @property
     def _target(self) -> Target:
@@ -43,7 +43,7 @@ class Bagged(BaseLearner):
 
     def _train(self, state: Tree, key: jax.Array, sample: Sample) -> Fit:
         n, (plan_key, fit_key, *_) = len(sample.weight), keys(key)
-        plan = inner_plan(self.plan, n, sample.groups, sample.gap)
+        plan = inner_plan(self.plan, n, sample.groups, sample.gap, sample.periods)
         splitter, count = Splitter.of(plan, plan_key, n, sample.weight > 0), plan._count(n)
 
         def member(number: jax.Array) -> tuple[Tree, Tree, dict[str, jax.Array]]:

@@ -38,7 +38,7 @@ class Pipeline(BaseLearner):
 
     steps: tuple[BaseLearner, ...]
 
-    _follows_affine = _follows_mixing = True
+    _follows_affine = _follows_mixing = _shares_without_y = True
 
     @property
     def _target(self) -> Target:

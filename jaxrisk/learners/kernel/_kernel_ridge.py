@@ -68,7 +68,7 @@ class KernelRidge(BaseLearner):
     alpha: jax.Array
     kernel: Kernel
 
-    _follows_affine = True
+    _follows_affine = _shares_without_y = True
 
     def _predict(self, model: Expansion | Linear, x: Tree) -> jax.Array:
         return self.kernel.predict(model, x)

@@ -123,7 +123,7 @@ class Knn(BaseLearner):
     k: int = static()
     classes: Target = static()
 
-    _follows_affine = True
+    _follows_affine = _shares_without_y = True
 
     @property
     def _target(self) -> Target:

@@ -1,7 +1,7 @@
 """Cox's proportional hazards model."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,8 @@ from jaxrisk.data._options import hyperparameter
 from jaxrisk.learners._model import Linear, nan_where, predict_linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners.linear._features import checked_strength
-from jaxrisk.learners.linear._reweighted import SharedProducts, freedom, newton_fit, reweighted_fit
-from jaxrisk.learners.linear._systems import Coupled, Mixed, problem_of
+from jaxrisk.learners.linear._reweighted import freedom, newton_fit, reweighted_fit
+from jaxrisk.learners.linear._systems import Coupled, Mixed, Products, problem_of
 from jaxrisk.losses._survival import RiskSets, Timeline
 
 
@@ -33,7 +33,7 @@ class _Partial(NamedTuple):
 
 class _State(NamedTuple):
     timeline: Timeline
-    shared: SharedProducts
+    shared: Products
     whole: Fit
 
 
@@ -62,7 +62,7 @@ class Cox(BaseLearner):
             Timeline.of(sample.y),
         )
         ordered = _in_order(sample, timeline, timeline.risk_sets(sample.weight))
-        shared = SharedProducts.of(ordered, whole.prediction[timeline.order])
+        shared = Products.of(ordered, whole.prediction[None, timeline.order])
         return None if shared is None else _State(timeline, shared, whole._replace(exact=None))
 
     def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
@@ -75,9 +75,9 @@ class Cox(BaseLearner):
             fit = reweighted_fit(sample, _Partial(sets), strength)
         else:
             sample = state.shared.mixed(sample)
-            problem: Mixed = problem_of(state.shared.products, sample, _Partial(sets), strength)  # type: ignore[assignment]
+            problem: Mixed = problem_of(state.shared, sample, _Partial(sets), strength)  # type: ignore[assignment]
             problem = problem._replace(penalty=problem.penalty.at[0, 0].set(sets.deaths.sum()))  # It has no intercept.
-            fit = newton_fit(sample, problem, state.shared.start)
+            fit = newton_fit(sample, problem, cast(jax.Array, state.shared.start))
         model = Linear(fit.model.coef, jnp.zeros_like(fit.model.intercept))
         prediction = fetched(fit.prediction, timeline.place) - fit.model.intercept
         model, prediction = nan_where(jnp.isnan(sets.deaths).any(), (model, prediction))

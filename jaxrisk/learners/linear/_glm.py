@@ -1,7 +1,7 @@
 """Poisson and gamma regression, with a log link."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ from jaxrisk.learners._model import Linear, nan_where, predict_linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, Unshared
 from jaxrisk.learners._responses import target_array
 from jaxrisk.learners.linear._features import checked_strength
-from jaxrisk.learners.linear._reweighted import Outcome, SharedProducts, freedom, newton_fit, reweighted_fit
-from jaxrisk.learners.linear._systems import problem_of
+from jaxrisk.learners.linear._reweighted import Outcome, freedom, newton_fit, reweighted_fit
+from jaxrisk.learners.linear._systems import Products, problem_of
 
 
 def _exp(z: jax.Array) -> jax.Array:
@@ -47,7 +47,7 @@ class _Gamma(NamedTuple):
 
 
 class _State(NamedTuple):
-    shared: SharedProducts | None
+    shared: Products | None
     whole: Fit
 
 
@@ -78,7 +78,7 @@ class Glm(BaseLearner):
     def _prepare(self, key: jax.Array, sample: Sample) -> _State:
         whole = self._train(None, key, sample if sample.mixing is None else sample.without_lineage())
         start = jnp.log(whole.prediction / self._scaled(sample)[2]).clip(-50, 50)
-        return _State(SharedProducts.of(sample, start), whole._replace(exact=None))
+        return _State(Products.of(sample, start[None]), whole._replace(exact=None))
 
     def _train(self, state: _State | Unshared | None, key: jax.Array, sample: Sample) -> Fit:
         if isinstance(state, _State) and sample.whole:
@@ -87,8 +87,10 @@ class Glm(BaseLearner):
         if state is None or sample.whole:
             fit = reweighted_fit(sample, outcome, strength)
         elif isinstance(state, _State) and state.shared is not None:
-            sample, products = state.shared.mixed(sample), state.shared.products
-            fit = newton_fit(sample, problem_of(products, sample, outcome, strength), state.shared.start)
+            sample, products = state.shared.mixed(sample), state.shared
+            fit = newton_fit(
+                sample, problem_of(products, sample, outcome, strength), cast(jax.Array, state.shared.start)
+            )
         else:
             start = jnp.log((1 + lax.stop_gradient(outcome.y)) / 2)[None]  # type: ignore[attr-defined]
             fit = newton_fit(sample, problem_of(None, sample, outcome, strength), start)

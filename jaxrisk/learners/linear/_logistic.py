@@ -89,7 +89,7 @@ class Logistic(BaseLearner):
     C: jax.Array
     classes: Target = static()
 
-    _follows_affine = _follows_mixing = _ignores_constants = True
+    _follows_affine = _follows_mixing = _shares_without_y = _ignores_constants = True
     _predicts_affinely = True
     _takes_unshared = True
 
@@ -115,11 +115,14 @@ class Logistic(BaseLearner):
         start = jnp.zeros((self._count - 1, len(sample.y))) if shared is None or shared.start is None else shared.start
         return problem, newton(derivatives, problem, start, jnp.asarray(SETTLED, start.dtype))
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State | Shared | None:
-        if sample.mixing is not None and self._has_many_contrasts(sample):
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State | Shared | Unshared | None:
+        by_newton = sample.mixing is not None or sample.y_varies
+        if by_newton and self._has_many_contrasts(sample):
             return None
-        if sample.mixing is not None or (is_wide(sample) and self._count == 2):
-            shared = Rows.of(sample) if sample.mixing is None else Products.of(sample.mixing)
+        if by_newton or (is_wide(sample) and self._count == 2):
+            shared = Rows.of(sample) if sample.mixing is None and is_wide(sample) else Products.of(sample)
+            if shared is None or sample.y_varies:
+                return shared or Unshared()
             return replace(shared, start=lax.stop_gradient(self._newton(shared, sample)[1][1]))
         if is_wide(sample) and sample.affine is not None:
             return None
@@ -134,6 +137,7 @@ class Logistic(BaseLearner):
         return replace(state, squares=squares, diagonal=_hessian_diagonal(fixed, fixed.logits, squares))
 
     def _by_newton(self, shared: Shared | None, sample: Sample) -> Fit:
+        sample = shared.mixed(sample) if isinstance(shared, Products) else sample
         problem, (u, z, exact) = self._newton(shared, sample)
         coef, intercept, scores = _by_class(problem.coef(u), u[:, 0], lifted(z), jnp.ones(self._count, bool))
         model, coarse = linear_model(sample, coef.T, intercept, problem.origin, 1.0, (self._count,))

@@ -14,13 +14,11 @@ from jaxrisk._numerics.conditioning import PRECISE
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import at_root, dot, solve
 from jaxrisk._pytree import Tree, pytree, replace
-from jaxrisk.data._columns import Column
-from jaxrisk.learners._lineage import Mixing
 from jaxrisk.learners._protocol import Fit, Sample
 from jaxrisk.learners.linear._basis import Basis
 from jaxrisk.learners.linear._features import Features, linear_model
 from jaxrisk.learners.linear._newton import SETTLED, newton
-from jaxrisk.learners.linear._systems import Coupled, Curvature, Problem, Products, own_part
+from jaxrisk.learners.linear._systems import Coupled, Curvature, Problem, own_part
 
 _ROUNDS = 100
 _LEAST_CURVATURE = 1e-20
@@ -151,27 +149,6 @@ def newton_fit(sample: Sample, problem: Problem, start: jax.Array) -> Fit:
     u, z, exact = newton(_derivatives, problem, start, jnp.asarray(SETTLED, start.dtype))
     model, coarse = linear_model(sample, problem.coef(u).T, u[:, 0], problem.origin, 1.0, ())
     return Fit(model, z[0], {"converged": exact, "separated": jnp.array(False), "imprecise": coarse}, exact)
-
-
-@pytree
-class SharedProducts:
-    """What the replicates of tall data share."""
-
-    mixing: Mixing | None  # Of the source, unless steps have mixed it.
-    products: Products
-    start: jax.Array  # The all-rows predictions.
-
-    @staticmethod
-    def of(sample: Sample, start: jax.Array) -> "SharedProducts | None":
-        numbers, own = tuple(map(Column, range(sample.source.shape[1]))), None
-        if (mixing := sample.mixing) is None:
-            if not Mixing.suits(numbers, len(sample.weight)):
-                return None
-            mixing = own = Mixing.of(sample.source, numbers, sample.weight)
-        return SharedProducts(own, Products.of(mixing), lax.stop_gradient(start)[None])
-
-    def mixed(self, sample: Sample) -> Sample:
-        return sample if self.mixing is None else replace(sample, mixing=self.mixing.after(sample.affine), affine=None)
 
 
 def freedom(sample: Sample, outcome: Outcome, strength: jax.Array) -> jax.Array:

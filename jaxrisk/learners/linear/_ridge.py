@@ -144,13 +144,13 @@ def _derivatives(z: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
 class Ridge(BaseLearner):
     alpha: jax.Array
 
-    _follows_affine = _follows_mixing = _ignores_constants = True
+    _follows_affine = _follows_mixing = _shares_without_y = _ignores_constants = True
     _predicts_affinely = True
     _takes_unshared = True
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State | Shared | None:
-        if sample.mixing is not None:
-            return Products.of(sample.mixing)
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State | Shared | Unshared | None:
+        if sample.mixing is not None or (sample.y_varies and not (is_wide(sample) and jnp.ndim(self.alpha) == 0)):
+            return Products.of(sample) or Unshared()
         if is_wide(sample) and jnp.ndim(self.alpha) == 0:
             return Rows.of(sample)
         if is_wide(sample) and sample.affine is not None:
@@ -165,6 +165,7 @@ class Ridge(BaseLearner):
         return _State(features.without_rows(), system, table, penalty, floor, shareable, start, even)
 
     def _by_newton(self, shared: Shared | None, sample: Sample) -> Fit:
+        sample = shared.mixed(sample) if isinstance(shared, Products) else sample
         y, shape = columns(target_array(sample.y)), sample.y.shape
         y_origin = lax.stop_gradient(y[jnp.argmax(sample.weight)])
         y = y - y_origin

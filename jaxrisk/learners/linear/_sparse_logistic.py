@@ -24,7 +24,7 @@ class SparseLogistic(BaseLearner):
     l1_ratio: jax.Array
     classes: Target = static()
 
-    _follows_affine = _predicts_affinely = _ignores_constants = True
+    _follows_affine = _predicts_affinely = _ignores_constants = _shares_without_y = True
 
     @property
     def _target(self) -> Target:

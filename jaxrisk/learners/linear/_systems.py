@@ -18,7 +18,8 @@ from jaxrisk._numerics.gram import Gram, plain_gram
 from jaxrisk._numerics.linalg import dot, solve_scaled
 from jaxrisk._numerics.masked import ratio, safe_sqrt
 from jaxrisk._numerics.ordered import running_sum
-from jaxrisk._pytree import Number, Tree, pytree
+from jaxrisk._pytree import Number, Tree, pytree, replace
+from jaxrisk.data._columns import Column
 from jaxrisk.learners._lineage import Mixing
 from jaxrisk.learners._protocol import Sample
 from jaxrisk.learners.linear._features import is_wide
@@ -126,13 +127,22 @@ class Products:
 
     gram: Gram  # Of ones and those columns.
     least_square: jax.Array
+    mixing: Mixing | None  # Of the source, unless steps have mixed it.
     start: jax.Array | None = None  # Predictions near those of any replicate.
 
     @staticmethod
-    def of(mixing: Mixing) -> "Products":
-        return Products(
-            Gram.of(jnp.pad(mixing.source, ((0, 0), (1, 0)), constant_values=1)), least_square(mixing.source)
-        )
+    def of(sample: Sample, start: jax.Array | None = None) -> "Products | None":
+        """None if the columns are too many."""
+        numbers, own = tuple(map(Column, range(sample.source.shape[1]))), None
+        if (mixing := sample.mixing) is None:
+            if not Mixing.suits(numbers, len(sample.weight)):
+                return None
+            mixing = own = Mixing.of(sample.source, numbers, sample.weight)
+        gram = Gram.of(jnp.pad(mixing.source, ((0, 0), (1, 0)), constant_values=1))
+        return Products(gram, least_square(mixing.source), own, lax.stop_gradient(start))
+
+    def mixed(self, sample: Sample) -> Sample:
+        return sample if self.mixing is None else replace(sample, mixing=self.mixing.after(sample.affine), affine=None)
 
 
 class Mixed(NamedTuple):

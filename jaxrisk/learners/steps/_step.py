@@ -111,7 +111,7 @@ class Step(BaseLearner):
 
     _name = "the step"
     _learns_from_y = False
-    _is_always_exact = True
+    _is_always_exact = _shares_without_y = True
 
     @property
     def _target(self) -> Target:

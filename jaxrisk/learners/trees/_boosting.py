@@ -49,7 +49,7 @@ class Boosting(BaseLearner):
     bins: int = static()
     classes: Target = static()
 
-    _takes_gaps = True
+    _takes_gaps = _shares_without_y = True
 
     @property
     def _target(self) -> Target:

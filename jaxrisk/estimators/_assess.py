@@ -1,0 +1,116 @@
+"""The risk of predictions that exist already, and the paired difference of two sets of them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from jaxrisk._diagnostics import announce
+from jaxrisk._numerics.modes import public
+from jaxrisk._pytree import Tree, pytree, replace, row_count, static
+from jaxrisk._report import Caption, Report
+from jaxrisk.data._arrays import rows_of, single_column, weights
+from jaxrisk.data._labels import Ids, targets
+from jaxrisk.data._schema import check_order, indexes
+from jaxrisk.engine._run import Run, running
+from jaxrisk.estimators._evaluate import Evaluation, checked_groups, evaluated
+from jaxrisk.losses._classification import prediction_flags
+from jaxrisk.losses._measure import Loss, Measure, Score
+from jaxrisk.resampling._intervals import Interval, t_interval, two_sided
+from jaxrisk.resampling._problem import Losses, LossFunction, bound_measures
+from jaxrisk.resampling._reporting import captioned, reported
+
+
+@pytree
+class PairedEvaluation(Report):
+    """The result of `assess` with `versus`."""
+
+    difference: jax.Array  # That of `prediction`, less that of `versus`.
+    standard_error: jax.Array
+    p_value: jax.Array  # Two-sided.
+    a: Evaluation  # Of `prediction`,
+    b: Evaluation  # and of `versus`.
+    _freedom: jax.Array
+    _caption: Caption = static(default=Caption())
+
+    _title = "Paired difference (prediction − versus)"
+    _shown = ("difference", "standard_error", "p_value")
+
+    @property
+    def risk(self) -> jax.Array:
+        """Of `prediction`."""
+        return self.a.risk
+
+    @public
+    def interval(self, level: float = 0.95) -> Interval:
+        """For the difference between the risks of these two fitted models."""
+        return t_interval(self.difference, self.standard_error, self._freedom, level)
+
+    def _notes(self) -> list[str]:
+        return [
+            f"{name}: {note}"
+            for name, side in {"prediction": self.a, "versus": self.b}.items()
+            for note in side._notes()
+        ]
+
+
+def _gap(measure: Measure, pair: tuple[Tree, Tree], *rest: Tree) -> jax.Array:
+    return measure(pair[0], *rest) - measure(pair[1], *rest)
+
+
+def _paired(measure: Measure, pair: list[Tree], sides: list[Evaluation], *data: Any) -> PairedEvaluation:
+    gap = evaluated(
+        Loss(Partial(_gap, measure)) if isinstance(measure, Loss) else Score(Partial(_gap, measure), None), pair, *data
+    )
+    freedom = jnp.minimum(gap._freedom, sides[0]._freedom)
+    return PairedEvaluation(
+        gap.risk, gap.standard_error, two_sided(gap.risk, gap.standard_error, freedom), *sides, freedom
+    )
+
+
+@public
+def assess(
+    prediction: Tree,
+    y: Tree,
+    *,
+    loss: LossFunction | Losses,
+    versus: Tree = None,
+    groups: Ids = None,
+    weight: ArrayLike | None = None,
+    run: Run = Run(),
+) -> Any:
+    """`evaluate` for predictions that exist already, from any source.
+
+    Args:
+        prediction: one for each row, made without seeing its `y`. Class scores are logits `(rows, classes)`, with
+            the labels of `y` in sorted order. `auc` also takes one number for each row.
+        versus: other predictions for the same rows.
+
+    The other arguments are those of `evaluate`.
+
+    Returns:
+        An `Evaluation`; with `versus`, a `PairedEvaluation`, which has `.difference`, `.interval(level)` and `.p_value`.
+
+    >>> from jaxrisk import losses
+    >>> float(assess([1.0, 2.0, 5.0], [1.0, 3.0, 3.0], loss=losses.absolute, versus=[3.0, 5.0, 5.0]).difference)
+    -1.0
+    """
+    given = {"prediction": prediction} | ({} if versus is None else {"versus": versus})
+    check_order(indexes(**given, y=y, groups=groups, weight=weight))
+    target = _target(jax.tree.map(single_column, rows_of(prediction, "prediction", own=True)), y, loss)
+    y, schema = targets(y, target)
+    n, measures = row_count(y), bound_measures(loss, target, schema)
+    pair = [jax.tree.map(single_column, rows_of(value, name, n, own=True)) for name, value in given.items()]
+    data = y, weights(weight, "weight", n), checked_groups(groups, n)
+    with running(run, "assess", predictions=pair, data=data, loss=measures) as run:
+        sides = [
+            [replace(evaluated(m, p, *data, run), _flags=prediction_flags([m], p)) for m in measures] for p in pair
+        ]
+        if versus is None:
+            return reported(loss, sides[0], schema, y)
+        each = zip(measures, *(captioned(loss, side, schema, y) for side in sides), strict=True)
+        results = [_paired(measure, pair, both, *data, run) for measure, *both in each]
+    announce(sides[0] + sides[1], [kind for kind in Evaluation._checks if kind != "heavy_tails"])
+    return reported(loss, results, schema, y)

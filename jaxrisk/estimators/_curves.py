@@ -1,0 +1,132 @@
+"""The calibration curve and the net benefit, as scores that are vectors on a fixed grid."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.tree_util import Partial
+
+from jaxrisk._numerics.conditioning import nonzero
+from jaxrisk._numerics.linalg import dot
+from jaxrisk._numerics.masked import ratio, weighted_mean
+from jaxrisk._numerics.ordered import Sorted, least_reaching, running_sum
+from jaxrisk._pytree import pytree
+from jaxrisk._report import Columns, Report
+from jaxrisk.losses._measure import Score, Traits
+from jaxrisk.resampling._forms import Kind, averageable
+
+THRESHOLDS = np.arange(1, 100) / 100
+_LEVELS = tuple(np.linspace(0.02, 0.98, 25).tolist())  # The grid lies at these quantiles of the all-rows predictions.
+_SPAN = 2 / 3
+_MOST_CURVES = 10
+_TRAITS = Traits(name="curve", chance=np.nan)
+
+
+class _Curves(Report):
+    def _table(self) -> Columns:
+        return {name: list(np.asarray(getattr(self, name)).T) for name in self._shown}
+
+
+@pytree
+class Calibration(_Curves):
+    """The mean of `y` against the prediction. With several curves, one for each class or target, they lie along a first axis."""
+
+    predicted: jax.Array
+    apparent: jax.Array
+    corrected: jax.Array
+    out_of_bag: jax.Array
+    low: jax.Array  # Point by point.
+    high: jax.Array
+
+    _title = "Calibration curve"
+    _shown = ("predicted", "apparent", "corrected", "out_of_bag", "low", "high")
+
+
+@pytree
+class NetBenefit(_Curves):
+    """Of treating the rows whose probability reaches a threshold (Vickers and Elkin 2006)."""
+
+    threshold: jax.Array
+    apparent: jax.Array
+    corrected: jax.Array
+    out_of_bag: jax.Array
+    low: jax.Array  # Point by point.
+    high: jax.Array
+    treat_all: jax.Array
+    treat_none: jax.Array
+
+    _title = "Net benefit"
+    _shown = ("threshold", "apparent", "corrected", "out_of_bag", "low", "high", "treat_all", "treat_none")
+
+
+def _pairs(prediction: jax.Array, y: jax.Array, column: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """Predicted and observed values, `(curves, n)`. `column` is the positive one of two classes."""
+    if prediction.size == y.size:
+        return prediction.reshape(len(y), -1).T, y.reshape(len(y), -1).T.astype(prediction.dtype)
+    if column is not None:
+        return jax.nn.sigmoid((2 * column - 1) * (prediction[:, 1] - prediction[:, 0]))[None], (y == column).astype(
+            prediction.dtype
+        )[None]
+    return averageable(prediction, "logits").T, jax.nn.one_hot(y, prediction.shape[1], dtype=prediction.dtype).T
+
+
+def _smoothed(
+    grid: jax.Array, radius: jax.Array, column: jax.Array | None, prediction: jax.Array, y: jax.Array, weight: jax.Array
+) -> jax.Array:
+    """At each point, a line is fitted with tricube weights, as lowess does without its robustness steps."""
+
+    def of_curve(grid: jax.Array, radius: jax.Array, predicted: jax.Array, observed: jax.Array) -> jax.Array:
+        centre = grid[len(grid) // 2]
+        gap = (predicted - grid[:, None]) / radius[:, None]
+        near, observed = jnp.maximum(1 - jnp.abs(gap) ** 3, 0) ** 3, observed - centre
+        both = jnp.stack([weight, weight * observed])
+        (mass, total), (first, cross), second = (
+            dot(both, near.T),
+            dot(both, (near * gap).T),
+            dot(weight, (near * gap**2).T),
+        )
+        place, level = ratio(first, mass, 0), ratio(total, mass)
+        # Where the predictions hardly vary, the line is flat.
+        return (
+            centre
+            + level
+            - place * ratio(cross - first * ratio(total, mass, 0), second - first * place + 1e-5 * mass, 0)
+        )
+
+    return jax.vmap(of_curve)(grid, radius, *_pairs(prediction, y, column)).ravel()
+
+
+def calibration_score(
+    prediction: jax.Array, y: jax.Array, weight: jax.Array, column: jax.Array | None
+) -> tuple[Score, jax.Array]:
+    """The score, and its grid `(curves, points)`. A point's window holds two thirds of the all-rows predictions."""
+    predicted, weight = lax.stop_gradient((_pairs(prediction, y, column)[0], weight))
+    grid = Sorted.of(predicted.T).quantiles(weight, _LEVELS)
+    distances = jnp.abs(predicted[:, None] - grid[:, :, None])
+    radius = least_reaching(distances, weight / weight.mean(), np.floor(_SPAN * len(weight)) * (1 - 1e-6))
+    # If most predictions are equal, as a small tree's are, the window must still have a width.
+    radius = jnp.where(radius > 0, radius, nonzero(1e-2 * jnp.ptp(predicted, axis=1, keepdims=True)))
+    return Score(Partial(_smoothed, grid, radius, column), None, _traits=_TRAITS), grid
+
+
+def has_curves(kind: Kind, prediction: jax.ShapeDtypeStruct) -> bool:
+    return kind in ("logits", "values") and prediction.size <= _MOST_CURVES * prediction.shape[0]
+
+
+def _net_benefit(column: jax.Array, prediction: jax.Array, y: jax.Array, weight: jax.Array) -> jax.Array:
+    (probability,), (positive,) = _pairs(prediction, y, column)
+    # A share of votes that equals a threshold reaches it, however the logits round.
+    step = jnp.minimum(jnp.floor(probability * 100 * (1 + 1e-6)), 99).astype(jnp.int32) + 100 * positive.astype(
+        jnp.int32
+    )
+    counts = jnp.zeros(200, weight.dtype).at[step].add(weight, mode="clip").reshape(2, 100)
+    false, true = running_sum(counts, reverse=True)[:, 1:] / weight.sum()
+    return true - false * THRESHOLDS / (1 - THRESHOLDS)
+
+
+def net_benefit_score(y: jax.Array, weight: jax.Array, column: jax.Array) -> tuple[Score, jax.Array]:
+    """The score, and the net benefit of treating all."""
+    share = weighted_mean(y == column, weight)
+    return Score(Partial(_net_benefit, column), None, _traits=_TRAITS), share - (1 - share) * THRESHOLDS / (
+        1 - THRESHOLDS
+    )

@@ -1,0 +1,238 @@
+"""The whole validation of a model, from one pass of the bootstrap (Harrell, Lee and Mark 1996)."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxrisk import losses, plans
+from jaxrisk._diagnostics import SPLIT_CHECKS, announce, sentences, troubles
+from jaxrisk._numerics.compiling import compiled, shapes_of
+from jaxrisk._numerics.host import on_host
+from jaxrisk._numerics.modes import public
+from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
+from jaxrisk._report import Columns, Report
+from jaxrisk.data._options import fraction, random_key
+from jaxrisk.engine._run import Run, running
+from jaxrisk.engine._tally import Output, Tally
+from jaxrisk.estimators import _curves
+from jaxrisk.estimators._bootstrap_risk import bootstrap_pass, check_samples
+from jaxrisk.estimators._corrected import Corrected
+from jaxrisk.estimators._curves import Calibration, NetBenefit
+from jaxrisk.learners._boundary import checked_learner
+from jaxrisk.learners._model import with_schema
+from jaxrisk.learners._protocol import Fit, LearnerLike
+from jaxrisk.losses._measure import Measure, as_measure
+from jaxrisk.resampling._forms import Kind, kind_of
+from jaxrisk.resampling._job import Draw, job_and_whole
+from jaxrisk.resampling._problem import Losses, LossFunction, bound_measures, checked_problem
+from jaxrisk.resampling._reporting import captioned, name_of
+from jaxrisk.resampling._scoring import Scorer
+from jaxrisk.resampling._stability import Gaps, Stability, shown, summarised
+
+_USUAL = {
+    "two classes": "auc brier log_loss calibration_slope calibration_intercept",
+    "logits": "auc zero_one brier log_loss calibration_slope",
+    "margins": "auc zero_one hinge",
+    "labels": "zero_one",
+    "values": "r2 rmse absolute calibration_slope calibration_intercept",
+    "counts": "poisson_deviance r2 rmse calibration_slope calibration_intercept",
+    "hazards": "concordance calibration_slope",
+}
+_CHECKS = (*SPLIT_CHECKS, *troubles("result"), "model_failed")
+
+
+@pytree
+class Validation(Report):
+    """The result of `validate`. `result[name]` is one measure's `Corrected`."""
+
+    calibration: Calibration | None  # None for margins, hazards, or more than ten classes or targets.
+    net_benefit: NetBenefit | None  # For the logits of two classes.
+    stability: Stability  # Its variance is that of the first measure.
+    model: Tree  # The fit on all rows.
+    level: jax.Array
+    _measures: tuple[Corrected, ...]
+    _names: tuple[Any, ...] = static()
+    _positive: Any = static()  # Of two classes: the label that the curves are for.
+
+    _title = "Validation by the bootstrap"
+
+    def __getitem__(self, name: Any) -> Corrected:
+        if name not in self._names:
+            raise KeyError(f"There is no measure {name!r}, but {', '.join(map(repr, self._names))}.")
+        return self._measures[self._names.index(name)]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def keys(self) -> tuple[Any, ...]:
+        return self._names
+
+    def items(self) -> Iterator[tuple[Any, Corrected]]:
+        return zip(self._names, self._measures, strict=True)
+
+    @property
+    def used(self) -> jax.Array:
+        return self.stability.used
+
+    @property
+    def failed(self) -> jax.Array:
+        return self.stability.failed
+
+    @property
+    def _heading(self) -> str:
+        if is_traced(self.level) or np.ndim(self.level):
+            return self._title
+        positive = "" if self._positive is None else f", positive class {self._positive!r}"
+        return f"{self._title}: {int(self.used):,} samples, {100 * float(self.level):.4g}% intervals{positive}"
+
+    def _table(self) -> Columns:
+        fields = ("apparent", "optimism", "corrected", "low", "high", "out_of_bag")
+        return {"measure": list(map(str, self._names))} | {f: [getattr(m, f) for m in self._measures] for f in fields}
+
+    def _cell(self, value: object) -> str:
+        is_number = isinstance(value, jax.Array | np.ndarray) and not is_traced(value) and value.ndim == 0
+        return f"{np.asarray(value):.3f}" if is_number and self._is_moderate else super()._cell(value)
+
+    @property
+    def _is_moderate(self) -> bool:
+        """Whether three decimals show every measure."""
+        return all(
+            np.all(np.abs(m.out_of_bag) < 1e5) and (m._range[0] != 0 or np.all(m.out_of_bag > 0.01))
+            for m in self._measures
+        )
+
+    def _notes(self) -> list[str]:
+        found = [sentence for measure in self._measures for sentence in sentences(measure._risk, _CHECKS)]
+        return list(dict.fromkeys(found + sentences(self, ["memorises"])))
+
+
+@pytree
+class _Watcher:
+    """The score stage, which also adds up the gaps to the all-rows predictions."""
+
+    scorer: Scorer
+    reference: jax.Array
+    kind: Kind = static()
+
+    def __call__(self, drawn: Draw, fit: Fit) -> Output:
+        output = self.scorer(drawn, fit)
+        gaps = Gaps.of(fit.prediction, self.reference, self.kind, ~output.kept.scores[0].failed)
+        return output._replace(sums=output.sums._replace(extra=gaps))
+
+
+_calibration_score, _net_benefit_score = compiled(_curves.calibration_score), compiled(_curves.net_benefit_score)
+_shown = compiled(shown, static_argnums=1)
+
+
+@on_host
+def _stability(reference: jax.Array, tally: Tally) -> Stability:
+    return tally.kept.scores[0].by_entry(lambda scores: summarised(reference, tally.sums.extra, scores, 1, tally))
+
+
+def _named(loss: LossFunction | Losses | Sequence[LossFunction]) -> dict[Any, LossFunction]:
+    if isinstance(loss, Mapping):
+        return dict(loss)
+    listed = list(loss) if isinstance(loss, list | tuple) else [loss]
+    named = {name_of(as_measure(each)): each for each in listed}
+    if len(named) < len(listed):
+        raise ValueError("Two of the measures have the same name. Pass a dict, which names them.")
+    return named
+
+
+def _usual(kind: Kind, outcome: str, has_two_classes: bool) -> list[LossFunction]:
+    task = "two classes" if has_two_classes else "counts" if outcome == "counts" else kind
+    return [getattr(losses, name) for name in _USUAL[task].split()]
+
+
+def _without_baseline(measure: Measure) -> Measure:
+    """The no-information rate, which takes many permutations for a score, serves only .632+."""
+    return replace(measure, _traits=measure._traits._replace(chance=math.nan))
+
+
+@public
+def validate(
+    key: jax.Array,
+    learner: LearnerLike,
+    x: Tree,
+    y: Tree,
+    *,
+    loss: LossFunction | Losses | Sequence[LossFunction] | None = None,
+    plan: plans.Plan = plans.Bootstrap(1000),
+    level: float = 0.95,
+    weight: ArrayLike | None = None,
+    test_weight: ArrayLike | None = None,
+    on_failure: str = "nan",
+    run: Run = Run(),
+) -> Validation:
+    """Fit a model, and say how well it will do: each measure corrected for optimism and with an interval.
+
+    Args:
+        loss: a measure, a list or a dict of them. None takes the usual ones for the task: for two classes `auc`,
+            `brier`, `log_loss`, `calibration_slope` and `calibration_intercept`.
+        plan: a `Bootstrap`, which may have groups and strata, a `BlockBootstrap`, or an `Explicit` plan of samples.
+        level: of the intervals, which are for the value that the fitted model has on new rows.
+
+    The other arguments are those of `cross_validate`.
+
+    Returns:
+        A `Validation`. `result[name]` has `.apparent`, `.optimism`, `.corrected`, `.out_of_bag`, `.low` and `.high`.
+        It also has the corrected `.calibration` and `.net_benefit` curves, the `.stability` and the `.model`.
+
+    >>> from jaxrisk import learners
+    >>> x = np.arange(60.0)
+    >>> result = validate(0, learners.ridge(), x, x + 9 * np.sin(x), plan=plans.Bootstrap(200))
+    >>> bool(result["r2"].low < result["r2"].corrected < result["r2"].apparent)
+    True
+    """
+    key, learner, level = random_key(key), checked_learner(learner), fraction(level, "level")
+    problem, schema = checked_problem([learner], x, y, losses.zero_one, plan, weight, test_weight, (), on_failure)
+    check_samples(plan, "validate")
+    kind, y, weight = kind_of(learner, problem), problem.sample.y, problem.test_weight
+    job, whole = job_and_whole(key, learner, problem.for_fitting(), None)
+    shape = shapes_of(whole.prediction)
+    has_two_classes = kind == "logits" and shape.shape[1] == 2
+    named = _named(_usual(kind, learner._target.outcome, has_two_classes) if loss is None else loss)
+    measures = bound_measures(named, learner._target, schema, plan)
+    column = (
+        next((m._column for m in measures if getattr(m, "_column", None) is not None), 1) if has_two_classes else None
+    )
+
+    curves = [_calibration_score(whole.prediction, y, weight, column)] if _curves.has_curves(kind, shape) else []
+    curves += [_net_benefit_score(y, weight, column)] if has_two_classes else []
+    problem = replace(problem, measures=(*map(_without_baseline, measures), *(score for score, _ in curves)))
+    with running(run, "validate", key=key, learner=learner, **problem.parts() | {"loss": measures}) as run:
+        score = _Watcher(Scorer.of(problem, full=True), whole.prediction, kind)
+        risks, tally = bootstrap_pass(job, whole, problem, run, score)
+
+    model, risks[: len(named)] = with_schema(risks[0].model, schema), captioned(named, risks[: len(named)], schema, y)
+    found = [Corrected.of(replace(r, model=None), m, level) for r, m in zip(risks, problem.measures, strict=True)]
+    calibration = net_benefit = None
+    if curves:
+        grid = curves[0][1][0] if len(curves[0][1]) == 1 else curves[0][1]
+        calibration = Calibration(grid, *(part.reshape(grid.shape) for part in found[len(named)]._curve))
+    if has_two_classes:
+        net_benefit = NetBenefit(
+            jax.device_put(_curves.THRESHOLDS), *found[-1]._curve, curves[-1][1], 0 * curves[-1][1]
+        )
+    stability = replace(_stability(_shown(whole.prediction, kind), tally), _caption=risks[0]._caption)
+    positive = None if column is None else (schema.labels or (0, 1))[column]
+    result = Validation(
+        calibration,
+        net_benefit,
+        stability,
+        model,
+        jax.device_put(level),
+        tuple(found[: len(named)]),
+        tuple(named),
+        positive,
+    )
+    announce(risks[: len(named)], _CHECKS)
+    announce([result], ["memorises"])
+    return result

@@ -1,0 +1,101 @@
+"""How much a model would change with other rows, or with another seed."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from jaxrisk import plans
+from jaxrisk._diagnostics import announce, flags, troubles
+from jaxrisk._numerics.compiling import awaited, compiled
+from jaxrisk._numerics.host import on_host
+from jaxrisk._numerics.modes import public
+from jaxrisk._pytree import Tree, pytree, replace, static
+from jaxrisk.data._options import random_key, whole_number
+from jaxrisk.engine._replicate import replicate
+from jaxrisk.engine._run import Run, running
+from jaxrisk.engine._tally import Output, Tally
+from jaxrisk.learners._boundary import checked_learner, new_rows, predictions
+from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
+from jaxrisk.plans._plan import Splitter
+from jaxrisk.resampling._forms import Kind, kind_of
+from jaxrisk.resampling._job import Draw, job_and_whole
+from jaxrisk.resampling._problem import Losses, LossFunction, checked_problem
+from jaxrisk.resampling._reporting import reported
+from jaxrisk.resampling._scoring import Scorer
+from jaxrisk.resampling._stability import Gaps, Stability, shown, summarised
+
+_shown = compiled(shown, static_argnums=1)
+
+
+def _draw(splitter: Splitter, seeds: jax.Array, b: jax.Array) -> Draw:
+    return Draw(b, splitter.counts(b // seeds))
+
+
+@pytree
+class _Watcher:
+    scorer: Scorer
+    learner: BaseLearner
+    at: Tree
+    reference: jax.Array
+    kind: Kind = static()
+
+    def __call__(self, drawn: Draw, fit: Fit) -> Output:
+        kept = self.scorer(drawn, fit).kept._replace(model=None)
+        prediction = fit.prediction if self.at is None else self.learner._predict(fit.model, self.at)
+        return Output(sums=Gaps.of(prediction, self.reference, self.kind, ~kept.scores[0].failed), kept=kept)
+
+
+@partial(on_host, static_argnums=0)
+def _summary(seeds: int, reference: jax.Array, tally: Tally) -> list[Stability]:
+    return [s.by_entry(lambda entry: summarised(reference, tally.sums, entry, seeds, tally)) for s in tally.kept.scores]
+
+
+@public
+def stability(
+    key: jax.Array,
+    learner: LearnerLike,
+    x: Tree,
+    y: Tree,
+    *,
+    loss: LossFunction | Losses,
+    plan: plans.Plan = plans.Bootstrap(200),
+    seeds: int = 1,
+    at: Tree = None,
+    weight: ArrayLike | None = None,
+    test_weight: ArrayLike | None = None,
+    on_failure: str = "nan",
+    run: Run = Run(),
+) -> Any:
+    """How much each row's prediction, and the risk, vary over refits (Riley and Collins 2023).
+
+    Args:
+        seeds: the number of fits of each split, each with its own key. With two or more, a one-way analysis of
+            variance parts the risk's variance into that from the data and that from the seed.
+        at: the rows whose predictions are watched, in the form of `x`; by default `x`.
+
+    The other arguments are those of `cross_validate`.
+
+    Returns:
+        A `Stability`, or for a dict of losses a dict of them.
+
+    >>> from jaxrisk import learners, losses
+    >>> y = np.arange(100.0)
+    >>> result = stability(0, learners.constant(), y, y, loss=losses.squared, at=[0.0])
+    >>> round(float(result.spread[0]))  # The standard error of the mean.
+    3
+    """
+    key, learner, seeds = random_key(key), checked_learner(learner), whole_number(seeds, "seeds")
+    problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, (), on_failure)
+    kind, rows = kind_of(learner, problem), None if at is None else new_rows(learner, schema, at)
+    with running(run, "stability", key=key, learner=learner, seeds=seeds, at=rows, **problem.parts()) as run:
+        job, whole = job_and_whole(key, learner, replace(problem, keeps_models=at is not None).for_fitting(), None)
+        reference = whole.prediction if at is None else predictions(learner, whole.model, rows)
+        job = replace(job, own_draw=Partial(_draw, job.splitter, np.int32(seeds)))
+        tally = replicate(_Watcher(Scorer.of(problem), learner, rows, reference, kind), seeds * problem.count, run, job)
+    results = _summary(seeds, _shown(reference, kind), tally)
+    announce([flags(awaited(whole.info))], troubles("fit"))
+    return reported(loss, results, schema, problem.sample.y)

@@ -1,0 +1,193 @@
+"""Intervals and sets for single predictions, from held-out errors (Barber, Candès, Ramdas and Tibshirani 2021)."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from jaxrisk import plans
+from jaxrisk._diagnostics import announce, troubles
+from jaxrisk._numerics.compiling import awaited, compiled
+from jaxrisk._numerics.linalg import dot, einsum
+from jaxrisk._numerics.masked import ratio
+from jaxrisk._numerics.modes import public
+from jaxrisk._numerics.ordered import least_reaching
+from jaxrisk._pytree import Tree, by_row, pytree, replace, static
+from jaxrisk._report import Report
+from jaxrisk.data._options import fraction, random_key
+from jaxrisk.data._schema import Labels, Schema
+from jaxrisk.engine._replicate import replicate
+from jaxrisk.engine._run import Run, running
+from jaxrisk.engine._tally import Output
+from jaxrisk.learners._boundary import checked_learner, features_for, ready_model
+from jaxrisk.learners._hosting import claimed
+from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
+from jaxrisk.losses import zero_one
+from jaxrisk.plans._plan import Splitter
+from jaxrisk.plans._units import dense
+from jaxrisk.resampling._forms import Kind, averageable, kind_of
+from jaxrisk.resampling._intervals import Interval
+from jaxrisk.resampling._job import Draw, job_of
+from jaxrisk.resampling._moments import unit_sums
+from jaxrisk.resampling._problem import Problem, checked_problem
+from jaxrisk.resampling._scoring import Kept, Replicates
+
+_NUMBERS = 2**22  # In a table of old rows by new ones.
+_CHUNK = 64  # Replicates whose splits are drawn at once.
+
+
+@pytree
+class Conformal(Report):
+    """The result of `conformal`. It holds every replicate's model."""
+
+    errors: jax.Array  # For each row, of its held-out prediction: the absolute residual, or minus its class's score.
+    replicates: Replicates  # Only its `info`.
+    used: jax.Array
+    _mass: jax.Array  # What each row counts for: 1 for a unit on average, and 0 if it was never held out.
+    _learner: BaseLearner
+    _models: Tree
+    _splitter: Splitter
+    _schema: Schema = static()
+    _kind: Kind = static()
+
+    _title = "Conformal prediction"
+    _checks = ("errors_not_finite", *troubles("replicates"))
+
+    @property
+    def labels(self) -> Labels | None:
+        """Those of the columns of `sets`."""
+        return self._schema.labels
+
+    def _table(self) -> dict[str, list]:
+        return {"quantity": ["held-out units", "used"], "value": [self._mass.sum(axis=-1), self.used]}
+
+    def _apply(self, rule: Callable[..., Tree], x: Tree, level: float) -> Tree:
+        needed = fraction(level, "level") * (self._mass.sum() + 1) * (1 - 1e-6)
+        announce([needed / self._mass.sum()], ["level_unreachable"])
+        models = ready_model(self._learner, self._models, x, self._schema)
+        x = features_for(self._learner, self._schema, x)
+        return jax.block_until_ready(_for_rows(Partial(rule), replace(self, _models=models), x, needed))
+
+    @public
+    def interval(self, x: Tree, level: float = 0.9) -> Interval:
+        """For each new row, `.low` and `.high`, between which its `y` lies with about this chance."""
+        if self._kind != "values":
+            raise ValueError("The learner is a classifier. Use .sets(x).")
+        return self._apply(_interval, x, level)
+
+    @public
+    def sets(self, x: Tree, level: float = 0.9) -> jax.Array:
+        """Booleans `(rows, classes)`: for each new row, a set that holds its class with about this chance."""
+        if self._kind == "values":
+            raise ValueError("The learner predicts values. Use .interval(x).")
+        return self._apply(_members, x, level)
+
+
+def _interval(predictions: jax.Array, errors: jax.Array, mass: jax.Array, needed: jax.Array) -> Interval:
+    """`predictions` have the old rows along the last axis: each is by the models that did not see that row."""
+    return Interval(
+        -least_reaching(errors - predictions, mass, needed), least_reaching(errors + predictions, mass, needed)
+    )
+
+
+def _members(scores: jax.Array, errors: jax.Array, mass: jax.Array, needed: jax.Array) -> jax.Array:
+    return dot((-scores > errors + 1e-6).astype(mass.dtype), mass) < needed
+
+
+@compiled
+def _for_rows(rule: Callable[..., Tree], result: Conformal, x: Tree, needed: jax.Array) -> Tree:
+    table = lax.map(lambda model: averageable(result._learner._predict(model, x), result._kind), result._models)
+    count, n, size = len(table), len(result._mass), min(len(table), _CHUNK)
+    table = jnp.pad(table, [(0, -count % size)] + [(0, 0)] * (table.ndim - 1)).reshape(-1, size, *table.shape[1:])
+    numbers = jnp.arange(table.shape[0] * size).reshape(-1, size)
+    errors = jnp.moveaxis(jnp.where(by_row(result._mass > 0, result.errors), result.errors, 0), 0, -1)
+
+    def of_row(predictions: jax.Array) -> Tree:
+        def add(sums: Tree, chunk: tuple[jax.Array, jax.Array]) -> tuple[Tree, None]:
+            test = jax.vmap(result._splitter)(jnp.minimum(chunk[0], count - 1)).test * (chunk[0] < count)[:, None]
+            return (sums[0] + einsum("b...,bn->...n", chunk[1], test), sums[1] + test.sum(axis=0)), None
+
+        zero = jnp.zeros((*predictions.shape[2:], n), table.dtype), jnp.zeros(n, table.dtype)
+        total, times = lax.scan(add, zero, (numbers, predictions))[0]
+        return rule(ratio(total, times, 0), errors, result._mass, needed)
+
+    found = lax.map(of_row, jnp.moveaxis(table, 2, 0), batch_size=min(max(_NUMBERS // n, 1), table.shape[2]))
+    broken = ~jnp.isfinite(errors).all() | ~jnp.isfinite(table).all(axis=(0, 1))
+    return jax.tree.map(lambda part: jnp.where(broken, True if part.dtype == bool else jnp.nan, part), found)
+
+
+@pytree
+class _HeldOut:
+    kind: Kind = static()
+
+    def __call__(self, drawn: Draw, fit: Fit) -> Output:
+        test, prediction = drawn.split.test, averageable(fit.prediction, self.kind)
+        terms = jnp.where(by_row(test, prediction) > 0, prediction, 0) * by_row(test, prediction)
+        return Output(sums=(terms, test), kept=Kept((), fit.info, fit.model))
+
+
+@partial(compiled, static_argnums=0)
+def _errors(kind: Kind, problem: Problem, total: jax.Array, times: jax.Array) -> tuple[jax.Array, jax.Array]:
+    prediction, y, groups = ratio(total, by_row(times, total)), problem.sample.y, problem.plan.groups
+    errors = (
+        jnp.abs(y - prediction)
+        if kind == "values"
+        else -jnp.take_along_axis(prediction, y.astype(int)[:, None], 1)[:, 0]
+    )
+    mass = problem.test_weight * (times > 0)
+    if groups is None:
+        return errors, mass * jnp.sum(mass > 0) / mass.sum()
+    return errors, ratio(mass, unit_sums(mass, dense(groups))[dense(groups)], 0)
+
+
+@public
+def conformal(
+    key: jax.Array,
+    learner: LearnerLike,
+    x: Tree,
+    y: Tree,
+    *,
+    plan: plans.Plan = plans.KFold(10),
+    weight: ArrayLike | None = None,
+    test_weight: ArrayLike | None = None,
+    run: Run = Run(),
+) -> Conformal:
+    """Prediction intervals, or for a classifier sets of classes, that assume nothing but exchangeable rows.
+
+    At a level of `1 - a`, the chance over both old and new rows is at least `1 - 2a` and usually about `1 - a`. It
+    holds on average, not for each kind of row.
+
+    Args:
+        plan: `KFold` gives CV+, `LeaveOneOut` jackknife+, `Bootstrap` jackknife+-after-bootstrap and `HoldOut` split
+            conformal prediction. With groups, each counts once, and the chance is for a row of a new group.
+
+    The other arguments are those of `cross_validate`.
+
+    Returns:
+        A `Conformal`, with `.interval(x, level)` or `.sets(x, level)` for new rows.
+
+    >>> from jaxrisk import learners
+    >>> x = np.arange(40.0)
+    >>> low, high = conformal(0, learners.ridge(), x, x + np.cos(x)).interval([50.0])
+    >>> round(float(low[0])), round(float(high[0]))
+    (49, 51)
+    """
+    key, learner = random_key(key), checked_learner(learner)
+    problem, schema = checked_problem([learner], x, y, zero_one, plan, weight, test_weight, "models")
+    if (kind := kind_of(learner, problem)) in ("labels", "hazards"):
+        raise ValueError("conformal needs predictions shaped like y, or scores of shape (rows, classes).")
+    with running(run, "conformal", key=key, learner=learner, **problem.parts()) as run:
+        job = job_of(key, learner, problem.for_fitting())
+        tally = replicate(_HeldOut(kind), problem.count, run, job)
+    errors, mass = _errors(kind, problem, *tally.sums)
+    replicates: Any = Replicates(None, None, None, tally.kept.info)  # type: ignore[arg-type]
+    result = Conformal(
+        errors, replicates, tally.used, mass, learner, claimed(tally.kept.model), awaited(job.splitter), schema, kind
+    )
+    announce([result], result._checks)
+    return result

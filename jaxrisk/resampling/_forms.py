@@ -1,0 +1,34 @@
+"""What a learner's predictions are, and the form in which those of several fits can be averaged."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxrisk._pytree import replace
+from jaxrisk.data._arrays import float_type, single_column
+from jaxrisk.learners._protocol import BaseLearner, plain_fit
+from jaxrisk.resampling._problem import Problem
+
+Kind = Literal["values", "logits", "margins", "labels", "hazards"]
+
+
+def kind_of(learner: BaseLearner, problem: Problem) -> Kind:
+    """A user's code does not say, so there the shapes tell."""
+    target, y = learner._target, problem.sample.y
+    if target.classifies:
+        return "margins" if target.margins else "logits"
+    if not target.own:
+        return "hazards" if target.outcome == "survival" else "values"
+    sample = replace(problem.sample, sizes=problem.sizes)
+    prediction = jax.eval_shape(lambda sample: plain_fit(learner, jax.random.key(0), sample).prediction, sample)
+    if not hasattr(prediction, "shape") or not hasattr(y, "shape"):
+        raise ValueError("This method needs y and the predictions each as one array, not as a tree of them.")
+    if prediction.dtype.kind != "f":
+        return "labels"
+    return "logits" if prediction.size > y.size else "hazards" if prediction.size < y.size else "values"
+
+
+def averageable(prediction: jax.Array, kind: Kind) -> jax.Array:
+    """Probabilities for logits."""
+    return jax.nn.softmax(prediction) if kind == "logits" else single_column(jnp.asarray(prediction, float_type()))

@@ -1,0 +1,99 @@
+"""How far the replicates' predictions lie from those of the fit on all rows (Riley and Collins 2023)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrisk._diagnostics import SPLIT_CHECKS
+from jaxrisk._numerics.host import namespace
+from jaxrisk._numerics.masked import deviation, ratio, safe_sqrt, weighted_mean
+from jaxrisk._pytree import pytree, static
+from jaxrisk._report import Caption, Columns, Report
+from jaxrisk.engine._tally import Tally
+from jaxrisk.losses._classification import predicted_class
+from jaxrisk.resampling._forms import Kind, averageable
+from jaxrisk.resampling._scoring import Replicates, Scores
+
+
+@pytree
+class Stability(Report):
+    """The result of `stability`. The first five fields have an entry for each row.
+
+    A classifier's predictions are probabilities, or else margins; of two classes, those of the second.
+    """
+
+    prediction: jax.Array  # Of the fit on all rows.
+    mean: jax.Array  # Of the replicates' predictions.
+    spread: jax.Array  # Their deviation, ddof 1.
+    mape: jax.Array  # Their mean absolute gap to `prediction`; with several classes or targets, averaged over those.
+    flips: jax.Array | None  # The share of replicates that predict another class; None without classes.
+    data_variance: jax.Array  # Of a replicate's test risk: the part that comes from its rows,
+    seed_variance: jax.Array  # and the part that comes from its key. NaN with one seed, when the first holds both.
+    replicates: Replicates  # The seeds of one split lie side by side.
+    used: jax.Array
+    failed: jax.Array
+    undefined: jax.Array
+    _caption: Caption = static(default=Caption())
+
+    _title = "Stability"
+    _checks = SPLIT_CHECKS
+
+    def _table(self) -> Columns:
+        rows = {"mean mape": self.mape.mean(), "largest mape": self.mape.max()}
+        rows |= {} if self.flips is None else {"mean flips": self.flips.mean()}
+        rows |= {name: getattr(self, name) for name in ("data_variance", "seed_variance", "used")}
+        return {"quantity": list(rows), "value": list(rows.values())}
+
+
+def shown(prediction: jax.Array, kind: Kind) -> jax.Array:
+    if kind in ("logits", "margins") and prediction.shape[1] == 2:
+        margin = prediction[:, 1] - prediction[:, 0]
+        return jax.nn.sigmoid(margin) if kind == "logits" else margin
+    return averageable(prediction, kind)
+
+
+class Gaps(NamedTuple):
+    """One replicate's terms, or their sums."""
+
+    count: jax.Array
+    gap: jax.Array
+    square: jax.Array
+    size: jax.Array
+    flips: jax.Array | None
+
+    @staticmethod
+    def of(prediction: jax.Array, reference: jax.Array, kind: Kind, counts: jax.Array) -> "Gaps":
+        """A replicate that has failed no longer `counts`."""
+        gap, flips = jnp.where(counts, shown(prediction, kind) - shown(reference, kind), 0), None
+        if kind in ("logits", "margins", "labels"):
+            flips = (
+                gap != 0 if kind == "labels" else counts & (predicted_class(prediction) != predicted_class(reference))
+            )
+        return Gaps(
+            counts.astype(gap.dtype), gap, gap**2, jnp.abs(gap), None if flips is None else flips.astype(gap.dtype)
+        )
+
+
+def summarised(reference: jax.Array, gaps: Gaps, scores: Scores, seeds: int, tally: Tally) -> Stability:
+    """`reference` is what `shown` makes of the all-rows predictions."""
+    xp, (count, gap, square, size, flips) = namespace(scores.test), gaps
+    risks, present = (part.reshape(-1, seeds) for part in (scores.test, scores.has_value(scores.test)))
+    within = weighted_mean(
+        xp.where(present.sum(axis=1) > 1, deviation(risks, present), 0) ** 2, xp.maximum(present.sum(axis=1) - 1, 0)
+    )
+    between = deviation(weighted_mean(risks, present), present.any(axis=1)) ** 2
+    by_row = (
+        reference + gap / count,
+        safe_sqrt(ratio(square - gap**2 / count, count - 1)),
+        size.reshape(len(size), -1).mean(axis=1) / count,
+    )
+    return Stability(
+        reference,
+        *map(scores.unless_failed, by_row),
+        flips=None if flips is None else scores.unless_failed(flips / count),
+        data_variance=scores.unless_failed(xp.maximum(between - (within / seeds if seeds > 1 else 0), 0)),
+        seed_variance=scores.unless_failed(within) if seeds > 1 else np.nan * between,
+        **scores.fields(tally),
+    )
