@@ -66,8 +66,16 @@ def _paired(measure: Measure, pair: list[Tree], sides: list[Evaluation], *data: 
     )
     freedom = jnp.minimum(gap._freedom, sides[0]._freedom)
     return PairedEvaluation(
-        gap.risk, gap.standard_error, two_sided(gap.risk, gap.standard_error, freedom), *sides, freedom
+        gap.risk, gap.standard_error, two_sided(gap.risk, gap.standard_error, freedom), sides[0], sides[1], freedom
     )
+
+
+def _target(prediction: Tree, y: Tree, loss: LossFunction | Losses) -> Target:
+    """Labels are coded if there is a score for each class, or one score and only measures of classes."""
+    if getattr(prediction, "ndim", 0) == 2 and np.ndim(y) == 1:
+        return Target(prediction.shape[1])
+    of_classes = all(measure._traits.weighs_classes for measure in checked_measures(loss, Target()))
+    return Target(2) if of_classes and getattr(prediction, "ndim", 0) == 1 else Target(own=True)
 
 
 @public
@@ -91,7 +99,7 @@ def assess(
     The other arguments are those of `evaluate`.
 
     Returns:
-        An `Evaluation`; with `versus`, a `PairedEvaluation`, which has `.difference`, `.interval(level)` and `.p_value`.
+        An `Evaluation`; with `versus`, a `PairedEvaluation` with `.difference`, `.interval(level)` and `.p_value`.
 
     >>> from jaxrisk import losses
     >>> float(assess([1.0, 2.0, 5.0], [1.0, 3.0, 3.0], loss=losses.absolute, versus=[3.0, 5.0, 5.0]).difference)

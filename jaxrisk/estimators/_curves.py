@@ -29,7 +29,7 @@ class _Curves(Report):
 
 @pytree
 class Calibration(_Curves):
-    """The mean of `y` against the prediction. With several curves, one for each class or target, they lie along a first axis."""
+    """The mean of `y` against the prediction. Several classes or targets lie along a first axis."""
 
     predicted: jax.Array
     apparent: jax.Array
@@ -124,7 +124,7 @@ def _net_benefit(column: jax.Array, prediction: jax.Array, y: jax.Array, weight:
     return true - false * THRESHOLDS / (1 - THRESHOLDS)
 
 
-def net_benefit_score(y: jax.Array, weight: jax.Array, column: jax.Array) -> tuple[Score, jax.Array]:
+def net_benefit_score(y: jax.Array, weight: jax.Array, column: Any) -> tuple[Score, jax.Array]:
     """The score, and the net benefit of treating all."""
     share = weighted_mean(y == column, weight)
     return Score(Partial(_net_benefit, column), None, _traits=_TRAITS), share - (1 - share) * THRESHOLDS / (

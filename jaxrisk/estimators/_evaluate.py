@@ -102,7 +102,7 @@ class Evaluation(Report):
         It is the empirical Bernstein bound of Maurer and Pontil (2009), for independent rows or groups of equal weight.
 
         Args:
-            maximum: the most that a row's loss can be, known before seeing the data. A bounded built-in loss has its own.
+            maximum: the most that a row's loss can be, known in advance. A bounded built-in loss has its own.
         """
         if self._extremes is None or self._shape is None:
             raise ValueError(

@@ -15,7 +15,7 @@ from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Tree, pytree, replace, static
+from jaxrisk._pytree import Flag, Tree, pytree, replace, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._labels import Ids
 from jaxrisk.data._options import fraction, one_of, random_key, whole_number
@@ -115,7 +115,7 @@ def _summary(
 
     def result(place: int, scores: Scores) -> RiskInterval:
         measure, rows = problem.measures[place], tally.sums[place]
-        corrected, is_memorised = None, False
+        corrected, is_memorised = None, cast(Flag, False)
         if method == "two_stage":
             found, corrected = _two_stage.estimate(scores, problem.count)
             best, seen, mixed = best_value(measure), scores.mean(scores.train), scores.mean(scores.test)
@@ -234,7 +234,7 @@ def risk_interval(
             percentile interval of the optimism-corrected value, over an outer bootstrap.
         groups, strata: `(n,)` ids, as for a plan. With groups, every variance is taken over groups.
         repeats: passes of nested cross-validation (100). The other methods take 20 passes of ten folds, or in their
-            place this many random splits, which vary more with the key. For "two_stage", the samples at each stage (200).
+            place this many random splits, which vary more with the key. For "two_stage", the samples at each stage.
 
     The other arguments are those of `cross_validate`.
 

@@ -26,6 +26,7 @@ from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import Fit, LearnerLike
 from jaxrisk.losses._measure import Measure, as_measure
+from jaxrisk.losses._scores import ClassScore
 from jaxrisk.resampling._forms import Kind, kind_of
 from jaxrisk.resampling._job import Draw, job_and_whole
 from jaxrisk.resampling._problem import Losses, LossFunction, bound_measures, checked_problem
@@ -139,7 +140,7 @@ def _stability(reference: jax.Array, tally: Tally) -> Stability:
 def _named(loss: LossFunction | Losses | Sequence[LossFunction]) -> dict[Any, LossFunction]:
     if isinstance(loss, Mapping):
         return dict(loss)
-    listed = list(loss) if isinstance(loss, list | tuple) else [loss]
+    listed: Any = list(loss) if isinstance(loss, list | tuple) else [loss]
     named = {name_of(as_measure(each)): each for each in listed}
     if len(named) < len(listed):
         raise ValueError("Two of the measures have the same name. Pass a dict, which names them.")
@@ -201,7 +202,9 @@ def validate(
     named = _named(_usual(kind, learner._target.outcome, has_two_classes) if loss is None else loss)
     measures = bound_measures(named, learner._target, schema, plan)
     column = (
-        next((m._column for m in measures if getattr(m, "_column", None) is not None), 1) if has_two_classes else None
+        next((m._column for m in measures if isinstance(m, ClassScore) and m._column is not None), 1)
+        if has_two_classes
+        else None
     )
 
     curves = [_calibration_score(whole.prediction, y, weight, column)] if _curves.has_curves(kind, shape) else []

@@ -17,7 +17,7 @@ from jaxrisk._numerics.compiling import compiled, under_trace
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.modes import public
 from jaxrisk._numerics.places import first_true
-from jaxrisk._pytree import Tree, pytree, replace, static, take
+from jaxrisk._pytree import Number, Tree, pytree, replace, static, take
 from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._arrays import columns, is_missing
 from jaxrisk.data._frames import Table, unframed, with_moved_values
@@ -88,8 +88,8 @@ def _moved(x: Tree, column: jax.Array, rows: jax.Array) -> Tree:
         (jnp.arange(a, b) == column).reshape(leaf.shape[1:])
         for a, b, leaf in zip(starts, starts[1:], leaves, strict=False)
     ]
-    return structure.unflatten(
-        [jnp.where(mark, take(leaf, rows), leaf) for mark, leaf in zip(chosen, leaves, strict=True)]
+    return jax.tree.unflatten(
+        structure, [jnp.where(mark, take(leaf, rows), leaf) for mark, leaf in zip(chosen, leaves, strict=True)]
     )
 
 
@@ -154,7 +154,7 @@ def _dropping(key: jax.Array, learner: BaseLearner, problem: Problem, width: int
 
 
 @on_host
-def _summary(direction: jax.Array, overlap: jax.Array, tally: Tally) -> dict[str, Any]:
+def _summary(direction: Number, overlap: jax.Array, tally: Tally) -> dict[str, Any]:
     (scores,), xp = tally.kept.scores, namespace(tally.used)
     if scores.test.ndim > 1:
         raise ValueError("importance needs a score that is one number.")

@@ -172,8 +172,8 @@ def conformal(
         A `Conformal`, with `.interval(x, level)` or `.sets(x, level)` for new rows.
 
     >>> from jaxrisk import learners
-    >>> x = np.arange(40.0)
-    >>> low, high = conformal(0, learners.ridge(), x, x + np.cos(x)).interval([50.0])
+    >>> x = jnp.arange(40.0)
+    >>> low, high = conformal(0, learners.ridge(), x, x + jnp.cos(x)).interval([50.0])
     >>> round(float(low[0])), round(float(high[0]))
     (49, 51)
     """

@@ -14,7 +14,7 @@ from jaxrisk._diagnostics import SPLIT_CHECKS
 from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Tree, pytree, replace, static, take
+from jaxrisk._pytree import Number, Tree, pytree, replace, static, take
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._options import random_key, whole_number
@@ -88,7 +88,7 @@ class _Shuffles:
     def __call__(self, b: jax.Array) -> Draw:
         (permutation, split), units, rows = jnp.divmod(b, self.splits), self.units, jnp.arange(len(self.members))
         rank = shuffled(stream_of(self.seed, permutation), units.rank, units.size, units.start)
-        order = jnp.where((permutation > 0) & units.active, self.members[units.start + rank], rows)
+        order = jnp.where((permutation > 0) & cast(jax.Array, units.active), self.members[units.start + rank], rows)
         counts = self.splitter.counts(split)
         if self.splitter.plan.strata is not None:  # They are mostly the labels, so the splits follow those.
             counts = take(counts, order)
@@ -107,7 +107,7 @@ def _score(scorer: Scorer, drawn: Draw, fit: Fit) -> Output:
 
 
 @partial(on_host, static_argnums=0)
-def _summary(splits: int, direction: jax.Array, tally: Tally) -> PermutationTest:
+def _summary(splits: int, direction: Number, tally: Tally) -> PermutationTest:
     kept, xp = jax.tree.map(lambda leaf: leaf.reshape(-1, splits, *leaf.shape[1:]), tally.kept), namespace(tally.used)
     if (scores := kept.scores[0]).test.ndim > 2:
         raise ValueError("permutation_test needs a score that is one number.")

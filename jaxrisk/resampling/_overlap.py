@@ -56,7 +56,7 @@ def error_of_mean(values: jax.Array, present: jax.Array, in_passes: bool = False
 
 
 @compiled
-def tested_for_trained(splitter: Splitter, count: jax.Array) -> jax.Array:
+def tested_for_trained(splitter: Splitter, count: Count) -> jax.Array:
     """The test rows for each training row, over a few of a plan's `count` splits."""
     train, test = jax.vmap(splitter)(jnp.arange(FOLDS) * (count / FOLDS) // 1)
     return jnp.sum(test > 0) / jnp.sum(train > 0)

@@ -57,7 +57,7 @@ def shown(prediction: jax.Array, kind: Kind) -> jax.Array:
 class Gaps(NamedTuple):
     """One replicate's terms, or their sums."""
 
-    count: jax.Array
+    fits: jax.Array
     gap: jax.Array
     square: jax.Array
     size: jax.Array
@@ -89,9 +89,12 @@ def summarised(reference: jax.Array, gaps: Gaps, scores: Scores, seeds: int, tal
         safe_sqrt(ratio(square - gap**2 / count, count - 1)),
         size.reshape(len(size), -1).mean(axis=1) / count,
     )
+    mean, spread, mape = map(scores.unless_failed, by_row)
     return Stability(
         reference,
-        *map(scores.unless_failed, by_row),
+        mean,
+        spread,
+        mape,
         flips=None if flips is None else scores.unless_failed(flips / count),
         data_variance=scores.unless_failed(xp.maximum(between - (within / seeds if seeds > 1 else 0), 0)),
         seed_variance=scores.unless_failed(within) if seeds > 1 else np.nan * between,

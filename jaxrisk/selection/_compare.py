@@ -66,7 +66,7 @@ class Comparison(Report):
 
     @public
     def interval(self, level: float = 0.95) -> Interval:
-        """For the difference of the learners' average risks, when they train on as many rows as the splits give them."""
+        """For the difference of the learners' average risks, on as many training rows as the splits have."""
         limits = t_interval(self.difference, self.standard_error, self._freedom, level)
         return Interval(*(jnp.clip(limit, -self._span, self._span) for limit in limits))
 

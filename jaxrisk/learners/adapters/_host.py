@@ -136,7 +136,8 @@ class Host(BaseLearner):
                 workers.failures.append(Failure(int(replicates[indices[0]]), self._name, result))
                 continue
             prediction, estimator, has_copies = result
-            loan = Lent(estimator, *workers.new_rows or (None, None), workers)
+            x, labels = workers.new_rows or (None, None)
+            loan = Lent(estimator, x, labels, workers)
             ticket = workers.hold(loan, int(replicates[indices[0]])) if keep else 0
             for index in indices:
                 predictions[index], tickets[index] = prediction, ticket
