@@ -47,7 +47,8 @@ class Workers:
         self.count = 1
         self.drops_failures = self.is_closed = False
         self.failures: list[Failure] = []
-        self.split_copies: set[str] = set()  # The estimators whose own splits have met copies of a row.
+        self.scores_classes = False  # Some measure takes the class of the highest score for the prediction.
+        self.doubts: set[tuple[str, str]] = set()  # Kinds of diagnostic, each with an estimator's name.
         self._own: list[int] = []
         self._lock = threading.Lock()
         self.number = self.hold(self)
@@ -99,7 +100,8 @@ def host_scope() -> Iterator[None]:
         for workers in begun:
             workers.check()
             announce([workers.failures], ["estimator_failed"])
-            announce([sorted(workers.split_copies)], ["splits_copies"])
+            for kind, name in sorted(workers.doubts):
+                announce([name], [kind])
     finally:
         _scope.reset(token)
         for workers in begun:

@@ -16,6 +16,7 @@ class Column(NamedTuple):
     gaps: bool | None = False  # Whether a value is missing in any row. None if that cannot be known.
     levels: tuple[Any, ...] = ()  # Sorted. Other numbers have them only if a step has asked.
     place: int | None = None  # In the user's table, as long as no step has changed its values.
+    position: int | None = None  # Likewise, as long as it keeps its name.
     doubt: str | None = None  # For text that looks like numbers: the refusal, with the offending cell.
 
     @property
@@ -49,7 +50,7 @@ class LevelsUnknown(ValueError):
 
 def numbered(width: int) -> Columns:
     """Columns of which nothing is known."""
-    return tuple(Column(place, gaps=None) for place in range(width))
+    return tuple(Column(place, gaps=None, position=place) for place in range(width))
 
 
 def require_numbers(columns: Iterable[Column], user: str, takes_gaps: bool = False) -> None:

@@ -98,7 +98,7 @@ def _column(
     if fitted is not None and fitted.kind == "text":
         if counts and only_numbers and isinstance(fitted.levels[0], str):
             raise ValueError(f"{label} holds numbers, but the model was fitted on text such as {fitted.levels[0]!r}.")
-        if unseen := sorted(set(counts) - set(fitted.levels), key=str):
+        if unseen := sorted({cell for cell in counts if {cell, str(cell)}.isdisjoint(fitted.levels)}, key=str):
             alike = _text.spellings([*unseen, *fitted.levels])
             announce([(name, alike if set(alike) & set(unseen) else [])], ["levels_alike"])
         return _coded(cells, fitted), fitted._replace(gaps=gaps)
@@ -136,7 +136,7 @@ def described(x: Any, fitted: Columns | None = None) -> tuple[Any, Columns]:
     if len(lengths := set(map(len, blocks))) != 1:
         raise ValueError(f"The columns of x differ in length: {sorted(lengths)}." if blocks else "x has no columns.")
     matrix = blocks[0] if len(blocks) == 1 else (jnp if is_traced(blocks) else np).concatenate(blocks, axis=1)
-    return matrix, tuple(column._replace(place=place) for place, column in enumerate(columns))
+    return matrix, tuple(column._replace(place=place, position=place) for place, column in enumerate(columns))
 
 
 def with_levels(matrix: Any, columns: Columns, wanted: Columns) -> Columns | None:

@@ -158,7 +158,7 @@ def _coefficients(model: Model) -> str | None:
     if header is None or not isinstance(last, Linear) or not all(map(is_array, last)) or is_traced(value):
         return None
     names, table = _feature_names(header, steps), np.concatenate([np.ravel(last.intercept), np.ravel(last.coef)])
-    outputs = model.labels or (of_y and of_y.names[0]) or ("coef",)
+    outputs = model.labels or (last.coef.ndim > 1 and of_y and of_y.names[0]) or ("coef",)
     if names is None or last.coef.shape[0] != len(names) or len(table) != (1 + len(names)) * len(outputs):
         return None
     table, headings = table.reshape(-1, len(outputs)), list(map(str, outputs))

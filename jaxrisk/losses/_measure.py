@@ -78,7 +78,8 @@ class Score:
             of weight 0. If it gives a vector, so does each estimate, and it cannot choose among learners.
         higher_is_better: None is for scores with no better direction, such as a calibration slope, which allow
             neither selection nor .632+.
-        host: `fn` takes NumPy arrays, and runs in Python for each replicate. It then has no gradient.
+        host: `fn` takes NumPy arrays, and runs in Python for each replicate. It then has no gradient. It
+            sees only the rows that count, with a bootstrap's repeats written out.
 
     >>> worst = Score(lambda p, y, w: jnp.max(jnp.where(w > 0, abs(p - y), 0)), higher_is_better=False)
     >>> float(worst(jnp.array([1.0, 5.0]), jnp.array([0.0, 0.0]), jnp.array([1.0, 0.0])))

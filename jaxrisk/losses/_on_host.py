@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -11,50 +12,45 @@ import numpy as np
 from jaxrisk._numerics.callbacks import call_on_host, shapes_like, widened
 from jaxrisk._pytree import Tree, row_count
 
+_MOST_COPIES = 20
 
-def _made_up(like: Tree, labels: int, rng: np.random.Generator) -> Tree:
-    """Valid as probabilities, logits, amounts or labels."""
+
+def _made_up(like: Tree, labels: int, as_logits: bool = False) -> Tree:
+    """Valid as probabilities, amounts or labels, or else as the logs of probabilities."""
+    rng = np.random.default_rng(0)
 
     def values(leaf: Any) -> np.ndarray:
-        return (
-            rng.uniform(0.1, 0.9, leaf.shape)
-            if leaf.dtype.kind == "f"
-            else rng.integers(labels, size=leaf.shape).astype(leaf.dtype)
-        )
+        if leaf.dtype.kind != "f":
+            return np.resize(np.arange(labels), leaf.shape).astype(leaf.dtype)
+        shares = rng.uniform(0.1, 0.9, leaf.shape)
+        return np.log(shares / shares.sum(axis=-1, keepdims=True)) if as_logits else shares
 
     return widened(jax.tree.map(values, like))
 
 
 def _trial(fn: Callable[..., Any], prediction: Tree, y: Tree) -> np.ndarray:
-    """The score of made-up rows, which shows its shape. It refuses a function that ignores the weights."""
-    rng, n, first = np.random.default_rng(0), row_count(y), jax.tree.leaves(prediction)[0]
+    """The score of made-up rows, which shows its shape."""
+    first, n = jax.tree.leaves(prediction)[0], row_count(y)
     labels = max(first.shape[-1], 2) if first.ndim > 1 else 2
-    data, other = (_made_up((prediction, y), labels, rng) for _ in range(2))
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            value, moved = (np.asarray(fn(*rows, np.ones(n)), float) for rows in (data, other))
-            parts = [np.asarray(fn(*data, 1.0 * (np.arange(n) % 2 == half)), float) for half in (0, 1)]
-        except Exception:  # It needs real rows. If those fail too, the run says so.
-            return np.zeros(())
-    if (
-        np.isfinite([value, moved]).all()
-        and (value != moved).any()
-        and all((part == value).all() for part in parts)
-        and n > 20
-    ):
-        raise ValueError(
-            "This score ignores weight, so it would score the training rows along with the test rows. Pass it on, "
-            "as in sample_weight=weight."
-        )
-    return value
+    for as_logits in (True, False):
+        # It may need real rows. If those fail too, the run says so.
+        with warnings.catch_warnings(action="ignore"), suppress(Exception):
+            return np.asarray(
+                _made_up(fn, 2)(_made_up(prediction, labels, as_logits), _made_up(y, labels), np.ones(n)), float
+            )
+    return np.zeros(())
+
+
+def _scored(fn: Callable[..., Any], prediction: Tree, y: Tree, weight: np.ndarray) -> np.ndarray:
+    """Rows of weight 0 are left out and small whole weights written out, so that `fn` cannot forget them."""
+    are_counts = not (weight % 1).any() and weight.mean() <= _MOST_COPIES
+    rows = np.repeat(np.arange(len(weight)), weight.astype(int) if are_counts else weight > 0)
+    prediction, y, weight = jax.tree.map(lambda leaf: leaf[rows], (prediction, y, weight))
+    if not len(rows) or any(np.isnan(leaf).any() for leaf in jax.tree.leaves(prediction)):
+        return np.array(np.nan)
+    return np.asarray(fn(prediction, y, np.ones_like(weight) if are_counts else weight), float)
 
 
 def host_score(fn: Callable[..., Any], prediction: Tree, y: Tree, weight: jax.Array) -> jax.Array:
     fn, prediction, y = jax.tree.map(jnp.asarray, (fn, prediction, y))
-    shape = shapes_like(_trial(_made_up(fn, 2, np.random.default_rng(0)), prediction, y))
-
-    def scored(fn: Callable[..., Any], prediction: Tree, y: Tree, weight: np.ndarray) -> np.ndarray:
-        is_usable = weight.any() and not any(np.isnan(leaf[weight > 0]).any() for leaf in jax.tree.leaves(prediction))
-        return np.asarray(fn(prediction, y, weight) if is_usable else np.nan, float)
-
-    return call_on_host(scored, shape, fn, prediction, y, weight)
+    return call_on_host(_scored, shapes_like(_trial(fn, prediction, y)), fn, prediction, y, weight)

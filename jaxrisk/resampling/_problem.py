@@ -122,7 +122,13 @@ def bound_measures(
 ) -> tuple[Measure, ...]:
     """`checked_measures`, for the labels of this data. Traced labels are their own codes."""
     labels = schema.labels or tuple(range(target.classes or 0)) or None
-    return tuple(measure._bind(labels) for measure in checked_measures(loss, target, plan))
+    measures = tuple(measure._bind(labels) for measure in checked_measures(loss, target, plan))
+    if target.hosted:
+        traits = [measure._traits for measure in measures]
+        needed_workers().scores_classes = any(
+            t.takes == "class scores" and not (t.normalises or t.has_gradient) for t in traits
+        )
+    return measures
 
 
 def _classes(y: Tree) -> Any:

@@ -116,6 +116,11 @@ def test_bands_are_categories():
     )
 
 
+def test_categories_of_any_objects_are_known_again():
+    x, step = pd.DataFrame({"band": pd.cut(FRAME.income, 3)}), learners.one_hot()
+    assert_allclose(np.sort(step.predict(step.fit(KEY, x, Y), x).sum(0)), np.sort(x.band.value_counts()))
+
+
 def test_numeric_categories_are_encoded():
     x = pd.DataFrame({"dose": pd.Categorical([10, 20, None, 40] * 30)})
     assert LEARNER.fit(KEY, x, Y)[2].names == ("dose=10", "dose=20", "dose=40")

@@ -16,17 +16,18 @@ import scipy.sparse
 import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import BaseEstimator, RegressorMixin, clone
-from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
+from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier, VotingClassifier
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LassoCV, LogisticRegression, Ridge
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.naive_bayes import MultinomialNB
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
-from sklearn.svm import LinearSVC
+from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import jaxrisk
@@ -55,6 +56,17 @@ class Fussy(RegressorMixin, BaseEstimator):
 
     def predict(self, x):
         return np.zeros(len(x))
+
+
+class Respelling(RegressorMixin, BaseEstimator):
+    """As LightGBM does, it stores names without spaces and then goes by position."""
+
+    def fit(self, x, y):
+        self.feature_names_in_, self.line_ = x.columns.str.replace(" ", "_"), Ridge().fit(x.to_numpy(float), y)
+        return self
+
+    def predict(self, x):
+        return self.line_.predict(x.to_numpy(float))
 
 
 def estimate(estimator, x=X, y=Y, loss=losses.squared, plan=PLAN, run=HERE, **options):
@@ -99,6 +111,37 @@ def test_xgboost_takes_text_labels_and_gaps():
     assert_allclose(found.risk, np.mean((expected[:, 1] - (DIED == "yes")) ** 2), rtol=1e-5)
 
 
+def test_xgboost_predicts_the_users_labels_whichever_a_sample_lacks():
+    y, learner = np.r_[5, 1 + 8 * (X[1:, 0] > 0)], xgboost.XGBClassifier(n_estimators=3, n_jobs=1)
+    result = estimate(learner, X, y, losses.zero_one, keep="models")
+    assert {len(model.classes_) for model in result.models} == {2, 3}
+    wrong = [pickle.loads(pickle.dumps(model)).predict(X) != y for model in result.models]
+    assert_allclose(result.replicates.test, np.average(wrong, 1, PLAN.splits(KEY, len(y)).test), rtol=1e-5)
+    for model in (jaxrisk.fit(KEY, learner, X, y), VotingClassifier([("trees", learner)], voting="soft").fit(X, y)):
+        assert_allclose(
+            jaxrisk.evaluate(model, model, X, y, loss=losses.zero_one).risk, 1 - model.score(X, y), atol=1e-6
+        )
+
+
+def test_a_rule_of_the_estimators_own_is_warned_of():
+    (x, y), eager = classification(classes=2), FixedThresholdClassifier(LogisticRegression(), threshold=0.1)
+    with pytest.warns(RiskWarning, match="FixedThresholdClassifier does not pick the class of the highest score"):
+        estimate(eager, x, y, losses.zero_one)
+    found = jaxrisk.evaluate(eager.fit(x, y), eager, x, y, loss=losses.precision.using(threshold=0.1))
+    assert_allclose(found.risk, y[eager.predict(x) == 1].mean(), rtol=1e-6)
+    with pytest.raises(ValueError, match="pairs of classes"):
+        estimate(SVC(decision_function_shape="ovo"), *classification(classes=3), losses.zero_one)
+
+
+def test_names_that_an_estimator_has_respelt_are_matched():
+    x = FRAME[["income", "smokes"]].rename(columns={"income": "net income"})
+    model = Respelling().fit(x, VALUES)
+    found = jaxrisk.evaluate(model, model, x[x.columns[::-1]], VALUES, loss=losses.r2)
+    assert_allclose(found.risk, model.score(x, VALUES), rtol=1e-4)
+    with pytest.raises(ValueError, match="lacks 'smokes'"):
+        jaxrisk.evaluate(model, model, x.rename(columns={"smokes": "drinks"}), VALUES, loss=losses.r2)
+
+
 def test_a_model_that_the_user_fitted_is_evaluated():
     model = clone(FOREST).fit(FRAME[:60], DIED[:60])
     found = jaxrisk.evaluate(model, model, FRAME[60:], DIED[60:], loss=losses.zero_one)
@@ -130,9 +173,11 @@ def test_margins_are_not_taken_for_logits():
 def test_weights_and_several_targets():
     y, weight = np.c_[Y, Y**2], np.linspace(0.2, 3, len(Y))
     ours = learners.pipeline(learners.standardize(), learners.ridge())
-    for scale in (weight, weight.round()):
-        found = estimate(make_pipeline(StandardScaler(), Ridge()), y=y, weight=scale)
-        assert_allclose(found.replicates.test, estimate(ours, y=y, weight=scale).replicates.test, rtol=1e-4)
+    found = estimate(TransformedTargetRegressor(make_pipeline(StandardScaler(), Ridge())), y=y, weight=weight)
+    assert_allclose(found.replicates.test, estimate(ours, y=y, weight=weight).replicates.test, rtol=1e-4)
+    counts, tree = weight.round().astype(int), DecisionTreeRegressor(min_samples_leaf=5, random_state=0)
+    assert_array_equal(jaxrisk.fit(KEY, tree, X, Y, counts + 1).predict(X), tree.fit(X, Y, counts + 1).predict(X))
+    assert jaxrisk.fit(KEY, KNeighborsRegressor(), X, Y, counts).n_samples_fit_ == counts.sum()
     with pytest.raises(ValueError, match="KNeighborsRegressor takes no sample_weight"):
         estimate(KNeighborsRegressor(), weight=weight)
 
@@ -248,6 +293,8 @@ def test_a_checkpoint_spares_the_fits_that_are_done(tmp_path, monkeypatch):
 def test_an_inner_split_of_bootstrap_copies_is_warned_of(estimator):
     with pytest.warns(RiskWarning, match="copies of a row on both sides"):
         estimate(make_pipeline(StandardScaler(), estimator))
+    with pytest.warns(RiskWarning, match="nothing of the plan's groups"):
+        estimate(estimator, plan=plans.KFold(2, groups=np.arange(len(Y)) // 4))
     assert np.isfinite(estimate(estimator, plan=plans.KFold(2)).risk)
 
 

@@ -211,6 +211,11 @@ def test_numbers_of_an_array_stay_those_of_the_users_columns():
     assert pipeline(one_hot(columns=0), polynomial(columns=1)).fit(KEY, x, x[:, 1])[-1].names[-2:] == (1, "x1^2")
 
 
+def test_positions_are_those_in_the_users_table():
+    model = pipeline(impute(), one_hot(), splines(3, columns=2)).fit(KEY, FRAME, Y)
+    assert [name for name in model[-1].names if name.endswith("'")] == ["income'"]
+
+
 def test_coefficients_print_by_name():
     lines = repr(tabular(ridge(3.0)).fit(KEY, FRAME, Y)).splitlines()
     printed, theirs = dict(line.split() for line in lines[2:]), make_pipeline(usual(), RIDGE).fit(FRAME, Y)[-1]

@@ -185,9 +185,11 @@ def numpy_auc(logits, y, weight):
 def test_a_numpy_score_runs_on_the_host():
     x, y = classification(60)
     curve = losses.Score(lambda *args: [numpy_auc(*args), 1 - numpy_auc(*args)], None, host=True)
-    scores = {"host": losses.Score(numpy_auc, True, host=True), "vector": curve, "ours": losses.auc}
+    unweighted = losses.Score(lambda logits, y, weight: numpy_auc(logits, y, None), True, host=True)
+    scores = {"host": unweighted, "vector": curve, "ours": losses.auc}
     results = jaxrisk.cross_validate(KEY, learners.lda(), x, y, loss=scores, plan=plans.Bootstrap(7, strata=y))
     assert_allclose(results["host"].replicates.test, results["ours"].replicates.test, rtol=1e-5)
+    assert_allclose(results["host"].replicates.train, results["ours"].replicates.train, rtol=1e-5)
     assert_allclose(results["vector"].risk, [results["ours"].risk, 1 - results["ours"].risk], atol=1e-5)
 
 
@@ -196,7 +198,6 @@ def test_a_numpy_score_runs_on_the_host():
     [
         (losses.Score(numpy_auc, True), "host=True"),
         (lambda logits, y: np.abs(logits[:, 1] - y), "host=True"),
-        (losses.Score(lambda logits, y, weight: numpy_auc(logits, y, None), True, host=True), "ignores weight"),
     ],
 )
 def test_numpy_code_gets_a_message_that_says_what_to_do(loss, message):

@@ -20,6 +20,35 @@ from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners.adapters import _sklearn
 
 
+class Relabelled:
+    """A fitted estimator that takes only the codes 0, 1, ..., with the labels that those stand for."""
+
+    def __init__(self, estimator: Any, classes: np.ndarray) -> None:
+        self.estimator_, self.classes_ = estimator, classes
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "estimator_" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.estimator_, name)
+
+    def __repr__(self) -> str:
+        return f"Relabelled({self.estimator_!r}, {self.classes_.tolist()})"
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return self.estimator_.get_params(deep)
+
+    def fit(self, x: Any, y: Any, **options: Any) -> "Relabelled":
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        self.estimator_.fit(x, codes, **options)
+        return self
+
+    def predict(self, x: Any) -> np.ndarray:
+        return self.classes_[self.estimator_.predict(x)]
+
+    def score(self, x: Any, y: Any, sample_weight: Any = None) -> float:
+        return float(np.average(self.predict(x) == np.ravel(y), weights=sample_weight))
+
+
 def _splits_rows(estimator: Any) -> bool:
     """Whether it, or a part of it, holds out rows of its own to tune or stop on."""
 
@@ -72,7 +101,7 @@ class Host(BaseLearner):
                 f"{name} is a {type(estimator).__name__}, which does not predict. Put it in a scikit-learn Pipeline "
                 "that ends in a model."
             )
-        blank = clone(estimator)
+        blank = clone(estimator.estimator_ if isinstance(estimator, Relabelled) else estimator)
         settings = ", ".join(f"{key}={value!r}" for key, value in blank.get_params().items())
         description = re.sub(r" at 0x\w+", "", f"{type(blank).__name__}({settings})")
         classifies = is_classifier(blank)
@@ -97,7 +126,9 @@ class Host(BaseLearner):
     def _passes_on(self, columns: Columns) -> Columns | None:
         return super()._passes_on(columns) if self.after_steps else None
 
-    def _fit_batch(self, outputs: tuple[int, ...], keep: bool, *arrays: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _fit_batch(
+        self, outputs: tuple[int, ...], keep: bool, is_structured: bool, *arrays: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
         """It never raises. Each array has leading axes for the enclosing `vmap`s, of length 1 if it is shared."""
         data, number, replicates, seeds, weights, *features = map(np.asarray, arrays)
         lead, n = (
@@ -121,7 +152,8 @@ class Host(BaseLearner):
         if workers is None or not alike:
             return predictions, tickets
         members = [(weights[i], int(seeds[i]), None if own is None else own[i]) for i, *_ in alike.values()]
-        tasks = [(self.blank, data.ravel(), workers.config, keep, part) for part in _parts(members, workers.count)]
+        common, checks = (self.blank, data.ravel(), workers.config, keep), workers.scores_classes and self.classifies
+        tasks = [(*common, checks and not place, part) for place, part in enumerate(_parts(members, workers.count))]
         try:
             results = [result for part in workers.map(_fit_each(), tasks) for result in part]
         except Exception as error:  # A worker died, or a result could not be pickled.
@@ -131,12 +163,16 @@ class Host(BaseLearner):
             if isinstance(result, Exception):
                 workers.failures.append(Failure(int(replicates[indices[0]]), self._name, result))
                 continue
-            prediction, estimator, has_copies = result
-            ticket = workers.hold(estimator) if keep else 0
+            estimator, classes = result["estimator"], result["classes"]
+            ticket = workers.hold(estimator if classes is None else Relabelled(estimator, classes)) if keep else 0
             for index in indices:
-                predictions[index], tickets[index] = prediction, ticket
-            if has_copies and self.splits_rows:
-                workers.split_copies.add(self._name)
+                predictions[index], tickets[index] = result["prediction"], ticket
+            doubts = {"splits_copies": result["has_copies"], "splits_groups": is_structured} if self.splits_rows else {}
+            workers.doubts |= {
+                (kind, self._name)
+                for kind, found in (doubts | {"decides_otherwise": result["differs"]}).items()
+                if found
+            }
         return predictions, tickets
 
     def _train(self, state: None, key: jax.Array, sample: Sample) -> Fit:
@@ -146,7 +182,9 @@ class Host(BaseLearner):
         outputs = (host.classes,) if host.classes else sample.y.shape[1:]
         shapes = jax.ShapeDtypeStruct((n, *outputs), float_type()), jax.ShapeDtypeStruct((), jnp.int32)
         inputs = host.rows, host.workers, host.replicate, jax.random.bits(key, (), jnp.uint32), sample.weight
-        callback = partial(self._fit_batch, outputs, host.keeps_models)
+        callback = partial(
+            self._fit_batch, outputs, host.keeps_models, sample.groups is not None or sample.gap is not None
+        )
         features = [sample.features] if self.after_steps else []
         prediction, number = jax.pure_callback(callback, shapes, *inputs, *features, vmap_method="expand_dims")
         return Fit(Ticket(number, outputs), prediction, {})
@@ -156,7 +194,10 @@ class Host(BaseLearner):
         if loan is not None:
             try:
                 x = np.asarray(features[0], float) if features else _lined_up(loan.x, loan.estimator)
-                return _sklearn.predicted(loan.estimator, x, loan.labels).reshape(shape.shape).astype(shape.dtype)
+                scores = _sklearn.predicted(loan.estimator, x, loan.labels)
+                if loan.workers.scores_classes and _sklearn.decides_otherwise(loan.estimator, x, scores, loan.labels):
+                    loan.workers.doubts.add(("decides_otherwise", self._name))
+                return scores.reshape(shape.shape).astype(shape.dtype)
             except Exception as error:
                 loan.workers.failures.append(Failure(None, self._name, error))
         return np.full(shape.shape, np.nan, shape.dtype)
@@ -181,13 +222,10 @@ def _parts(members: list[Any], workers: int) -> list[list[Any]]:
 
 
 def _lined_up(x: Any, estimator: Any) -> Any:
-    """A frame's columns in the order of the estimator's fit."""
+    """A frame's columns in the order of the estimator's fit. LightGBM stores a name's spaces as underscores."""
     names, table = getattr(estimator, "feature_names_in_", None), Table.of(x)
-    if (
-        names is None
-        or not isinstance(table, Table)
-        or tuple(names) == table.names
-        or not set(names) <= set(table.names)
-    ):
+    if names is None or not isinstance(table, Table) or table.is_numbered or names[0] == "Column_0":
         return x
-    return x.select(list(names)) if hasattr(x, "select") else x[list(names)]
+    given = {str(name).replace(" ", "_"): name for name in table.names} | {name: name for name in table.names}
+    chosen = list(table.select([given.get(name, name) for name in names], "x").names)
+    return x if tuple(chosen) == table.names else x.select(chosen) if hasattr(type(x), "select") else x[chosen]

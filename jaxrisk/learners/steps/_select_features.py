@@ -15,6 +15,7 @@ from jaxrisk.data._columns import Column, Columns, require_numbers
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import whole_number
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.losses._survival import Timeline
 
 _ALL = -1  # In place of a number of classes: as many as `y` has.
 _KEPT = 0.03  # The share of a mean square that a variance must be, if it is found by subtracting.
@@ -32,6 +33,7 @@ def _normalised(x: jax.Array, weight: jax.Array) -> jax.Array:
 class SelectFeatures(BaseLearner):
     k: int = static()
     ranks_classes: int | None = static(default=None)
+    ranks_hazards: bool = static(default=False)
 
     _follows_affine = True
     _predicts_affinely = True
@@ -42,19 +44,27 @@ class SelectFeatures(BaseLearner):
 
     def _bind(self, later: Sequence[BaseLearner]) -> BaseLearner:
         target = later[-1]._target
-        return replace(self, ranks_classes=target.classes or (_ALL if target.classifies else None))
+        classes = target.classes or (_ALL if target.classifies else None)
+        return replace(self, ranks_classes=classes, ranks_hazards=target.outcome == "survival")
 
     def _passes_on(self, columns: Columns) -> Columns:
         require_numbers(columns, "select_features")
         return tuple(Column(f"selected{place + 1}") for place in range(self.k))
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State:
+    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
+        if self.ranks_hazards:
+            return None
         x, y, weight = lax.stop_gradient((sample.source, self._targets(sample), sample.weight))
         x = subtract(x, anchor(x, weight))
         y = subtract(y, anchor(y, weight)) if self.ranks_classes is None else y
         return x, x**2, y, least_square(x), least_square(y)
 
     def _targets(self, sample: Sample) -> jax.Array:
+        if self.ranks_hazards:  # Events less those expected without any feature, as in the log-rank test.
+            timeline = Timeline.of(sample.y)
+            sets = timeline.risk_sets(sample.weight)
+            hazard, _, totals = sets.hazards(0 * sample.weight)
+            return (sets.event - sets.expected(hazard, totals))[timeline.place, None]
         classes = sample.host.classes if sample.host and self.ranks_classes == _ALL else self.ranks_classes
         return columns(sample.y) if classes is None else jax.nn.one_hot(sample.y, classes)
 
@@ -95,6 +105,8 @@ class SelectFeatures(BaseLearner):
 
 def select_features(k: int) -> BaseLearner:
     """Keep the `k` best features: by ANOVA F before a built-in or host classifier, else by correlation with `y`.
+
+    Before `cox`, that is with the martingale residuals of the model without features.
 
     >>> select_features(1).fit(jax.random.key(0), [[5, 1], [3, 2], [4, 3]], [1.0, 2.0, 3.0]).tolist()
     [1]

@@ -29,13 +29,13 @@ def checked_columns(columns: Any) -> tuple[Hashable, ...] | None:
 
 
 def _places(wanted: tuple[Hashable, ...], columns: Columns, step: str) -> list[int]:
-    """A number is a position, unless columns go by numbers, which steps before this one may have moved."""
-    names, found = [column.name for column in columns], set[int]()
-    are_numbered = any(isinstance(name, int) for name in names)
+    """A position is that in the user's table, while any of its columns is left. A negative one counts back."""
+    names, positions, found = [c.name for c in columns], [c.position for c in columns], set[int]()
+    positions = list(range(len(columns))) if set(positions) == {None} else positions
     for entry in wanted:
-        if entry in names:
-            found.update(place for place, name in enumerate(names) if name == entry)
-        elif isinstance(entry, int) and -len(names) <= entry < (0 if are_numbered else len(names)):
+        if entry in names or (isinstance(entry, int) and entry in positions):
+            found.update(place for place, key in enumerate(names if entry in names else positions) if key == entry)
+        elif isinstance(entry, int) and -len(names) <= entry < 0:
             found.add(entry % len(names))
         else:
             raise ValueError(
@@ -58,7 +58,8 @@ class Arrangement(NamedTuple):
         ends = len(given) + np.cumsum([0, *map(len, made)])
         new = {place: range(start, end) for place, start, end in zip(chosen, ends, ends[1:], strict=False)}
         order = tuple(source for place in range(len(given)) for source in new.get(place, [place]))
-        every = given + tuple(column for group in made for column in group)
+        positions = {given[place].name: given[place].position for place in chosen}
+        every = given + tuple(c._replace(position=positions.get(c.name)) for group in made for c in group)
         return Arrangement(given, tuple(chosen), order, tuple(every[source] for source in order))
 
     @property
