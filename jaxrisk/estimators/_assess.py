@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
@@ -12,14 +13,14 @@ from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, pytree, replace, row_count, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._arrays import rows_of, single_column, weights
-from jaxrisk.data._labels import Ids, targets
+from jaxrisk.data._labels import Ids, Target, targets
 from jaxrisk.data._schema import check_order, indexes
 from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators._evaluate import Evaluation, checked_groups, evaluated
 from jaxrisk.losses._classification import prediction_flags
 from jaxrisk.losses._measure import Loss, Measure, Score
 from jaxrisk.resampling._intervals import Interval, t_interval, two_sided
-from jaxrisk.resampling._problem import Losses, LossFunction, bound_measures
+from jaxrisk.resampling._problem import Losses, LossFunction, bound_measures, checked_measures
 from jaxrisk.resampling._reporting import captioned, reported
 
 

@@ -1,5 +1,7 @@
 """The calibration curve and the net benefit, as scores that are vectors on a fixed grid."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -96,9 +98,7 @@ def _smoothed(
     return jax.vmap(of_curve)(grid, radius, *_pairs(prediction, y, column)).ravel()
 
 
-def calibration_score(
-    prediction: jax.Array, y: jax.Array, weight: jax.Array, column: jax.Array | None
-) -> tuple[Score, jax.Array]:
+def calibration_score(prediction: jax.Array, y: jax.Array, weight: jax.Array, column: Any) -> tuple[Score, jax.Array]:
     """The score, and its grid `(curves, points)`. A point's window holds two thirds of the all-rows predictions."""
     predicted, weight = lax.stop_gradient((_pairs(prediction, y, column)[0], weight))
     grid = Sorted.of(predicted.T).quantiles(weight, _LEVELS)

@@ -221,9 +221,8 @@ def validate(
         grid = curves[0][1][0] if len(curves[0][1]) == 1 else curves[0][1]
         calibration = Calibration(grid, *(part.reshape(grid.shape) for part in found[len(named)]._curve))
     if has_two_classes:
-        net_benefit = NetBenefit(
-            jax.device_put(_curves.THRESHOLDS), *found[-1]._curve, curves[-1][1], 0 * curves[-1][1]
-        )
+        parts = (*found[-1]._curve, curves[-1][1], 0 * curves[-1][1])
+        net_benefit = NetBenefit(jax.device_put(_curves.THRESHOLDS), *parts)
     stability = replace(_stability(_shown(whole.prediction, kind), tally), _caption=risks[0]._caption)
     positive = None if column is None else (schema.labels or (0, 1))[column]
     result = Validation(
