@@ -12,7 +12,8 @@ import numpy as np
 import scipy.special
 import scipy.stats
 from sklearn.base import clone, is_classifier
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import brier_score_loss, log_loss, roc_auc_score
+from sklearn.model_selection import KFold, permutation_test_score
 from threadpoolctl import threadpool_limits
 
 CORES = os.cpu_count()
@@ -164,3 +165,42 @@ def cox_loop(fit, x, y, replicates, rng):
         pairs = (time[event > 0, None] < time) | ((time[event > 0, None] == time) & (event == 0))
         found.append(np.mean((risk[event > 0, None] > risk)[pairs]))
     return np.mean(found)
+
+
+def _offset_logistic(design, y, offset=0.0):
+    coef = np.zeros(design.shape[1])
+    for _ in range(30):
+        chance = scipy.special.expit(design @ coef + offset)
+        coef += (step := np.linalg.solve((design.T * chance * (1 - chance)) @ design, (y - chance) @ design))
+        if abs(step).max() < 1e-3:
+            break
+    return coef[-1]
+
+
+def _measures(logit, y, by_hand):
+    """AUC, Brier score, log loss, and the calibration slope and intercept."""
+    chance, ones = scipy.special.expit(logit), np.ones((len(y), 1))
+    if by_hand:
+        auc = (scipy.stats.rankdata(logit) @ y / y.sum() - (y.sum() + 1) / 2) / (len(y) - y.sum())
+        losses = auc, np.mean((chance - y) ** 2), np.mean(np.logaddexp(0, logit) - y * logit)
+        return *losses, _offset_logistic(np.c_[ones, logit], y), _offset_logistic(ones, y, logit)
+    from statsmodels.discrete.discrete_model import Logit
+
+    losses = roc_auc_score(y, logit), brier_score_loss(y, chance), log_loss(y, chance)
+    return *losses, Logit(y, np.c_[ones, logit]).fit(disp=0).params[1], Logit(y, ones, offset=logit).fit(disp=0).params[0]
+
+
+def validation_loop(estimator, by_hand, x, y, replicates, rng):
+    """The five measures on the drawn rows, on all rows and on the others, but no curves. Returns the out-of-bag AUC."""
+    n, estimator, found = len(y), clone(estimator), []
+    for _ in range(replicates):
+        rows = rng.integers(0, n, n)
+        logit, out = estimator.fit(x[rows], y[rows]).decision_function(x), np.bincount(rows, minlength=n) == 0
+        found.append([_measures(logit[part], y[part], by_hand) for part in (rows, slice(None), out)])
+    return np.mean(found, axis=0)[-1, 0]
+
+
+def permutation_loop(estimator, x, y, permutations, rng):
+    """Returns the mean score under permutation."""
+    seed = int(rng.integers(2**31))
+    return permutation_test_score(estimator, x, y, cv=KFold(5), n_permutations=permutations, random_state=seed)[1].mean()

@@ -16,6 +16,7 @@ def here(name=None):
     """Run one row, or list them by group. The parent leaves JAX alone, since it would claim a GPU's memory."""
     import everyday
     import growth
+    import methods
     import models
     import scale
     import speed
@@ -24,6 +25,7 @@ def here(name=None):
         "small": {row.__name__: row for row in speed.ROWS},
         "everyday": everyday.ROWS,
         "models": models.ROWS,
+        "methods": methods.ROWS,
         "large": scale.ROWS,
         "growth": growth.ROWS,
     }

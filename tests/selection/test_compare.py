@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
+import statsmodels.api as sm
 from sklearn.dummy import DummyRegressor
 
 import jaxrisk
@@ -78,3 +79,33 @@ def test_size_and_power():
     size, power = rejected(np.array([0.5, 0.5])), rejected(np.array([1.0, 0.0]))
     assert size < 0.07  # 0.05 and three standard errors of this simulation.
     assert power > 0.7
+
+
+def test_under_a_given_plan_the_overlap_is_that_plans():
+    x, y = regression()
+    result = compare(KEY, column(0), column(1), x, y, loss=losses.squared, plan=plans.KFold(4, shuffle=False))
+    gaps = ((x[:, 0] - y) ** 2 - (x[:, 1] - y) ** 2).reshape(4, 10).mean(axis=1)
+    expected = scipy.stats.t.interval(0.95, 3, gaps.mean(), gaps.std(ddof=1) * np.sqrt(1 / 4 + 1 / 3))
+    np.testing.assert_allclose(result.interval(), expected, rtol=1e-3)
+    with pytest.raises(ValueError, match="to the plan itself"):
+        compare(KEY, column(0), column(1), x, y, loss=losses.squared, plan=plans.KFold(4), groups=GROUPS)
+
+
+def test_one_split_gives_the_paired_t_test():
+    x, y = regression()
+    result = compare(KEY, column(0), column(1), x, y, loss=losses.squared, plan=plans.HoldOut(0.5))
+    test = np.asarray(plans.HoldOut(0.5).splits(KEY, 40).test[0]) > 0
+    expected = scipy.stats.ttest_rel((x[test, 0] - y[test]) ** 2, (x[test, 1] - y[test]) ** 2)
+    np.testing.assert_allclose(result.p_value, expected.pvalue, rtol=1e-3)
+
+
+@pytest.mark.parametrize("units", [1, 3])
+def test_a_backtest_has_newey_and_wests_variance_over_periods(units):
+    x, y = regression(125 * units)
+    periods = np.random.default_rng(0).permutation(125 * units) // units if units > 1 else np.arange(125)
+    plan = plans.TimeSeries(4, groups=periods if units > 1 else None)
+    result = compare(KEY, column(0), column(1), x, y, loss=losses.squared, plan=plan)
+    gaps = np.bincount(periods, (x[:, 0] - y) ** 2 - (x[:, 1] - y) ** 2)[25:] / units
+    fit = sm.OLS(gaps, np.ones(100)).fit(cov_type="HAC", cov_kwds={"maxlags": 12})
+    error = fit.bse[0] / np.sqrt(1 - 0.13 + 0.13**2 / 3)  # For the bias that the mean's own error causes.
+    np.testing.assert_allclose(result.interval(), scipy.stats.t.interval(0.95, 1.5 / 0.13, gaps.mean(), error), 1e-3)

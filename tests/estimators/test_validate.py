@@ -1,0 +1,196 @@
+"""`validate`, against a loop of statsmodels fits over the same samples."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+from scipy.special import expit
+from sklearn import metrics
+from sklearn.linear_model import LinearRegression, LogisticRegression
+
+import jaxrisk
+from jaxrisk import RiskWarning, learners, losses, plans, validate
+from tests.helpers import KEY, classification, regression
+
+N, PLAN, PLAIN = 150, plans.Bootstrap(20), learners.logistic(C=1e6)
+X, DIED = classification(N, seed=3)
+SAMPLES = [np.repeat(np.arange(N), counts) for counts in np.asarray(PLAN.splits(KEY, N).train, int)]
+FIELDS = ("apparent", "optimism", "corrected")
+
+
+def corrected(predict, measure, y):
+    """`predict(rows)` fits to those rows and predicts all. `measure(prediction, y)` may give a vector."""
+    gaps = [measure(p := predict(rows), y) - measure(p[rows], y[rows]) for rows in SAMPLES]
+    apparent = measure(predict(np.arange(N)), y)
+    return apparent, np.mean(gaps, axis=0), apparent + np.mean(gaps, axis=0)
+
+
+def logits(rows):
+    return sm.add_constant(X) @ sm.Logit(DIED[rows], sm.add_constant(X[rows])).fit(disp=0).params
+
+
+@pytest.fixture(scope="module")
+def two_classes():
+    return validate(KEY, PLAIN, X, np.where(DIED, "yes", "no"), plan=PLAN)
+
+
+@pytest.mark.parametrize(
+    ("name", "measure"),
+    [
+        ("auc", lambda z, y: metrics.roc_auc_score(y, z)),
+        ("brier", lambda z, y: metrics.brier_score_loss(y, expit(z))),
+        ("log_loss", lambda z, y: metrics.log_loss(y, expit(z))),
+        ("calibration_slope", lambda z, y: sm.Logit(y, sm.add_constant(z)).fit(disp=0).params[1]),
+        ("calibration_intercept", lambda z, y: sm.Logit(y, np.ones(len(y)), offset=z).fit(disp=0).params[0]),
+    ],
+)
+def test_the_usual_measures_of_two_classes(two_classes, name, measure):
+    found = two_classes[name]
+    assert_allclose([getattr(found, field) for field in FIELDS], corrected(logits, measure, DIED), atol=2e-4)
+    assert found.low < found.corrected < found.high
+    assert found.interval(0.95) == (found.low, found.high) and found.interval(0.5).low > found.low
+
+
+def test_the_calibration_curve_is_lowess_corrected_point_by_point(two_classes):
+    curve, whole = two_classes.calibration, expit(logits(np.arange(N)))
+    grid = np.asarray(curve.predicted, float)
+    assert_allclose(curve.apparent, sm.nonparametric.lowess(DIED, whole, it=0, xvals=grid), atol=2e-3)
+    radii = np.sort(abs(whole - grid[:, None]))[:, 2 * N // 3 - 1]
+
+    def local_lines(z, y):
+        gaps = (expit(z) - grid[:, None]) / radii[:, None]
+        return np.array([np.polyfit(gap, y, 1, w=np.maximum(1 - abs(gap) ** 3, 0) ** 1.5)[1] for gap in gaps])
+
+    assert_allclose(curve.corrected, corrected(logits, local_lines, DIED)[2], atol=2e-3)
+    assert np.all((curve.low <= curve.corrected) & (curve.corrected <= curve.high))
+
+
+def test_net_benefit(two_classes):
+    curve, t = two_classes.net_benefit, np.arange(1, 100) / 100
+
+    def benefit(z, y):
+        treated = expit(z) >= t[:, None]
+        return (treated @ y - treated @ (1 - y) * t / (1 - t)) / len(y)
+
+    assert_allclose([curve.threshold, curve.treat_all], [t, benefit(np.full(N, 99), DIED)], atol=1e-4)
+    assert_allclose(curve.corrected, corrected(logits, benefit, DIED)[2], atol=1e-3)
+
+
+def test_stability_and_the_model(two_classes):
+    whole, each = expit(logits(np.arange(N))), expit([logits(rows) for rows in SAMPLES])
+    assert_allclose(two_classes.stability.mape, abs(each - whole).mean(axis=0), atol=1e-4)
+    assert_allclose(two_classes.stability.flips, np.mean((each > 0.5) != (whole > 0.5), axis=0), atol=1e-6)
+    assert_allclose(expit(np.diff(PLAIN.predict(two_classes.model, X))[:, 0]), whole, atol=1e-4)
+
+
+def test_it_prints_exports_and_pickles(two_classes):
+    heading, columns, auc, *_ = repr(two_classes).splitlines()
+    assert heading == "Validation by the bootstrap: 20 samples, 95% intervals, positive class 'yes'"
+    assert columns.split() == ["measure", "apparent", "optimism", "corrected", "low", "high", "out_of_bag"]
+    assert auc.split()[:2] == ["auc", f"{metrics.roc_auc_score(DIED, logits(np.arange(N))):.3f}"]
+    frame = pd.DataFrame(pickle.loads(pickle.dumps(two_classes)).to_dict()).set_index("measure")
+    assert list(frame.index) == list(two_classes) and frame.low["brier"] == two_classes["brier"].low
+    assert pd.DataFrame(two_classes.calibration.to_dict()).shape == (25, 6)
+    assert "&#x27;yes&#x27;" in two_classes._repr_html_()
+    with pytest.raises(KeyError, match="no measure 'AUC', but 'auc'"):
+        two_classes["AUC"]
+
+
+def test_the_curves_follow_the_positive_class_of_a_measure(two_classes):
+    other = validate(KEY, PLAIN, X, np.where(DIED, "yes", "no"), loss=losses.auc.using(positive="no"), plan=PLAN)
+    assert_allclose(other.calibration.corrected, 1 - two_classes.calibration.corrected[::-1], atol=0.02)
+    assert "positive class 'no'" in repr(other)
+
+
+def test_regression():
+    x, y = regression(N)
+    result = validate(KEY, learners.ridge(0.0), x, 1000 + y, plan=PLAN)
+    measures = {
+        "r2": lambda p, y: metrics.r2_score(y, p),
+        "rmse": lambda p, y: metrics.root_mean_squared_error(y, p),
+        "absolute": lambda p, y: metrics.mean_absolute_error(y, p),
+        "calibration_slope": lambda p, y: np.polyfit(p, y, 1)[0],
+        "calibration_intercept": lambda p, y: np.mean(y - p),
+    }
+    assert list(result) == list(measures) and result.net_benefit is None and result.stability.flips is None
+    for name, measure in measures.items():
+        expected = corrected(lambda rows: LinearRegression().fit(x[rows], y[rows]).predict(x), measure, y)
+        assert_allclose([getattr(result[name], field) for field in FIELDS], expected, atol=3e-4)
+    smooth = sm.nonparametric.lowess(y, LinearRegression().fit(x, y).predict(x), it=0, xvals=np.asarray(result.calibration.predicted, float) - 1000)
+    assert_allclose(result.calibration.apparent - 1000, smooth, atol=5e-3)
+
+
+@pytest.mark.slow
+def test_three_classes():
+    x, y = classification(N, classes=3)
+    result = validate(KEY, learners.logistic(classes=3), x, y, plan=PLAN)
+
+    def chances(rows):
+        return LogisticRegression(tol=1e-8).fit(x[rows], y[rows]).predict_proba(x)
+
+    assert_allclose(result["log_loss"].corrected, corrected(chances, lambda p, y: metrics.log_loss(y, p), y)[2], 1e-3)
+    expected = corrected(chances, lambda p, y: metrics.roc_auc_score(y, p, multi_class="ovr"), y)[2]
+    assert_allclose(result["auc"].corrected, expected, 1e-3)
+    grid = np.asarray(result.calibration.predicted[2], float)
+    smooth = sm.nonparametric.lowess(y == 2, chances(np.arange(N))[:, 2], it=0, xvals=grid)
+    assert_allclose(result.calibration.apparent[2], smooth, atol=3e-3)
+
+
+@pytest.mark.slow
+def test_survival():
+    rng = np.random.default_rng(0)
+    y = np.c_[rng.exponential(np.exp(-X[:, 0])), rng.random(N) < 0.7]
+
+    def cox(x, y):
+        return sm.PHReg(y[:, 0], x, y[:, 1], ties="efron").fit().params
+
+    def concordance(risk, y):
+        earlier = (y[:, :1] < y[:, 0]) & (y[:, 1:] == 1)
+        return np.mean((risk[:, None] > risk)[earlier])
+
+    result = validate(KEY, learners.cox(), X, y, plan=PLAN)
+    for name, measure in {"concordance": concordance, "calibration_slope": lambda p, y: cox(p[:, None], y)[0]}.items():
+        expected = corrected(lambda rows: X @ cox(X[rows], y[rows]), measure, y)
+        assert_allclose([getattr(result[name], field) for field in FIELDS], expected, atol=1e-3)
+
+
+def test_a_learner_that_memorises_is_not_flattered_in_silence():
+    with pytest.warns(RiskWarning, match="memorises its rows.*Report out_of_bag"):
+        result = validate(KEY, learners.knn(1, classes=2), X, np.arange(N) % 2, loss=losses.zero_one, plan=PLAN)
+    assert result["zero_one"].corrected < 0.25 < 0.45 < result["zero_one"].out_of_bag
+    assert "Note: The learner nearly memorises" in repr(result)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"plan": plans.KFold(5)}, "validate needs plans.Bootstrap"),
+        ({"level": 95}, "level must lie"),
+        ({"loss": [losses.auc, losses.auc]}, "same name"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(ValueError, match=message):
+        validate(KEY, PLAIN, X, DIED, **options)
+
+
+def test_two_stages_are_a_bootstrap_of_the_corrected_value():
+    """For the mean of y, the optimism is twice the variance over n, in each outer sample too."""
+    y = np.random.default_rng(0).normal(size=20)
+    result = jaxrisk.risk_interval(KEY, learners.constant(), y, y, loss=losses.squared, method="two_stage", repeats=600)
+    outer = np.random.default_rng(1).choice(y, (50_000, 20)).var(axis=1) * (1 + 2 / 20)
+    assert result.used == 601**2
+    assert_allclose(result.estimate, y.var() * (1 + 2 / 20), atol=3 * result.monte_carlo_error)
+    assert_allclose([result.low, result.high], np.quantile(outer, [0.025, 0.975]), rtol=0.08)
+    assert_allclose(result.interval(0.5), np.quantile(outer, [0.25, 0.75]), rtol=0.04)
+
+
+def test_two_stages_draw_whole_groups():
+    y, options = np.random.default_rng(0).normal(size=20), {"method": "two_stage", "repeats": 30}
+    rows = jaxrisk.risk_interval(KEY, learners.constant(), y, y, loss=losses.squared, **options)
+    y, groups = np.repeat(y, 3), np.repeat(np.arange(20), 3)
+    copied = jaxrisk.risk_interval(KEY, learners.constant(), y, y, loss=losses.squared, groups=groups, **options)
+    assert_allclose([copied.low, copied.high], [rows.low, rows.high], rtol=1e-4)
