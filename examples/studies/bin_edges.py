@@ -23,7 +23,7 @@ def both_risks(learner, loss, x, y, key, split):
     return jnp.stack([risk(x), risk(jnp.where(split.train[:, None] > 0, x, jnp.nan))])
 
 
-def main(samples=100, sizes=(50, 250), bins=(8, 64), trees=100):
+def main(samples=50, sizes=(50, 250), bins=(8, 64), trees=100):
     """For each case, over random subsets of a table: the risk with shared edges, with own ones, and the gap's error."""
     rng, found = np.random.default_rng(0), {}
     tables = {
