@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.compose import make_column_transformer
-from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
@@ -20,7 +19,10 @@ IDS = {"groups": np.arange(120) // 2, "strata": np.arange(120) // 60}
 FOLDS, SAMPLES, SQUARED = plans.KFold(3, **IDS), plans.Bootstrap(6, **IDS), {"loss": losses.squared}
 # The method's arguments, and the numbers to take from its result and `x`.
 METHODS = {
-    "validate": ({"plan": SAMPLES, **SQUARED}, lambda r, x: (r["squared"].low, r.calibration.corrected, r.stability.mape)),
+    "validate": (
+        {"plan": SAMPLES, **SQUARED},
+        lambda r, x: (r["squared"].low, r.calibration.corrected, r.stability.mape),
+    ),
     "risk_interval": ({"method": "two_stage", "repeats": 3, **IDS, **SQUARED}, lambda r, x: (r.low, r.high)),
     "stability": ({"plan": SAMPLES, "seeds": 2, **SQUARED}, lambda r, x: (r.spread, r.data_variance)),
     "permutation_test": ({"plan": FOLDS, "permutations": 4, **SQUARED}, lambda r, x: r.null),
@@ -42,10 +44,9 @@ def numbers(name, learner, x, y, run=Run()):
 @pytest.mark.parametrize("name", METHODS)
 def test_a_host_estimator_on_a_table_with_groups_strata_and_weights(name):
     frame, y = messy_table()
-    frame = frame[["rooms", "city", "smokes"]].fillna({"city": "Lima"}).astype({"smokes": float})
-    gaps = SimpleImputer(strategy="most_frequent")
-    theirs = make_pipeline(make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["city"]), remainder=gaps), Ridge())
-    ours = learners.pipeline(learners.impute("most_frequent"), learners.one_hot(), learners.ridge())
+    frame = frame[["income", "city"]].assign(income=np.log(frame.income))
+    encoder = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["city"]), remainder="passthrough")
+    ours, theirs = learners.pipeline(learners.one_hot(), learners.ridge()), make_pipeline(encoder, Ridge())
     found, expected = numbers(name, ours, frame, y), numbers(name, theirs, frame, y, Run(jobs=1))
     assert_allclose(np.hstack(found), np.hstack(expected), 2e-3, 2e-3, equal_nan=False)
 

@@ -46,14 +46,21 @@ def permutation(name, learner, estimators, loss, data):
         return 1 - null if loss is losses.zero_one else null
 
     timing = warm(score, 3)
-    report(name, 1000, timing, peers.on_all_cores({k: partial(peers.permutation_loop, e, x, y) for k, e in estimators.items()}, 4.0))
+    report(
+        name,
+        1000,
+        timing,
+        peers.on_all_cores({k: partial(peers.permutation_loop, e, x, y) for k, e in estimators.items()}, 4.0),
+    )
 
 
 def two_stage(name):
     x, y = classes(diabetic)
 
     def interval(repeats):
-        return jaxrisk.risk_interval(KEY, learners.logistic(), x, y, loss=losses.auc, method="two_stage", repeats=repeats)
+        return jaxrisk.risk_interval(
+            KEY, learners.logistic(), x, y, loss=losses.auc, method="two_stage", repeats=repeats
+        )
 
     first, seconds, _ = warm(partial(interval, None), 1)
     whole, result = once(partial(interval, 1000))
@@ -66,8 +73,20 @@ def two_stage(name):
 WORK = {
     "validate_332": (validate, diabetic),
     "validate_8802": (validate, insured),
-    "permutation_logistic": (permutation, learners.logistic(), LOGISTIC, losses.zero_one, partial(load, "breast_cancer")),
-    "permutation_ridge": (permutation, learners.ridge(), {"Ridge": linear_model.Ridge()}, losses.r2, partial(load, "diabetes")),
+    "permutation_logistic": (
+        permutation,
+        learners.logistic(),
+        LOGISTIC,
+        losses.zero_one,
+        partial(load, "breast_cancer"),
+    ),
+    "permutation_ridge": (
+        permutation,
+        learners.ridge(),
+        {"Ridge": linear_model.Ridge()},
+        losses.r2,
+        partial(load, "diabetes"),
+    ),
     "two_stage": (two_stage,),
 }
 ROWS = {name: partial(row, name, *arguments) for name, (row, *arguments) in WORK.items()}

@@ -187,7 +187,11 @@ def _measures(logit, y, by_hand):
     from statsmodels.discrete.discrete_model import Logit
 
     losses = roc_auc_score(y, logit), brier_score_loss(y, chance), log_loss(y, chance)
-    return *losses, Logit(y, np.c_[ones, logit]).fit(disp=0).params[1], Logit(y, ones, offset=logit).fit(disp=0).params[0]
+    return (
+        *losses,
+        Logit(y, np.c_[ones, logit]).fit(disp=0).params[1],
+        Logit(y, ones, offset=logit).fit(disp=0).params[0],
+    )
 
 
 def validation_loop(estimator, by_hand, x, y, replicates, rng):
@@ -203,4 +207,6 @@ def validation_loop(estimator, by_hand, x, y, replicates, rng):
 def permutation_loop(estimator, x, y, permutations, rng):
     """Returns the mean score under permutation."""
     seed = int(rng.integers(2**31))
-    return permutation_test_score(estimator, x, y, cv=KFold(5), n_permutations=permutations, random_state=seed)[1].mean()
+    return permutation_test_score(estimator, x, y, cv=KFold(5), n_permutations=permutations, random_state=seed)[
+        1
+    ].mean()

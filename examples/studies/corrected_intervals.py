@@ -1,84 +1,80 @@
 """The coverage and width of intervals for a corrected AUC, Brier score and slope: `python corrected_intervals.py`.
 
-Each sample fits a logistic model to eight correlated features. The target is the value of that fitted model on new rows.
+Each sample fits a logistic model to eight correlated features. The target is that fitted model's value on new rows.
 """
 
 import argparse
-import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxrisk
 from jaxrisk import learners, losses, plans
 
-FEATURES, LEVEL = 8, 0.95
+FEATURES, TAILS = 8, np.array([0.025, 0.975])
 MEASURES = {"auc": losses.auc, "brier": losses.brier, "calibration_slope": losses.calibration_slope}
 LEARNER = learners.logistic(C=100.0)
-SHARES = {0.3: -1.1, 0.1: -2.7}  # The share of events, and the intercept that gives about that.
+# The intercept, the size of the coefficients, and the share of events that these give.
+POPULATIONS = {"usual": (-1.1, 1.0, 0.3), "rare": (-2.7, 1.0, 0.1), "weak": (-0.9, 0.3, 0.3)}
 
 
-def population(rng, n, intercept):
-    x = (rng.normal(size=(n, FEATURES)) + 0.5 * rng.normal(size=(n, 1))).astype(np.float32)
-    return x, (rng.logistic(size=n) < intercept + x[:, :4] @ [0.6, 0.5, 0.3, 0.2]).astype(int)
+def drawn(rng, name, *shape):
+    intercept, size, _ = POPULATIONS[name]
+    x = (rng.normal(size=(*shape, FEATURES)) + 0.5 * rng.normal(size=(*shape, 1))).astype(np.float32)
+    return x, (rng.logistic(size=shape) < intercept + size * x[..., :4] @ [0.6, 0.5, 0.3, 0.2]).astype(int)
 
 
-def candidates(measure):
-    """Those that come free with one pass."""
-    train, test = np.asarray(measure.replicates.train), np.asarray(measure.replicates.test)
-    tails = [(1 - LEVEL) / 2, (1 + LEVEL) / 2]
+def one_pass(key, x, y, fresh):
+    """By quantity and kind of interval: its limits, and the true value."""
+    result, found = jaxrisk.validate(key, LEARNER, x, y, loss=MEASURES, plan=plans.Bootstrap(200)), {}
+    logits = LEARNER.predict(result.model, fresh[0])
+    for name, measure in result.items():
+        truth = MEASURES[name](logits, fresh[1]).mean()
+        found[name, "validate"] = measure.low, measure.high, truth
+        found[name, "location-shifted"] = *jnp.nanquantile(measure.replicates.train, TAILS) + measure.optimism, truth
+        found[name, "out-of-bag"] = *jnp.nanquantile(measure.replicates.test, TAILS), truth
+    chance, curve = jax.nn.softmax(logits)[:, 1], result.calibration
+    near = jnp.abs(chance / curve.predicted[12] - 1) < 0.1
+    found["calibration at the median", "validate"] = curve.low[12], curve.high[12], fresh[1].mean(where=near)
+    benefit = jnp.mean((chance >= 0.2) * (fresh[1] - (1 - fresh[1]) / 4))
+    found["net benefit at 0.2", "validate"] = result.net_benefit.low[19], result.net_benefit.high[19], benefit
+    return found
+
+
+def two_stages(key, x, y, fresh):
+    logits = LEARNER.predict(LEARNER.fit(key, x, y), fresh[0])
+    results = jaxrisk.risk_interval(key, LEARNER, x, y, loss=MEASURES, method="two_stage", repeats=50)
     return {
-        "validate": (measure.low, measure.high),
-        "location-shifted": np.nanquantile(train, tails) + measure.optimism,
-        "out-of-bag": np.nanquantile(test, tails),
+        (name, "two-stage"): (r.low, r.high, MEASURES[name](logits, fresh[1]).mean()) for name, r in results.items()
     }
 
 
-def study(share, events, samples, replicates, two_stage):
-    """By measure and interval: whether it covers and how wide it is, for each sample. Also whether `validate` warned."""
-    rng, n = np.random.default_rng(0), round(events * FEATURES / share)
-    fresh, found, warned = population(rng, 30_000, SHARES[share]), {}, []
-    truth = jax.jit(
-        lambda model, x, y: {name: loss(LEARNER.predict(model, x), y).mean() for name, loss in MEASURES.items()}
-    )
-    for seed in range(samples):
-        x, y = population(rng, n, SHARES[share])
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            result = jaxrisk.validate(seed, LEARNER, x, y, loss=MEASURES, plan=plans.Bootstrap(replicates))
-            warned.append(bool(caught))
-            limits = {name: candidates(result[name]) for name in MEASURES}
-            if seed < two_stage:
-                for name, each in jaxrisk.risk_interval(
-                    seed, LEARNER, x, y, loss=MEASURES, method="two_stage", repeats=50
-                ).items():
-                    limits[name]["two-stage"] = each.low, each.high
-        for name, value in truth(result.model, *fresh).items():
-            for interval, (low, high) in limits[name].items():
-                found.setdefault((name, interval), []).append((low <= value <= high, high - low))
-    return {key: np.array(values, float) for key, values in found.items()}, np.array(warned)
+def study(method, population, events, samples):
+    """By quantity and kind of interval: the coverage, and the median width."""
+    rng = np.random.default_rng(0)
+    fresh = jax.device_put(drawn(rng, population, 100_000))
+    data = drawn(rng, population, samples, round(events * FEATURES / POPULATIONS[population][2]))
+    found = jax.lax.map(lambda each: method(*each, fresh), (jax.random.split(jax.random.key(0), samples), *data))
+    return {
+        key: (np.mean((low <= true) & (true <= high)), np.median(high - low))
+        for key, (low, high, true) in found.items()
+    }
 
 
-def main(arguments=None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--events", type=int, nargs="+", default=[5, 10, 20, 40], help="for each parameter")
-    parser.add_argument("--shares", type=float, nargs="+", default=list(SHARES), choices=list(SHARES))
     parser.add_argument("--samples", type=int, default=500)
-    parser.add_argument("--replicates", type=int, default=200)
-    parser.add_argument("--two-stage", type=int, default=100, help="the samples that also get that interval")
-    options, results = parser.parse_args(arguments), {}
-    for share in options.shares:
-        for events in options.events:
-            found, warned = results[share, events] = study(
-                share, events, options.samples, options.replicates, options.two_stage
-            )
-            print(f"{share:.0%} events, {events} for each parameter; validate warns in {warned.mean():.0%}", flush=True)
-            for (name, interval), values in found.items():
-                print(
-                    f"  {name:18}{interval:18}covers {values[:, 0].mean():6.1%}, median width {np.nanmedian(values[:, 1]):.3f}"
-                )
-            jax.clear_caches()
-    return results
+    parser.add_argument("--two-stage", type=int, default=200, help="samples for that interval")
+    options = parser.parse_args()
+    for population, events in [*(("usual", e) for e in (5, 10, 20, 40)), ("rare", 5), ("rare", 20), ("weak", 5)]:
+        found = study(one_pass, population, events, options.samples)
+        if options.two_stage and population == "usual":
+            found |= study(two_stages, population, events, options.two_stage)
+        print(f"{population}, {events} events for each parameter")
+        for (name, interval), (coverage, width) in sorted(found.items()):
+            print(f"  {name:26}{interval:18}covers {coverage:6.1%}, median width {width:.3f}", flush=True)
+        jax.clear_caches()
 
 
 if __name__ == "__main__":

@@ -96,7 +96,12 @@ EQUALS = {column: on_columns([column]) for column in range(8)}
 SETTINGS = {
     "permutation_test": {
         "ridge": (data(*NOISE), RIDGE, SQUARED, lambda y: plans.KFold(5)),
-        "3 of 50 features, LDA, AUC, strata": (data(*NOISE * 10, classes=True), SCREENED, losses.auc, lambda y: plans.KFold(5, strata=y)),
+        "3 of 50 features, LDA, AUC, strata": (
+            data(*NOISE * 10, classes=True),
+            SCREENED,
+            losses.auc,
+            lambda y: plans.KFold(5, strata=y),
+        ),
         "groups with one label each": (one_label_each, RIDGE, SQUARED, lambda y: plans.KFold(5, groups=GROUPS)),
         "the same without groups=": (one_label_each, RIDGE, SQUARED, lambda y: plans.KFold(5)),
     },
@@ -107,8 +112,18 @@ SETTINGS = {
         "backtest, independent rows": (data(*HALVES, n=240), RIDGE, SQUARED, BACKTEST),
         "backtest, autocorrelation 0.7": (data(*HALVES, n=240, memory=0.7), RIDGE, SQUARED, BACKTEST),
         "backtest, autocorrelation 0.9": (data(*HALVES, n=240, memory=0.9), RIDGE, SQUARED, BACKTEST),
-        "backtest, 60 periods of 4 rows": (data(*HALVES, n=240, grouped=True), RIDGE, SQUARED, plans.TimeSeries(5, groups=np.arange(240) // 4)),
-        "backtest, autocorrelation 0.7, AUC": (data(*HALVES, n=240, memory=0.7, classes=True), LDA, losses.auc, BACKTEST),
+        "backtest, 60 periods of 4 rows": (
+            data(*HALVES, n=240, grouped=True),
+            RIDGE,
+            SQUARED,
+            plans.TimeSeries(5, groups=np.arange(240) // 4),
+        ),
+        "backtest, autocorrelation 0.7, AUC": (
+            data(*HALVES, n=240, memory=0.7, classes=True),
+            LDA,
+            losses.auc,
+            BACKTEST,
+        ),
     },
     "importance": {
         "ridge, permute": (data(*STEPS), RIDGE, SQUARED, "permute"),
@@ -158,7 +173,11 @@ def main():
     for method in options.methods:
         print(f"{method}: {METHODS[method][2]}")
         for setting in SETTINGS[method]:
-            print(f"  {setting}:", ", ".join(f"{rate:.1%}" for rate in rates(method, setting, options.samples)), flush=True)
+            print(
+                f"  {setting}:",
+                ", ".join(f"{rate:.1%}" for rate in rates(method, setting, options.samples)),
+                flush=True,
+            )
             jax.clear_caches()
 
 

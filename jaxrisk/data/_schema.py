@@ -32,8 +32,9 @@ class Header(NamedTuple):
         if self.columns:
             return tuple(column.name for column in self.columns)
         found: list[Any] = []
-        for path, names, width in zip(self.paths, self.names, self.widths, strict=True):
-            stem = path.replace("']['", ".").strip("[]'.")
+        widths = jax.tree.leaves_with_path(self.structure.unflatten(self.widths))
+        for (path, width), names in zip(widths, self.names, strict=True):
+            stem = jax.tree_util.keystr(path, simple=True, separator=".")
             by_place = range(width) if not path else [stem] if width == 1 else [f"{stem}[{j}]" for j in range(width)]
             found += names if names and len(names) == width else by_place
         return tuple(found)

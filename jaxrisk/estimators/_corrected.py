@@ -1,41 +1,29 @@
 """A measure corrected for optimism, and its interval from the same replicates."""
 
 import math
-from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxrisk._numerics.host import namespace, on_host, special
-from jaxrisk._numerics.masked import deviation
+from jaxrisk._numerics.compiling import compiled
+from jaxrisk._numerics.host import namespace, on_host
+from jaxrisk._numerics.masked import deviation, safe_sqrt
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Number, pytree, static
+from jaxrisk._pytree import Number, Tree, pytree, replace, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._options import fraction
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
 from jaxrisk.losses._measure import Measure
-from jaxrisk.resampling._intervals import Interval
+from jaxrisk.plans._units import dense
+from jaxrisk.resampling import _shapes
+from jaxrisk.resampling._intervals import Interval, Shape, t_quantile
+from jaxrisk.resampling._moments import unit_sums
+from jaxrisk.resampling._problem import Problem
 from jaxrisk.resampling._scoring import Replicates
 
-Range = tuple[float, float]
-
-
-@partial(on_host, static_argnums=0)
-def limits(ends: Range, level: Number, apparent: jax.Array, corrected: jax.Array, replicates: Replicates) -> Interval:
-    xp = namespace(apparent)
-    gaps, test = (replicates.full - replicates.train).T, replicates.test.T  # type: ignore[operator]
-    error = xp.maximum(deviation(gaps, xp.isfinite(gaps)), 0.76 * deviation(test, xp.isfinite(test)))
-    margin = -special(apparent).ndtri((1 - level) / 2) * error
-    return Interval(corrected - margin, corrected + margin)
-
-
-def memorises(best: float, seen: jax.Array, unseen: jax.Array) -> jax.Array:
-    """Whether a measure on training rows is far nearer to its best value than on others."""
-    return abs(seen - best) < 0.3 * abs(unseen - best)
-
-
-def best_value(measure: Measure) -> float:
-    return math.nan if measure.higher_is_better is None else measure._traits.range[measure.higher_is_better]
+# The correction is itself off by about this share of its size. Without it, an AUC of few events is covered in 85%.
+_DOUBT = 2 / 3
 
 
 @pytree
@@ -49,27 +37,13 @@ class Corrected(Report):
     low: jax.Array
     high: jax.Array
     _risk: BootstrapRisk
-    _range: Range = static()
+    _shape: Shape
+    _freedom: jax.Array
     _best: float | None = static()
 
     _title = "Corrected for optimism"
     _shown = ("apparent", "optimism", "corrected", "low", "high", "out_of_bag")
-
-    @staticmethod
-    def of(risk: BootstrapRisk, measure: Measure, level: Number) -> "Corrected":
-        ends, best = measure._traits.range, best_value(measure)
-        low, high = limits(ends, level, risk.apparent, risk.corrected, risk.replicates)
-        return Corrected(
-            risk.apparent,
-            risk.optimism,
-            risk.corrected,
-            risk.out_of_bag,
-            low,
-            high,
-            risk,
-            ends,
-            best if math.isfinite(best) else None,
-        )
+    _checks = ("heavy_tails",)
 
     @property
     def replicates(self) -> Replicates:
@@ -90,4 +64,48 @@ class Corrected(Report):
     @public
     def interval(self, level: float = 0.95) -> Interval:
         """For the value that the model fitted on all rows has on new ones."""
-        return limits(self._range, fraction(level, "level"), self.apparent, self.corrected, self.replicates)
+        return _limits(self, fraction(level, "level"))
+
+
+@on_host
+def _limits(result: Corrected, level: Number) -> Interval:
+    """A replicate's value on all rows is to that on its own as the true value is to the apparent one."""
+    xp, gaps = namespace(result.corrected), (result.replicates.full - result.replicates.train).T  # type: ignore[operator]
+    error = safe_sqrt(deviation(gaps, xp.isfinite(gaps)) ** 2 + (_DOUBT * result.optimism) ** 2)
+    return result._shape.interval(result.corrected, error, t_quantile(level, result._freedom), level)
+
+
+@compiled
+def _shapes_of(problem: Problem, per_row: list[Tree]) -> list[tuple[Shape, jax.Array]]:
+    """With the degrees of freedom."""
+    weight, unit = problem.test_weight, None if problem.plan.groups is None else dense(problem.plan.groups)
+    most = jnp.sum(unit_sums(weight, unit) > 0, dtype=float) - 1
+
+    def of(measure: Measure, values: jax.Array | None) -> tuple[Shape, jax.Array]:
+        if values is not None:
+            return _shapes.of_losses(measure, values, jnp.where(jnp.isnan(values), 0, weight), unit), most
+        shape, freedom = _shapes.of_score(measure, problem.sample.y, weight, unit)
+        return shape, jnp.minimum(freedom, most)
+
+    return list(map(of, problem.measures, per_row))
+
+
+def corrected(risks: list[BootstrapRisk], problem: Problem, level: Number) -> list[Corrected]:
+    """One for each of the problem's measures."""
+
+    def of(risk: BootstrapRisk, measure: Measure, shape: tuple[Shape, jax.Array]) -> Corrected:
+        values = risk.apparent, risk.optimism, risk.corrected, risk.out_of_bag, risk.corrected, risk.corrected
+        best = best_value(measure)
+        result = Corrected(*values, replace(risk, model=None), *shape, best if math.isfinite(best) else None)
+        return replace(result, **_limits(result, level)._asdict())
+
+    return list(map(of, risks, problem.measures, _shapes_of(problem, [risk.per_row for risk in risks])))
+
+
+def memorises(best: float, seen: jax.Array, unseen: jax.Array) -> jax.Array:
+    """Whether a measure on training rows is far nearer to its best value than on others."""
+    return abs(seen - best) < 0.3 * abs(unseen - best)
+
+
+def best_value(measure: Measure) -> float:
+    return math.nan if measure.higher_is_better is None else measure._traits.range[measure.higher_is_better]

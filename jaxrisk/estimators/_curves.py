@@ -17,7 +17,8 @@ from jaxrisk._report import Columns, Report
 from jaxrisk.losses._measure import Score, Traits
 from jaxrisk.resampling._forms import Kind, averageable
 
-THRESHOLDS = np.arange(1, 100) / 100
+_THRESHOLDS = np.arange(1, 100) / 100
+_ODDS = _THRESHOLDS / (1 - _THRESHOLDS)
 _LEVELS = tuple(np.linspace(0.02, 0.98, 25).tolist())  # The grid lies at these quantiles of the all-rows predictions.
 _SPAN = 2 / 3
 _MOST_CURVES = 10
@@ -43,6 +44,11 @@ class Calibration(_Curves):
     _title = "Calibration curve"
     _shown = ("predicted", "apparent", "corrected", "out_of_bag", "low", "high")
 
+    @staticmethod
+    def of(grid: jax.Array, curves: tuple[jax.Array, ...]) -> "Calibration":
+        shape = grid.shape[len(grid) == 1 :]
+        return Calibration(*(part.reshape(shape) for part in (grid, *curves)))
+
 
 @pytree
 class NetBenefit(_Curves):
@@ -60,15 +66,18 @@ class NetBenefit(_Curves):
     _title = "Net benefit"
     _shown = ("threshold", "apparent", "corrected", "out_of_bag", "low", "high", "treat_all", "treat_none")
 
+    @staticmethod
+    def of(treat_all: jax.Array, curves: tuple[jax.Array, ...]) -> "NetBenefit":
+        return NetBenefit(*(jax.device_put(_THRESHOLDS), *curves, treat_all, 0 * treat_all))
+
 
 def _pairs(prediction: jax.Array, y: jax.Array, column: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """Predicted and observed values, `(curves, n)`. `column` is the positive one of two classes."""
     if prediction.size == y.size:
         return prediction.reshape(len(y), -1).T, y.reshape(len(y), -1).T.astype(prediction.dtype)
     if column is not None:
-        return jax.nn.sigmoid((2 * column - 1) * (prediction[:, 1] - prediction[:, 0]))[None], (y == column).astype(
-            prediction.dtype
-        )[None]
+        chance = jax.nn.sigmoid((2 * column - 1) * (prediction[:, 1] - prediction[:, 0]))
+        return chance[None], (y == column).astype(chance.dtype)[None]
     return averageable(prediction, "logits").T, jax.nn.one_hot(y, prediction.shape[1], dtype=prediction.dtype).T
 
 
@@ -82,18 +91,11 @@ def _smoothed(
         gap = (predicted - grid[:, None]) / radius[:, None]
         near, observed = jnp.maximum(1 - jnp.abs(gap) ** 3, 0) ** 3, observed - centre
         both = jnp.stack([weight, weight * observed])
-        (mass, total), (first, cross), second = (
-            dot(both, near.T),
-            dot(both, (near * gap).T),
-            dot(weight, (near * gap**2).T),
-        )
-        place, level = ratio(first, mass, 0), ratio(total, mass)
+        (mass, total), (first, cross) = dot(both, near.T), dot(both, (near * gap).T)
+        place, second = ratio(first, mass, 0), dot(weight, (near * gap**2).T)
         # Where the predictions hardly vary, the line is flat.
-        return (
-            centre
-            + level
-            - place * ratio(cross - first * ratio(total, mass, 0), second - first * place + 1e-5 * mass, 0)
-        )
+        slope = ratio(cross - place * total, second - place * first + 1e-5 * mass, 0)
+        return centre + ratio(total, mass) - place * slope
 
     return jax.vmap(of_curve)(grid, radius, *_pairs(prediction, y, column)).ravel()
 
@@ -116,17 +118,13 @@ def has_curves(kind: Kind, prediction: jax.ShapeDtypeStruct) -> bool:
 def _net_benefit(column: jax.Array, prediction: jax.Array, y: jax.Array, weight: jax.Array) -> jax.Array:
     (probability,), (positive,) = _pairs(prediction, y, column)
     # A share of votes that equals a threshold reaches it, however the logits round.
-    step = jnp.minimum(jnp.floor(probability * 100 * (1 + 1e-6)), 99).astype(jnp.int32) + 100 * positive.astype(
-        jnp.int32
-    )
-    counts = jnp.zeros(200, weight.dtype).at[step].add(weight, mode="clip").reshape(2, 100)
+    step = jnp.minimum(jnp.floor(probability * 100 * (1 + 1e-6)), 99) + 100 * positive
+    counts = jnp.zeros(200, weight.dtype).at[step.astype(jnp.int32)].add(weight, mode="clip").reshape(2, 100)
     false, true = running_sum(counts, reverse=True)[:, 1:] / weight.sum()
-    return true - false * THRESHOLDS / (1 - THRESHOLDS)
+    return true - false * _ODDS
 
 
 def net_benefit_score(y: jax.Array, weight: jax.Array, column: Any) -> tuple[Score, jax.Array]:
     """The score, and the net benefit of treating all."""
     share = weighted_mean(y == column, weight)
-    return Score(Partial(_net_benefit, column), None, _traits=_TRAITS), share - (1 - share) * THRESHOLDS / (
-        1 - THRESHOLDS
-    )
+    return Score(Partial(_net_benefit, column), None, _traits=_TRAITS), share - (1 - share) * _ODDS

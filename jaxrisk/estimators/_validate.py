@@ -20,7 +20,7 @@ from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.estimators import _curves
 from jaxrisk.estimators._bootstrap_risk import bootstrap_pass, check_samples
-from jaxrisk.estimators._corrected import Corrected
+from jaxrisk.estimators._corrected import Corrected, corrected
 from jaxrisk.estimators._curves import Calibration, NetBenefit
 from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._model import with_schema
@@ -105,12 +105,13 @@ class Validation(Report):
     def _is_moderate(self) -> bool:
         """Whether three decimals show every measure."""
         return all(
-            np.all(np.abs(m.out_of_bag) < 1e5) and (m._range[0] != 0 or np.all(m.out_of_bag > 0.01))
+            np.all(np.abs(m.out_of_bag) < 1e5) and (m._shape.least != 0 or np.all(m.out_of_bag > 0.01))
             for m in self._measures
         )
 
     def _notes(self) -> list[str]:
         found = [sentence for measure in self._measures for sentence in sentences(measure._risk, _CHECKS)]
+        found += [sentence for measure in self._measures for sentence in measure._notes()]
         return list(dict.fromkeys(found + sentences(self, ["memorises"])))
 
 
@@ -150,6 +151,10 @@ def _named(loss: LossFunction | Losses | Sequence[LossFunction]) -> dict[Any, Lo
 def _usual(kind: Kind, outcome: str, has_two_classes: bool) -> list[LossFunction]:
     task = "two classes" if has_two_classes else "counts" if outcome == "counts" else kind
     return [getattr(losses, name) for name in _USUAL[task].split()]
+
+
+def _positive_column(measures: Sequence[Measure]) -> int:
+    return next((m._column for m in measures if isinstance(m, ClassScore) and m._column is not None), 1)
 
 
 def _without_baseline(measure: Measure) -> Measure:
@@ -201,11 +206,7 @@ def validate(
     has_two_classes = kind == "logits" and shape.shape[1] == 2
     named = _named(_usual(kind, learner._target.outcome, has_two_classes) if loss is None else loss)
     measures = bound_measures(named, learner._target, schema, plan)
-    column = (
-        next((m._column for m in measures if isinstance(m, ClassScore) and m._column is not None), 1)
-        if has_two_classes
-        else None
-    )
+    column = _positive_column(measures) if has_two_classes else None
 
     curves = [_calibration_score(whole.prediction, y, weight, column)] if _curves.has_curves(kind, shape) else []
     curves += [_net_benefit_score(y, weight, column)] if has_two_classes else []
@@ -214,27 +215,17 @@ def validate(
         score = _Watcher(Scorer.of(problem, full=True), whole.prediction, kind)
         risks, tally = bootstrap_pass(job, whole, problem, run, score)
 
-    model, risks[: len(named)] = with_schema(risks[0].model, schema), captioned(named, risks[: len(named)], schema, y)
-    found = [Corrected.of(replace(r, model=None), m, level) for r, m in zip(risks, problem.measures, strict=True)]
-    calibration = net_benefit = None
+    count, model = len(named), with_schema(risks[0].model, schema)
+    risks[:count] = captioned(named, risks[:count], schema, y)
+    found, calibration, net_benefit = corrected(risks, problem, level), None, None
     if curves:
-        grid = curves[0][1][0] if len(curves[0][1]) == 1 else curves[0][1]
-        calibration = Calibration(grid, *(part.reshape(grid.shape) for part in found[len(named)]._curve))
+        calibration = Calibration.of(curves[0][1], found[count]._curve)
     if has_two_classes:
-        parts = (*found[-1]._curve, curves[-1][1], 0 * curves[-1][1])
-        net_benefit = NetBenefit(jax.device_put(_curves.THRESHOLDS), *parts)
+        net_benefit = NetBenefit.of(curves[-1][1], found[-1]._curve)
     stability = replace(_stability(_shown(whole.prediction, kind), tally), _caption=risks[0]._caption)
-    positive = None if column is None else (schema.labels or (0, 1))[column]
-    result = Validation(
-        calibration,
-        net_benefit,
-        stability,
-        model,
-        jax.device_put(level),
-        tuple(found[: len(named)]),
-        tuple(named),
-        positive,
-    )
-    announce(risks[: len(named)], _CHECKS)
+    positive, kept = None if column is None else (schema.labels or (0, 1))[column], tuple(found[:count])
+    result = Validation(calibration, net_benefit, stability, model, jax.device_put(level), kept, tuple(named), positive)
+    announce(risks[:count], _CHECKS)
+    announce(result._measures, Corrected._checks)
     announce([result], ["memorises"])
     return result

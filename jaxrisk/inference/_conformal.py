@@ -54,6 +54,7 @@ class Conformal(Report):
     _splitter: Splitter
     _schema: Schema = static()
     _kind: Kind = static()
+    _count: int = static()
 
     _title = "Conformal prediction"
     _checks = ("errors_not_finite", *troubles("replicates"))
@@ -101,7 +102,10 @@ def _members(scores: jax.Array, errors: jax.Array, mass: jax.Array, needed: jax.
 
 @compiled
 def _for_rows(rule: Callable[..., Tree], result: Conformal, x: Tree, needed: jax.Array) -> Tree:
-    table = lax.map(lambda model: averageable(result._learner._predict(model, x), result._kind), result._models)
+    def predicted(_: None, model: Tree) -> tuple[None, jax.Array]:
+        return None, averageable(result._learner._predict(model, x), result._kind)
+
+    table = lax.scan(predicted, None, result._models, result._count)[1]
     count, n, size = len(table), len(result._mass), min(len(table), _CHUNK)
     table = jnp.pad(table, [(0, -count % size)] + [(0, 0)] * (table.ndim - 1)).reshape(-1, size, *table.shape[1:])
     numbers = jnp.arange(table.shape[0] * size).reshape(-1, size)
@@ -187,7 +191,16 @@ def conformal(
     errors, mass = _errors(kind, problem, *tally.sums)
     replicates: Any = Replicates(None, None, None, tally.kept.info)  # type: ignore[arg-type]
     result = Conformal(
-        errors, replicates, tally.used, mass, learner, claimed(tally.kept.model), awaited(job.splitter), schema, kind
+        errors,
+        replicates,
+        tally.used,
+        mass,
+        learner,
+        claimed(tally.kept.model),
+        awaited(job.splitter),
+        schema,
+        kind,
+        problem.count,
     )
     announce([result], result._checks)
     return result

@@ -211,6 +211,10 @@ def checked_statistic(
     else:
         if type(data) is tuple and all(isinstance(entry, list) for entry in data):
             data = tuple(rows_of(entry, f"data[{i}]", own=own) for i, entry in enumerate(data))  # Each is a variable.
+        if type(data) is tuple and len({len(entry) for entry in data if getattr(entry, "ndim", 0)}) > 1:
+            raise ValueError(
+                "The members of data differ in their numbers of rows. For independent samples, pass paired=False."
+            )
         data = rows_of(data, "data", own=own)
     n = ends[-1] if ends else row_count(data)
     if not (checked_plan(plan, n)._is_bootstrap or isinstance(plan, plans.Explicit)):

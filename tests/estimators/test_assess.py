@@ -26,14 +26,18 @@ def test_it_is_evaluate_of_the_same_predictions():
 def test_two_sets_of_losses_get_the_paired_t_test():
     result = assess(FIRST, Y, loss=losses.absolute, versus=SECOND)
     expected = stats.ttest_rel(abs(FIRST - Y), abs(SECOND - Y))
-    assert_allclose([result.p_value, *result.interval(0.9)], [expected.pvalue, *expected.confidence_interval(0.9)], 1e-3)
+    assert_allclose(
+        [result.p_value, *result.interval(0.9)], [expected.pvalue, *expected.confidence_interval(0.9)], 1e-3
+    )
     assert_allclose([result.a.risk, result.b.risk], [abs(X[:, 0]).mean(), 1.2 * abs(X[:, 1]).mean()], 1e-5)
 
 
 def test_groups_and_weights_give_the_clustered_error():
     groups, weight = np.arange(200) % 17, 1.0 + np.arange(200) % 3
     result = assess(FIRST, Y, loss=losses.absolute, versus=SECOND, groups=groups, weight=weight)
-    fit = sm.WLS(abs(FIRST - Y) - abs(SECOND - Y), np.ones(200), weight).fit(cov_type="cluster", cov_kwds={"groups": groups})
+    fit = sm.WLS(abs(FIRST - Y) - abs(SECOND - Y), np.ones(200), weight).fit(
+        cov_type="cluster", cov_kwds={"groups": groups}
+    )
     assert_allclose([result.difference, result.standard_error], [fit.params[0], fit.bse[0]], 1e-3)
 
 
@@ -44,7 +48,9 @@ def test_two_aucs_get_the_error_of_delong():
 
     gaps = [a - b for a, b in zip(placements(FIRST), placements(SECOND), strict=True)]
     result = assess(FIRST, LABELS, loss=losses.auc, versus=SECOND)
-    assert_allclose(result.difference, metrics.roc_auc_score(LABELS, FIRST) - metrics.roc_auc_score(LABELS, SECOND), 1e-4)
+    assert_allclose(
+        result.difference, metrics.roc_auc_score(LABELS, FIRST) - metrics.roc_auc_score(LABELS, SECOND), 1e-4
+    )
     assert_allclose(result.standard_error, sum(gap.var(ddof=1) / len(gap) for gap in gaps) ** 0.5, 0.03)
 
 
@@ -54,17 +60,11 @@ def test_probabilities_are_not_read_as_logits():
         assess(np.c_[1 - chance, chance], LABELS, loss=losses.log_loss)
 
 
-@pytest.mark.parametrize(
-    ("prediction", "options", "message"),
-    [
-        (FIRST[:-1], {}, "199"),
-        (FIRST, {"versus": SECOND[:9]}, "versus"),
-        (pd.Series(FIRST).sample(frac=1, random_state=0), {}, "order"),
-    ],
-)
-def test_bad_input(prediction, options, message):
-    with pytest.raises(ValueError, match=message):
-        assess(prediction, pd.Series(Y), loss=losses.absolute, **options)
+def test_rows_that_do_not_line_up():
+    with pytest.raises(ValueError, match="versus has 9 rows"):
+        assess(FIRST, Y, loss=losses.absolute, versus=SECOND[:9])
+    with pytest.warns(jaxrisk.RiskWarning, match="different orders"):
+        assess(pd.Series(FIRST).sample(frac=1, random_state=0), pd.Series(Y), loss=losses.absolute)
 
 
 def test_the_bound_is_maurer_and_pontils():

@@ -119,7 +119,9 @@ def test_regression():
     for name, measure in measures.items():
         expected = corrected(lambda rows: LinearRegression().fit(x[rows], y[rows]).predict(x), measure, y)
         assert_allclose([getattr(result[name], field) for field in FIELDS], expected, atol=3e-4)
-    smooth = sm.nonparametric.lowess(y, LinearRegression().fit(x, y).predict(x), it=0, xvals=np.asarray(result.calibration.predicted, float) - 1000)
+    smooth = sm.nonparametric.lowess(
+        y, LinearRegression().fit(x, y).predict(x), it=0, xvals=np.asarray(result.calibration.predicted, float) - 1000
+    )
     assert_allclose(result.calibration.apparent - 1000, smooth, atol=5e-3)
 
 
@@ -145,7 +147,7 @@ def test_survival():
     y = np.c_[rng.exponential(np.exp(-X[:, 0])), rng.random(N) < 0.7]
 
     def cox(x, y):
-        return sm.PHReg(y[:, 0], x, y[:, 1], ties="efron").fit().params
+        return sm.PHReg(y[:, 0], x, y[:, 1], ties="breslow").fit().params
 
     def concordance(risk, y):
         earlier = (y[:, :1] < y[:, 0]) & (y[:, 1:] == 1)

@@ -17,7 +17,9 @@ X, Y = regression(60)
 NEW = regression(25, seed=1)[0]
 
 
-@pytest.mark.parametrize(("plan", "cv"), [(plans.KFold(5, shuffle=False), KFold(5)), (plans.LeaveOneOut(), LeaveOneOut())])
+@pytest.mark.parametrize(
+    ("plan", "cv"), [(plans.KFold(5, shuffle=False), KFold(5)), (plans.LeaveOneOut(), LeaveOneOut())]
+)
 def test_cv_plus_and_jackknife_plus_are_mapies(plan, cv):
     expected = CrossConformalRegressor(Ridge(), 0.8, cv=cv).fit_conformalize(X, Y).predict_interval(NEW)[1]
     result = pickle.loads(pickle.dumps(conformal(KEY, learners.ridge(), X, Y, plan=plan)))
@@ -46,7 +48,9 @@ def test_after_the_bootstrap_each_row_has_the_mean_of_the_models_that_lack_it():
 def test_sets_are_mapies():
     x, y = classification(60, classes=3)
     theirs = CrossConformalClassifier(LogisticRegression(tol=1e-8), 0.8, cv=KFold(5)).fit_conformalize(x, y)
-    result = conformal(KEY, learners.logistic(classes=3), x, np.array(list("abc"))[y], plan=plans.KFold(5, shuffle=False))
+    result = conformal(
+        KEY, learners.logistic(classes=3), x, np.array(list("abc"))[y], plan=plans.KFold(5, shuffle=False)
+    )
     assert_array_equal(result.sets(NEW, 0.8), theirs.predict_set(NEW, agg_scores="crossval")[1][..., 0])
     assert result.labels == ("a", "b", "c")
     with pytest.raises(ValueError, match=r"Use \.sets"):
@@ -62,8 +66,12 @@ def test_a_group_counts_once_however_many_rows_it_has():
 
 def test_the_coverage_of_a_hold_out_is_exact():
     def covers(key, y):
-        low, high = conformal(key, learners.constant(), X[:39], y[:39], plan=plans.HoldOut(19 / 39)).interval(X[39:], 0.8)
+        low, high = conformal(key, learners.constant(), X[:39], y[:39], plan=plans.HoldOut(19 / 39)).interval(
+            X[39:], 0.8
+        )
         return np.mean((low <= y[39:]) & (y[39:] <= high))
 
     skewed = np.random.default_rng(0).lognormal(size=(2000, 60))
-    assert_allclose(jax.lax.map(lambda data: covers(*data), (jax.random.split(KEY, 2000), skewed)).mean(), 0.8, atol=0.01)
+    assert_allclose(
+        jax.lax.map(lambda data: covers(*data), (jax.random.split(KEY, 2000), skewed)).mean(), 0.8, atol=0.01
+    )

@@ -45,7 +45,9 @@ def test_the_studentized_interval_of_a_mean_is_the_bootstrap_t(statistic, weight
     samples = np.array([np.repeat(DATA, counts) for counts in np.asarray(PLAN.splits(KEY, 24).train, int)])
     t = (samples.mean(axis=1) - DATA.mean()) / stats.sem(samples, axis=1)
     result = bootstrap(KEY, statistic, DATA, plan=PLAN, weighted=weighted)
-    assert_allclose(result.interval(0.9, "studentized"), DATA.mean() - np.quantile(t, [0.95, 0.05]) * stats.sem(DATA), 1e-4)
+    assert_allclose(
+        result.interval(0.9, "studentized"), DATA.mean() - np.quantile(t, [0.95, 0.05]) * stats.sem(DATA), 1e-4
+    )
 
 
 def test_the_studentized_interval_takes_groups_as_units():
@@ -83,7 +85,7 @@ def test_entries_have_names_in_a_tidy_table():
 
 
 def test_a_result_of_a_lambda_pickles():
-    statistic = lambda data, w: {"ratio": w @ data["a"] / (w @ data["b"]), "sums": jnp.stack([w @ data["a"], w @ data["b"]])}  # noqa: E731
-    result = bootstrap(KEY, statistic, {"a": DATA, "b": 1 + DATA**2}, plan=PLAN)
+    data = {"a": DATA, "b": np.c_[DATA, DATA**2]}
+    result = bootstrap(KEY, lambda data, w: {"mean": w @ data["a"] / 24, "sums": w @ data["b"]}, data, plan=PLAN)
     table = pickle.loads(pickle.dumps(result)).to_dict(level=0.9)
-    assert table == result.to_dict(level=0.9) and table["name"] == ["ratio", "sums.0", "sums.1"]
+    assert table == result.to_dict(level=0.9) and table["name"] == ["mean", "sums.0", "sums.1"]

@@ -64,7 +64,10 @@ def test_no_shared_work_remembers_the_true_labels(name):
     loss, plan = losses.hinge if learner._target.classes else losses.squared, plans.KFold(3, groups=groups)
     null = permutation_test(KEY, learner, x, y, loss=loss, plan=plan, permutations=40).null
     ways = [np.r_[a, 1 - a, b, 1 - b, y[4:]] for a in (0, 1) for b in (0, 1)]
-    gaps = abs(null[:, None] - np.array([jaxrisk.cross_validate(KEY, learner, x, way, loss=loss, plan=plan).risk for way in ways]))
+    gaps = abs(
+        null[:, None]
+        - np.array([jaxrisk.cross_validate(KEY, learner, x, way, loss=loss, plan=plan).risk for way in ways])
+    )
     assert gaps.min(axis=1).max() < 2e-3 and len(np.unique(gaps.argmin(axis=1))) > 1
 
 
@@ -73,7 +76,9 @@ def test_groups_with_one_label_trade_it_whole():
     groups, y = np.repeat(np.arange(3), 2), np.repeat([0.0, 1.0, 2.0], 2)
     plan = plans.LeaveOneOut(groups=groups)
     result = permutation_test(KEY, ECHO, 10.0 ** np.arange(6), y, loss=lambda p, y: 6 * p * y, plan=plan)
-    assert set(np.round(result.null).tolist()) == {11 * a + 1100 * b + 110000 * c for a, b, c in itertools.permutations(range(3))}
+    assert set(np.round(result.null).tolist()) == {
+        11 * a + 1100 * b + 110000 * c for a, b, c in itertools.permutations(range(3))
+    }
 
 
 def test_strata_and_class_weights_move_with_the_labels():

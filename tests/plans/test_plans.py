@@ -164,6 +164,8 @@ def test_the_periods_of_a_panel_are_split_as_scikit_learn_splits_rows():
     periods = np.random.default_rng(0).integers(14, size=90)
     splits = plans.TimeSeries(3, gap=1, window=5, groups=np.datetime64("2020-01") + periods).splits(KEY, 90)
     theirs = model_selection.TimeSeriesSplit(3, gap=1, max_train_size=5).split(np.arange(14))
-    np.testing.assert_array_equal(np.stack(splits, axis=1), [[np.isin(periods, part) for part in fold] for fold in theirs])
+    np.testing.assert_array_equal(
+        np.stack(splits, axis=1), [[np.isin(periods, part) for part in fold] for fold in theirs]
+    )
     with pytest.raises(ValueError, match="numbers or dates"):
         plans.TimeSeries(2, groups=["Jan", "Feb", "Mar"])

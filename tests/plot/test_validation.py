@@ -20,7 +20,9 @@ def result():
 
 def test_the_curves_are_the_results(result):
     curve = result.calibration
-    assert_allclose(labelled(drawn(plot.calibration, result), "corrected").get_data(), [curve.predicted, curve.corrected])
+    assert_allclose(
+        labelled(drawn(plot.calibration, result), "corrected").get_data(), [curve.predicted, curve.corrected]
+    )
     assert_allclose(labelled(drawn(plot.net_benefit, result), "treat all").get_ydata(), result.net_benefit.treat_all)
     points = drawn(plot.stability, result.stability).collections[0].get_offsets()
     assert_allclose(points.T, [result.stability.prediction, result.stability.mape])

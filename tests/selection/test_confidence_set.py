@@ -27,7 +27,9 @@ def test_copies_of_the_best_stay_and_the_clearly_worse_leave(loss):
 
 def test_a_candidate_that_fails_leaves_with_a_warning():
     with pytest.warns(RiskWarning, match="broken"):
-        result = confidence_set(KEY, {"broken": column(0, np.nan), **columns(2)}, X, X[:, 0] + X[:, 1], loss=losses.squared)
+        result = confidence_set(
+            KEY, {"broken": column(0, np.nan), **columns(2)}, X, X[:, 0] + X[:, 1], loss=losses.squared
+        )
     assert result.members == [0, 1]
 
 

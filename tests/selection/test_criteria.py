@@ -57,7 +57,9 @@ def test_vapniks_bounds():
     x, y = regression(200)
     share, error = 4 / 200, np.mean(sm.OLS(y, sm.add_constant(x)).fit().resid ** 2)
     expected = error / (1 - np.sqrt(share - share * np.log(share) + np.log(200) / 400))
-    np.testing.assert_allclose(information_criteria(KEY, {"a": learners.ridge(0.0)}, x, y).vc_bound["a"], expected, 1e-4)
+    np.testing.assert_allclose(
+        information_criteria(KEY, {"a": learners.ridge(0.0)}, x, y).vc_bound["a"], expected, 1e-4
+    )
     x, y = classification(200)
     error = np.mean((sm.Logit(y, sm.add_constant(x)).fit(disp=0).predict() > 0.5) != y)
     room = 4 * (4 * (np.log(400 / 4) + 1) - np.log(0.05 / 4)) / 200

@@ -1,8 +1,9 @@
 """What a compiled program calls to have an estimator fitted or predict. An exception is noted, and gives NaN."""
 
 import pickle
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -74,7 +75,8 @@ def _members(
     return lead, found
 
 
-class Fits(NamedTuple):
+@dataclass(frozen=True)
+class Fits:
     """A batch of fits is one call, which shares them out among the workers."""
 
     name: str
