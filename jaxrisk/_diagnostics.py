@@ -218,7 +218,7 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "{found} of {r.used} replicates chose among candidates of which some had no finite risk.",
     ),
     "nothing_tested": Diagnostic(
-        lambda r: not int(r.failed) and _nothing_tested(r),
+        lambda r: not int(r.failed) + int(r.undefined) and _nothing_tested(r),
         "No replicate has a test row of positive weight, so there is no estimate. Check the plan.",
     ),
     "echoes_training": Diagnostic(
@@ -234,7 +234,8 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "so the .632 estimates are off. Use out_of_bag, or merge strata.",
     ),
     "model_failed": Diagnostic(
-        lambda r: not r.failed and not _finite(r.apparent), "The fit on all rows has a loss that is not finite."
+        lambda r: not r.failed and 2 * r.undefined <= r.used and not _finite(r.apparent),
+        "The fit on all rows has a loss that is not finite.",
     ),
     "overfits": Diagnostic(
         lambda r: np.any(r.relative_overfitting > 0.5),
@@ -280,6 +281,15 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
     "two_stage_flatters": Diagnostic(
         lambda r: np.any(r._is_memorised),
         "The learner nearly memorises its rows, so the correction for optimism flatters it. Use another method.",
+    ),
+    "measures_undefined": Diagnostic(
+        lambda r: ", ".join(
+            f"{name} in {int(measure._risk.undefined):,}"
+            for name, measure in r.items()
+            if 100 * measure._risk.undefined >= r.used
+        ),
+        "Of {r.used} samples, those in which a measure is undefined are left out of it: {found}. A score of classes "
+        "needs each class in and out of the bag, and a calibration slope needs classes that the model does not separate.",
     ),
     "memorises": Diagnostic(
         lambda r: listed(name for name, measure in r.items() if measure._memorises),

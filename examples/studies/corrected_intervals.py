@@ -51,13 +51,13 @@ def two_stages(key, x, y, fresh):
 
 
 def study(method, population, events, samples):
-    """By quantity and kind of interval: the coverage, and the median width."""
+    """By quantity and kind of interval: the coverage of the value and of its mean over samples, and the median width."""
     rng = np.random.default_rng(0)
-    fresh = jax.device_put(drawn(rng, population, 100_000))
+    fresh, keys = drawn(rng, population, 100_000), jax.random.split(jax.random.key(0), samples)
     data = drawn(rng, population, samples, round(events * FEATURES / POPULATIONS[population][2]))
-    found = jax.lax.map(lambda each: method(*each, fresh), (jax.random.split(jax.random.key(0), samples), *data))
+    found = jax.jit(lambda data, fresh: jax.lax.map(lambda each: method(*each, fresh), data))((keys, *data), fresh)
     return {
-        key: (np.mean((low <= true) & (true <= high)), np.median(high - low))
+        key: (*(np.mean((low <= value) & (value <= high)) for value in (true, true.mean())), np.median(high - low))
         for key, (low, high, true) in found.items()
     }
 
@@ -72,8 +72,8 @@ def main():
         if options.two_stage and population == "usual":
             found |= study(two_stages, population, events, options.two_stage)
         print(f"{population}, {events} events for each parameter")
-        for (name, interval), (coverage, width) in sorted(found.items()):
-            print(f"  {name:26}{interval:18}covers {coverage:6.1%}, median width {width:.3f}", flush=True)
+        for (name, interval), (own, mean, width) in sorted(found.items()):
+            print(f"  {name:26}{interval:18}covers {own:6.1%}, the mean {mean:6.1%}; width {width:.3f}", flush=True)
         jax.clear_caches()
 
 

@@ -49,13 +49,18 @@ def compare(learner, loss, plan, key, x, y):
 
 
 def importance(learner, loss, method, key, x, y):
-    result = jaxrisk.importance(key, learner, x, y, loss=loss, method=method)
-    return jnp.array([list(part.values())[:3] for part in (result.importance, *result.interval())])
+    """The first 120 rows train. The truth is that of the models fitted to those, on the others."""
+    low, high = jaxrisk.importance(key, learner, x[:120], y[:120], loss=loss, method=method).interval()
 
+    def risk(trained, tested):
+        return loss(learner.predict(learner.fit(key, trained[:120], y[:120]), tested[120:]), y[120:]).mean()
 
-def covers_the_mean(found):
-    value, low, high = found.swapaxes(0, 1)
-    return np.mean((low <= value.mean(axis=0)) & (value.mean(axis=0) <= high), axis=0)
+    def covers(column):
+        without = x.at[:, column].set(jnp.roll(x[:, column], 1) if method == "permute" else 0)
+        truth = (risk(x if method == "permute" else without, without) - risk(x, x)) * (-1 if loss is losses.auc else 1)
+        return (low[column] <= truth) & (truth <= high[column])
+
+    return jnp.stack([covers(column) for column in range(3)])
 
 
 def confidence_set(candidates, loss, key, x, y):
@@ -108,7 +113,7 @@ SETTINGS = {
     "compare": {
         "KFold(5)": (data(*HALVES), RIDGE, SQUARED, plans.KFold(5)),
         "KFold(5, repeats=10), 1-NN": (data(*HALVES), NEAREST, SQUARED, plans.KFold(5, repeats=10)),
-        "Bootstrap(100)": (data(*HALVES), RIDGE, SQUARED, plans.Bootstrap(100)),
+        "Bootstrap(100), 1-NN": (data(*HALVES), NEAREST, SQUARED, plans.Bootstrap(100)),
         "backtest, independent rows": (data(*HALVES, n=240), RIDGE, SQUARED, BACKTEST),
         "backtest, autocorrelation 0.7": (data(*HALVES, n=240, memory=0.7), RIDGE, SQUARED, BACKTEST),
         "backtest, autocorrelation 0.9": (data(*HALVES, n=240, memory=0.9), RIDGE, SQUARED, BACKTEST),
@@ -126,13 +131,14 @@ SETTINGS = {
         ),
     },
     "importance": {
-        "ridge, permute": (data(*STEPS), RIDGE, SQUARED, "permute"),
-        "ridge, drop": (data(*STEPS), RIDGE, SQUARED, "drop"),
-        "LDA, AUC, permute": (data(*STEPS, classes=True), LDA, losses.auc, "permute"),
-        "LDA, AUC, drop": (data(*STEPS, classes=True), LDA, losses.auc, "drop"),
+        "ridge, permute": (data(*STEPS, n=4000), RIDGE, SQUARED, "permute"),
+        "ridge, drop": (data(*STEPS, n=4000), RIDGE, SQUARED, "drop"),
+        "LDA, AUC, permute": (data(*STEPS, n=4000, classes=True), LDA, losses.auc, "permute"),
+        "LDA, AUC, drop": (data(*STEPS, n=4000, classes=True), LDA, losses.auc, "drop"),
     },
     "confidence_set": {
         "8 equal candidates": (data(*[0.4] * 8), EQUALS, SQUARED),
+        "8 equal candidates, 1-NN": (data(*[0.4] * 8), {j: on_columns([j], NEAREST) for j in range(8)}, SQUARED),
         "8 candidates, one well ahead": (data(1.0, *[0.4] * 7), EQUALS, SQUARED),
         "10 ridge penalties": (data(*[0.2] * 20), jaxrisk.grid(learners.ridge, alpha=np.logspace(0, 3, 10)), SQUARED),
     },
@@ -151,7 +157,7 @@ MEAN = partial(np.mean, axis=0)
 METHODS = {
     "permutation_test": (permutation, MEAN, "rejected at 5%"),
     "compare": (compare, MEAN, "rejected at 5%"),
-    "importance": (importance, covers_the_mean, "covered at 95%: a strong, a weak and a useless column"),
+    "importance": (importance, MEAN, "covered at 95%: a strong, a weak and a useless column"),
     "confidence_set": (confidence_set, holds_the_best, "at 95%, the best is a member; the share of members"),
     "conformal": (conformal, MEAN, "covered at 90%"),
     "bootstrap": (bootstrap, MEAN, "covered at 95%: studentized, BCa, percentile"),

@@ -45,9 +45,9 @@ class Calibration(_Curves):
     _shown = ("predicted", "apparent", "corrected", "out_of_bag", "low", "high")
 
     @staticmethod
-    def of(grid: jax.Array, curves: tuple[jax.Array, ...]) -> "Calibration":
-        shape = grid.shape[len(grid) == 1 :]
-        return Calibration(*(part.reshape(shape) for part in (grid, *curves)))
+    def of(grid: jax.Array, curves: tuple[jax.Array, ...], kind: Kind) -> "Calibration":
+        shape, ends = grid.shape[len(grid) == 1 :], (0, 1) if kind == "logits" else (None, None)
+        return Calibration(*(part.reshape(shape).clip(*ends) for part in (grid, *curves)))
 
 
 @pytree

@@ -231,7 +231,8 @@ def risk_interval(
         method: "nested_cv" (the default for a loss; 1,500 fits) covers the risk of the model fitted on all
             `n` rows. "conservative_z" (the default for a `Score`; 1,200 fits) and "corrected_t" (200 fits)
             cover the learner's average risk over samples of 0.9 `n` rows. "two_stage" (40,000 fits) is the
-            percentile interval of the optimism-corrected value, over an outer bootstrap.
+            percentile interval of the optimism-corrected value, over an outer bootstrap. It is for the average
+            risk too, and on few rows it is too narrow; `validate` has a safer one.
         groups, strata: `(n,)` ids, as for a plan. With groups, every variance is taken over groups.
         repeats: passes of nested cross-validation (100). The other methods take 20 passes of ten folds, or in their
             place this many random splits, which vary more with the key. For "two_stage", the samples at each stage.

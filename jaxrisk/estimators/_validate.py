@@ -43,7 +43,8 @@ _USUAL = {
     "counts": "poisson_deviance r2 rmse calibration_slope calibration_intercept",
     "hazards": "concordance calibration_slope",
 }
-_CHECKS = (*SPLIT_CHECKS, *troubles("result"), "model_failed")
+# One measure without a value must not cost the others, so the report itself names those.
+_FIT_CHECKS = (*(kind for kind in SPLIT_CHECKS if "undefined" not in kind), *troubles("result"), "model_failed")
 
 
 @pytree
@@ -60,6 +61,7 @@ class Validation(Report):
     _positive: Any = static()  # Of two classes: the label that the curves are for.
 
     _title = "Validation by the bootstrap"
+    _checks = ("measures_undefined", "memorises")
 
     def __getitem__(self, name: Any) -> Corrected:
         if name not in self._names:
@@ -99,20 +101,20 @@ class Validation(Report):
 
     def _cell(self, value: object) -> str:
         is_number = isinstance(value, jax.Array | np.ndarray) and not is_traced(value) and value.ndim == 0
-        return f"{np.asarray(value):.3f}" if is_number and self._is_moderate else super()._cell(value)
+        return f"{np.asarray(value):z.3f}" if is_number and self._is_moderate else super()._cell(value)
 
     @property
     def _is_moderate(self) -> bool:
         """Whether three decimals show every measure."""
         return all(
-            np.all(np.abs(m.out_of_bag) < 1e5) and (m._shape.least != 0 or np.all(m.out_of_bag > 0.01))
+            not np.any((np.abs(m.out_of_bag) > 1e5) | ((m._shape.least == 0) & (m.out_of_bag < 0.01)))
             for m in self._measures
         )
 
     def _notes(self) -> list[str]:
-        found = [sentence for measure in self._measures for sentence in sentences(measure._risk, _CHECKS)]
+        found = [sentence for measure in self._measures for sentence in sentences(measure._risk, _FIT_CHECKS)]
         found += [sentence for measure in self._measures for sentence in measure._notes()]
-        return list(dict.fromkeys(found + sentences(self, ["memorises"])))
+        return list(dict.fromkeys(found + super()._notes()))
 
 
 @pytree
@@ -219,13 +221,13 @@ def validate(
     risks[:count] = captioned(named, risks[:count], schema, y)
     found, calibration, net_benefit = corrected(risks, problem, level), None, None
     if curves:
-        calibration = Calibration.of(curves[0][1], found[count]._curve)
+        calibration = Calibration.of(curves[0][1], found[count]._curve, kind)
     if has_two_classes:
         net_benefit = NetBenefit.of(curves[-1][1], found[-1]._curve)
     stability = replace(_stability(_shown(whole.prediction, kind), tally), _caption=risks[0]._caption)
     positive, kept = None if column is None else (schema.labels or (0, 1))[column], tuple(found[:count])
     result = Validation(calibration, net_benefit, stability, model, jax.device_put(level), kept, tuple(named), positive)
-    announce(risks[:count], _CHECKS)
+    announce(risks[:count], _FIT_CHECKS)
     announce(result._measures, Corrected._checks)
-    announce([result], ["memorises"])
+    announce([result], result._checks)
     return result

@@ -70,7 +70,7 @@ class Importance(Report):
 
     @public
     def interval(self, level: float = 0.95) -> Interval:
-        """By column, each at this level by itself. It allows for the overlap of the training sets."""
+        """By column, each at this level by itself: for its importance on new rows to the model fitted on these."""
         return Interval(
             *(by_name(self._names, side) for side in t_interval(self._values, self._errors, self._freedom, level))
         )

@@ -13,6 +13,7 @@ from jaxrisk._numerics.conditioning import nonzero
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, safe_sqrt, weighted_mean
 from jaxrisk._numerics.ordered import fetched, running_sum
+from jaxrisk._numerics.places import first_true
 from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import columns, single_column
 from jaxrisk.losses._classification import class_scores
@@ -52,7 +53,7 @@ def _minimum(step: Step, start: jax.Array, exists: jax.Array) -> jax.Array:
 
 def _standardised(values: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Also the mean and the deviation, which have no derivative. The deviation of equal values is exactly 0."""
-    first = lax.stop_gradient(values[jnp.argmax(weight)])
+    first = lax.stop_gradient(values[first_true(weight > 0)])
     values = jnp.where((weight > 0) | (jnp.abs(values) < 1e6), values, first) - first
     mean = lax.stop_gradient(weighted_mean(values, weight))
     spread = lax.stop_gradient(safe_sqrt(weighted_mean((values - mean) ** 2, weight)))

@@ -66,7 +66,7 @@ def overlapping_t(values: jax.Array, present: jax.Array, overlap: jax.Array) -> 
     """The mean over any plan's splits, along the last axis. `overlap` is from `tested_for_trained`."""
     xp = namespace(values, overlap)
     splits = present.sum(axis=-1).astype(values.dtype)
-    counted = xp.minimum(splits, xp.maximum(_ALLOWANCE, 1 + 1 / overlap))
+    counted = xp.minimum(splits, _ALLOWANCE / (FOLDS - 1) / overlap)  # In the proportion that ten folds have.
     error = deviation(values, present) * (1 / counted + overlap) ** 0.5
     return Estimate(weighted_mean(values, present), error, np.nan * error, splits - 1)
 

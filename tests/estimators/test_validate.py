@@ -13,7 +13,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import jaxrisk
 from jaxrisk import RiskWarning, learners, losses, plans, validate
-from tests.helpers import KEY, classification, regression
+from tests.helpers import KEY, classification, load, regression
 
 N, PLAN, PLAIN = 150, plans.Bootstrap(20), learners.logistic(C=1e6)
 X, DIED = classification(N, seed=3)
@@ -57,14 +57,14 @@ def test_the_usual_measures_of_two_classes(two_classes, name, measure):
 def test_the_calibration_curve_is_lowess_corrected_point_by_point(two_classes):
     curve, whole = two_classes.calibration, expit(logits(np.arange(N)))
     grid = np.asarray(curve.predicted, float)
-    assert_allclose(curve.apparent, sm.nonparametric.lowess(DIED, whole, it=0, xvals=grid), atol=2e-3)
+    assert_allclose(curve.apparent, sm.nonparametric.lowess(DIED, whole, it=0, xvals=grid).clip(0, 1), atol=2e-3)
     radii = np.sort(abs(whole - grid[:, None]))[:, 2 * N // 3 - 1]
 
     def local_lines(z, y):
         gaps = (expit(z) - grid[:, None]) / radii[:, None]
         return np.array([np.polyfit(gap, y, 1, w=np.maximum(1 - abs(gap) ** 3, 0) ** 1.5)[1] for gap in gaps])
 
-    assert_allclose(curve.corrected, corrected(logits, local_lines, DIED)[2], atol=2e-3)
+    assert_allclose(curve.corrected, corrected(logits, local_lines, DIED)[2].clip(0, 1), atol=2e-3)
     assert np.all((curve.low <= curve.corrected) & (curve.corrected <= curve.high))
 
 
@@ -138,7 +138,7 @@ def test_three_classes():
     assert_allclose(result["auc"].corrected, expected, 1e-3)
     grid = np.asarray(result.calibration.predicted[2], float)
     smooth = sm.nonparametric.lowess(y == 2, chances(np.arange(N))[:, 2], it=0, xvals=grid)
-    assert_allclose(result.calibration.apparent[2], smooth, atol=3e-3)
+    assert_allclose(result.calibration.apparent[2], smooth.clip(0, 1), atol=3e-3)
 
 
 @pytest.mark.slow
@@ -157,6 +157,13 @@ def test_survival():
     for name, measure in {"concordance": concordance, "calibration_slope": lambda p, y: cox(p[:, None], y)[0]}.items():
         expected = corrected(lambda rows: X @ cox(X[rows], y[rows]), measure, y)
         assert_allclose([getattr(result[name], field) for field in FIELDS], expected, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_class_that_is_separated_costs_only_the_slope():
+    with pytest.warns(RiskWarning, match="left out of it: calibration_slope in 20"):
+        result = validate(KEY, learners.logistic(classes=3), *load("iris"), plan=PLAN)
+    assert np.isnan(result["calibration_slope"].corrected) and 0.95 < result["auc"].low < result["auc"].high <= 1
 
 
 def test_a_learner_that_memorises_is_not_flattered_in_silence():
