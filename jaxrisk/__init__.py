@@ -14,6 +14,7 @@ from jaxrisk.estimators._evaluate import Evaluation, evaluate
 from jaxrisk.estimators._learning_curve import LearningCurve, learning_curve
 from jaxrisk.estimators._risk_interval import RiskInterval, risk_interval
 from jaxrisk.estimators._validate import Validation, validate
+from jaxrisk.explain._attribution import Attribution, attribution
 from jaxrisk.explain._importance import Importance, importance
 from jaxrisk.explain._stability import stability
 from jaxrisk.inference._bootstrap import BootstrapStatistic, bootstrap
@@ -39,6 +40,7 @@ from jaxrisk.selection._tune import Tuning, gradient_tuned, tune
 from jaxrisk.selection._tuned import tuned
 
 __all__ = [
+    "Attribution",
     "BootstrapRisk",
     "BootstrapStatistic",
     "Calibration",
@@ -69,6 +71,7 @@ __all__ = [
     "Tuning",
     "Validation",
     "assess",
+    "attribution",
     "averaged",
     "bootstrap",
     "bootstrap_risk",

@@ -322,6 +322,10 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         ),
         "Without {found}, some replicates gave no finite loss.",
     ),
+    "rows_one_sided": Diagnostic(
+        lambda r: not int(r.failed) and int(r._one_sided),
+        "{found} rows were in every training set or in none, so they have no value. Use more replicates.",
+    ),
     "errors_not_finite": Diagnostic(
         lambda r: not np.isfinite(np.asarray(r.errors)[np.asarray(r._mass) > 0]).all(),
         "Some held-out predictions are not finite, so intervals are NaN and sets hold every class.",

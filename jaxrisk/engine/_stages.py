@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from jaxrisk._numerics.blocks import Block, block_rows, over_blocks
 from jaxrisk._numerics.branching import fall_back
+from jaxrisk._numerics.derivatives import fixed_unless
 from jaxrisk._pytree import Flag, Tree
 from jaxrisk.engine._tally import Output, Tally, Totals, add_batch, add_block, empty_totals, without_keys, zeros
 
@@ -111,21 +112,31 @@ def _finished(walker: Walker, member: tuple[Tree, Fitted]) -> Output:
 
 
 def add_scores(
-    layout: Layout, totals: Totals, score: Callable[..., Output], subjects: Tree, first: jax.Array, stop: jax.Array
+    layout: Layout,
+    totals: Totals,
+    score: Callable[..., Output],
+    subjects: Tree,
+    first: jax.Array,
+    stop: jax.Array,
+    matters: jax.Array | None = None,
 ) -> Totals:
-    """Score a batch, and add it as `add_batch` does."""
+    """Score a batch, and add it as `add_batch` does. If `matters` is given, only those members have a derivative."""
+
+    def mapped(*arguments: Tree) -> Output:
+        return layout.map(*arguments) if matters is None else fixed_unless(matters, layout.map(*arguments))
+
     if not isinstance(score, Walker):
-        return add_batch(totals, layout.map(score_one, score, subjects), layout.size, layout.buckets, first, stop)
+        return add_batch(totals, mapped(score_one, score, subjects), layout.size, layout.buckets, first, stop)
 
     def step(state: tuple[Tally, Tree], block: Block) -> tuple[Tally, Tree]:
-        part = layout.map(_block_of, (score, block), subjects)
+        part = mapped(_block_of, (score, block), subjects)
         return add_block(state[0], part, block.start, first, stop), jax.tree.map(jnp.add, state[1], part.kept)
 
     size = block_rows()
     shapes = jax.eval_shape(lambda: layout.map(_block_of, (score, Block(first, jnp.ones(size, bool))), subjects).kept)
     tally, sums = over_blocks(step, (totals.tally, zeros(shapes)), score.rows, size)
     rest = Totals(tally._replace(sums=(), buckets=()), ((), ()))
-    rest = add_batch(rest, layout.map(_finished, score, (sums, subjects)), layout.size, 1, first, stop)
+    rest = add_batch(rest, mapped(_finished, score, (sums, subjects)), layout.size, 1, first, stop)
     return totals._replace(tally=rest.tally._replace(sums=tally.sums, buckets=tally.buckets))
 
 

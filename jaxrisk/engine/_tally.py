@@ -1,5 +1,6 @@
 """The reduce stage: running totals of what replicates give, on the device and on the host."""
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -22,6 +23,20 @@ class Output(NamedTuple):
     sums: Tree = ()  # Added up over all replicates.
     buckets: Tree = ()  # Added up within buckets: replicate b falls in bucket b mod G.
     kept: Tree = ()  # Stacked.
+
+
+class Outer(NamedTuple):
+    """Among `sums`: the outer product of two vectors. A batch adds it as one matrix product."""
+
+    left: jax.Array
+    right: jax.Array
+
+
+class Droppable:
+    """Among `kept`: a part that says whether its replicate has `failed`, and whether to `drop` it if so."""
+
+    failed: jax.Array
+    drop: bool
 
 
 class Tally(NamedTuple):
@@ -82,6 +97,19 @@ def zeros(shapes: Tree, *lead: int, xp: ModuleType = jnp) -> Tree:
     return jax.tree.map(lambda s: xp.zeros((*lead, *s.shape), s.dtype), shapes)
 
 
+def _of_sums(plain: Callable[[Any], Any], outer: Callable[[Any, Any], Any], sums: Tree) -> Tree:
+    return jax.tree.map(
+        lambda term: outer(*term) if isinstance(term, Outer) else plain(term),
+        sums,
+        is_leaf=lambda node: isinstance(node, Outer),
+    )
+
+
+def _totalled(sums: Tree) -> Tree:
+    """The shapes of the totals."""
+    return _of_sums(lambda s: s, lambda a, b: jax.ShapeDtypeStruct(a.shape + b.shape, a.dtype), sums)
+
+
 def _width(size: int, buckets: int) -> int:
     """The rows to which a batch adds. Folding one that does not fill whole rounds of buckets would cost more."""
     return size if size % buckets else buckets
@@ -90,7 +118,7 @@ def _width(size: int, buckets: int) -> int:
 def empty_totals(shapes: Output, room: int, size: int, buckets: int) -> Totals:
     """For `room` replicates, padding included. Spare rows let a batch add to its buckets without wrapping round."""
     rows = zeros(shapes.buckets, min(room, buckets + _width(size, buckets)))
-    tally = Tally(zeros(shapes.sums), rows, blanks(shapes.kept, room, jnp), jnp.int32(0))
+    tally = Tally(zeros(_totalled(shapes.sums)), rows, blanks(shapes.kept, room, jnp), jnp.int32(0))
     # Buckets are large, and a few hundred terms each add up well enough unaided.
     return Totals(tally, (tally.sums, rows if room > 256 * max(size, buckets) else None))
 
@@ -117,7 +145,7 @@ def add_batch(totals: Totals, batch: Output, size: int, buckets: int, first: jax
     def masked(leaf: jax.Array, fill: ArrayLike = 0) -> jax.Array:
         return jnp.where(by_row(real, leaf), leaf, fill)
 
-    terms = jax.tree.map(lambda leaf: masked(leaf).sum(axis=0, dtype=leaf.dtype), batch.sums)
+    terms = _of_sums(lambda a: masked(a).sum(axis=0, dtype=a.dtype), lambda a, b: dot(masked(a).T, b), batch.sums)
     sums, lost_sums = _added(tally.sums, terms, lost[0])
     old, old_lost = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, row, width), (tally.buckets, lost[1]))
     new = _added(old, jax.tree.map(lambda leaf: folded(masked(leaf), width), batch.buckets), old_lost)
@@ -147,7 +175,7 @@ def host_tally(shapes: Output, count: int, buckets: int) -> Tally:
 
     large = any(leaf.size > _LARGE for leaf in jax.tree.leaves(shapes.buckets))
     rows = zeros(shapes.buckets, buckets, xp=np) if large else wide(shapes.buckets, buckets)
-    return Tally(wide(shapes.sums), rows, blanks(shapes.kept, count), 0)
+    return Tally(wide(_totalled(shapes.sums)), rows, blanks(shapes.kept, count), 0)
 
 
 def add_range(tally: Tally, part: Tally) -> Tally:

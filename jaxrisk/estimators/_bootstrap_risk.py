@@ -150,7 +150,9 @@ def _baselines(
     y, weight = scorer.y, scorer.weight
     return [
         (
-            weighted_mean(m(prediction, y), weight) if isinstance(m, Loss) else m(prediction, y, weight),
+            weighted_mean(m._where(weight > 0, prediction, y), weight)
+            if isinstance(m, Loss)
+            else m(prediction, y, weight),
             no_information(key, m, prediction, y, weight, labels),
         )
         for m in scorer.measures

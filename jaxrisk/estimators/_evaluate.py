@@ -124,7 +124,7 @@ def _limits(shape: Shape, risk: jax.Array, error: jax.Array, freedom: jax.Array,
 
 @compiled
 def _of_loss(loss: Loss, prediction: Tree, y: Tree, weight: jax.Array, groups: Ids) -> Evaluation:
-    values, unit, trials = loss(prediction, y), None if groups is None else dense(groups), None
+    values, unit, trials = loss._where(weight > 0, prediction, y), None if groups is None else dense(groups), None
     moments, shape = Moments.of(values, weight / weight.max(), unit), _shapes.of_losses(loss, values, weight, unit)
     if loss._traits.binary:
         alike = jnp.all((weight == 0) | (weight == weight.max())) & (moments.units == jnp.sum(weight > 0, dtype=float))

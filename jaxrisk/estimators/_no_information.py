@@ -24,7 +24,7 @@ def _offset(loss: Loss, prediction: Tree, y: Tree, weight: jax.Array, order: jax
     """Pair each prediction with the target `b` places on: all `n` offsets give all pairs."""
     other = order[(jnp.arange(len(weight)) + b) % len(weight)]
     pairs = weight * weight[other]
-    return Output(sums=(weighted_sum(loss(prediction, take(y, other)), pairs), pairs.sum()))
+    return Output(sums=(weighted_sum(loss._where(pairs > 0, prediction, take(y, other)), pairs), pairs.sum()))
 
 
 def _permutation(score: Score, prediction: Tree, y: Tree, weight: jax.Array, seed: jax.Array, b: jax.Array) -> Output:
@@ -59,7 +59,9 @@ def no_information(
         labels = jnp.arange(prediction.shape[1])
     if labels is not None:
         labels = jnp.asarray(labels, y.dtype)
-        risks = jax.lax.map(lambda label: weighted_mean(measure(prediction, jnp.full_like(y, label)), weight), labels)
+        risks = jax.lax.map(
+            lambda label: weighted_mean(measure._where(weight > 0, prediction, jnp.full_like(y, label)), weight), labels
+        )
         return weighted_mean(risks, jnp.sum(weight * (y == labels[:, None]), axis=1))
     count = min(n, max(_PAIRS // n, 1))
     order = jnp.arange(n) if count == n else shuffled(stream_of(seed_of(key), jnp.int32(0)), jnp.arange(n), n)

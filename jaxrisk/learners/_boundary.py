@@ -21,7 +21,7 @@ from jaxrisk.data._options import random_key
 from jaxrisk.data._schema import Header, Schema, check_order, indexes, read, read_table
 from jaxrisk.data._tables import announce_levels, with_levels
 from jaxrisk.learners._hosting import HostData, is_estimator, lent, own_rows
-from jaxrisk.learners._model import nan_where, portable, schema_of, unwrapped, with_schema
+from jaxrisk.learners._model import nan_where, portable, schema_of, unwrapped, with_schema, wrapped
 from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample, plain_fit
 from jaxrisk.learners.adapters._host import Host
 from jaxrisk.losses._measure import Measure
@@ -139,7 +139,10 @@ def predictions(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
 def ready_model(learner: BaseLearner, model: Tree, x: Tree, schema: Schema) -> Tree:
     """A user's model as `predictions` takes it. Host estimators get the rows `x` this way."""
     if not (target := learner._target).hosted:
-        return portable(unwrapped(model))
+        model = unwrapped(model)  # A fit gives arrays, so a Python integer is a setting, such as a number of heads.
+        return (
+            wrapped(model, None) if any(isinstance(leaf, int) for leaf in jax.tree.leaves(model)) else portable(model)
+        )
     outputs = (len(schema.labels),) if schema.labels else (sum(schema.y.widths),) if schema.y else ()
     return lent(unwrapped(model), own_rows(x, None)[0] if target.reads_rows else None, schema.labels, outputs)
 

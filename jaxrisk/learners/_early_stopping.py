@@ -10,16 +10,15 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
+from jaxrisk._numerics.derivatives import with_derivative_of
 from jaxrisk._pytree import Count, Number, Tree, as_partial, assign, choose, pytree
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._options import hyperparameter, whole_number
-from jaxrisk.learners._epochs import as_carry, repeat
+from jaxrisk.learners._epochs import Info, as_carry, blank_history, recorded, repeat
 from jaxrisk.learners._model import nan_where, unwrapped
 from jaxrisk.learners._protocol import Sample
 from jaxrisk.plans._inner import as_default, inner_plan
 from jaxrisk.plans._plan import Split, Splitter
-
-Info = dict[str, jax.Array]
 
 
 @pytree
@@ -65,6 +64,7 @@ class _Progress(NamedTuple):
     epochs: jax.Array
     best_epoch: jax.Array
     diverged: jax.Array
+    history: Info
 
 
 def stop_early(
@@ -75,8 +75,16 @@ def stop_early(
     patience: Count,
     min_delta: Number,
     kept: Callable[[Tree], Tree] = lambda state: state,
+    watched: Callable[[Tree], Info] | None = None,
 ) -> tuple[Tree, Info]:
-    """`early_stop` behind the input boundary. Only the part `kept(state)` is validated and returned."""
+    """`early_stop` behind the input boundary. Only the part `kept(state)` is validated and returned.
+
+    With `watched`, the info also has what that gives of the kept part and the "validation_loss", for each epoch.
+    """
+    step = jax.jit(step)  # Both loops below then share one trace.
+
+    def seen(state: Tree, loss: jax.Array) -> Info:
+        return {} if watched is None else watched(kept(state)) | {"validation_loss": loss}
 
     def advance(old: _Progress, epoch: jax.Array) -> _Progress:
         state = step(old.state, epoch)
@@ -86,16 +94,26 @@ def stop_early(
         finite = jnp.isfinite(loss)
         better = finite & (loss < old.lowest - min_delta)
         best = choose(better, (kept(state), loss, epoch + 1), (old.best, old.lowest, old.best_epoch))
-        return _Progress(state, best[0], best[1], epoch + 1, best[2], ~finite)
+        return _Progress(
+            state, best[0], best[1], epoch + 1, best[2], ~finite, recorded(old.history, epoch, seen(state, loss))
+        )
 
     def running(now: _Progress) -> jax.Array:
         return ~now.diverged & (now.epochs - now.best_epoch < patience)
 
-    zero = jnp.int32(0)
-    start = _Progress(state, kept(state), jnp.array(jnp.inf, float_type()), zero, zero, jnp.array(False))
-    end = repeat(advance, start, epochs, running)
+    def again(old: tuple[Tree, jax.Array], epoch: jax.Array) -> tuple[Tree, jax.Array]:
+        """While others of the batch go on, a finished member repeats its first step, which is known to be finite."""
+        return step(*choose(epoch < end.best_epoch, (old[0], epoch), (state, zero))), epoch + 1
+
+    zero, lowest = jnp.int32(0), jnp.array(jnp.inf, float_type())
+    history = blank_history(jax.eval_shape(seen, state, lowest), epochs)
+    end = repeat(advance, _Progress(state, kept(state), lowest, zero, zero, jnp.array(False), history), epochs, running)
+    # The later epochs play no part in the derivative, and may have diverged.
+    best = with_derivative_of(
+        end.best, kept(repeat(again, (state, zero), epochs, lambda now: now[1] < end.best_epoch)[0])
+    )
     info = {"epochs": end.epochs, "best_epoch": end.best_epoch, "diverged": end.diverged}
-    return nan_where(end.best_epoch == 0, end.best), info
+    return nan_where(end.best_epoch == 0, best), info | end.history
 
 
 def _takes_epoch(step: Callable[..., Tree]) -> bool:

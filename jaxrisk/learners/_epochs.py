@@ -13,20 +13,29 @@ from jaxrisk._pytree import Tree
 from jaxrisk.learners._model import is_array, wrapped
 
 T = TypeVar("T")
+Info = dict[str, jax.Array]
 
 
-def as_carry(tree: Tree) -> Tree:
+def as_carry(tree: Tree, numbers: tuple[type, ...] = (int, float)) -> Tree:
     """`tree` in a form that a scan can carry; `unwrapped` gives it back.
 
-    A Python number in a dict, list or tuple is a value, as in `{"bias": 0.0}`. Inside another object it is a
+    One of these `numbers` in a dict, list or tuple is a value, as in `{"bias": 0.0}`. Inside another object it is a
     setting, such as a module's dropout rate, and stays as it is.
     """
     tree = jax.tree.map(
-        lambda leaf: jnp.asarray(leaf) if type(leaf) in (int, float) else leaf,
+        lambda leaf: jnp.asarray(leaf) if type(leaf) in numbers else leaf,
         tree,
         is_leaf=lambda node: not isinstance(node, dict | list | tuple),
     )
     return tree if all(map(is_array, jax.tree.leaves(tree))) else wrapped(tree, None)
+
+
+def blank_history(like: Info, epochs: int) -> Info:
+    return {name: jnp.full(epochs, jnp.nan, value.dtype) for name, value in like.items()}
+
+
+def recorded(history: Info, epoch: jax.Array, values: Info) -> Info:
+    return {name: history[name].at[epoch].set(lax.stop_gradient(value)) for name, value in values.items()}
 
 
 def repeat(

@@ -42,6 +42,12 @@ class Sample:
     y_varies: bool = static(default=False)  # Each replicate has other targets, so shared work must not read these.
     periods: bool = static(default=False)  # `groups` count through time, whatever the order of the rows.
     host: HostData | None = None  # If a scikit-learn estimator is among the learners.
+    given: jax.Array | None = None  # Once a plan has drawn from the rows: the weights that they had before.
+
+    def resampled(self, counts: jax.Array, sizes: tuple[int, ...] | None = None) -> "Sample":
+        """With each row there so often."""
+        given = self.weight if self.given is None else self.given
+        return replace(self, weight=counts * self.weight, given=given, sizes=sizes, whole=False)
 
     @property
     def described(self) -> Columns:

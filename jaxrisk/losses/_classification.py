@@ -1,14 +1,14 @@
 """Losses of class scores `(rows, classes)` against codes `0..classes-1`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrisk._numerics.masked import weighted_sum
+from jaxrisk._numerics.masked import weighted_mean, weighted_sum
 from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import float_type, single_column
 from jaxrisk.losses._measure import Loss, Measure, Traits
@@ -57,8 +57,21 @@ def prediction_flags(measures: Sequence[Measure], prediction: Tree) -> dict[str,
     return {"probabilities": are_probabilities(prediction)} if matters and classes > 1 else {}
 
 
+def _has_tokens(prediction: jax.Array, y: jax.Array) -> bool:
+    fits = y.size * prediction.shape[-1] == prediction.size if prediction.ndim > 2 else False
+    return fits and (y.ndim == 1 or y.shape == prediction.shape[:-1])
+
+
+def _mean_over_tokens(loss: Callable[..., jax.Array], prediction: jax.Array, y: jax.Array) -> jax.Array:
+    """Of several labels for each row, the negative ones are padding."""
+    values, labels = loss(prediction.reshape(y.size, -1), y.ravel()).reshape(len(y), -1), y.reshape(len(y), -1)
+    return weighted_mean(values, labels >= 0)
+
+
 def _zero_one(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
-    prediction, y = single_column(jnp.asarray(prediction)), single_column(jnp.asarray(y))
+    if _has_tokens(prediction := jnp.asarray(prediction), y := jnp.asarray(y)):
+        return _mean_over_tokens(_zero_one, prediction, y)
+    prediction, y = single_column(prediction), single_column(y)
     if prediction.ndim == y.ndim == 1 and not jnp.issubdtype(prediction.dtype, jnp.floating):
         return jnp.where(y == jnp.round(y.astype(float)), prediction != y, jnp.nan)
     scores, is_class = class_scores(prediction, y)
@@ -71,12 +84,8 @@ def _log_loss(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
         values = -weighted_sum(jax.nn.log_softmax(prediction.astype(float_type())), y)
         valid = jnp.all(y >= 0, axis=-1) & (jnp.abs(y.sum(axis=-1, dtype=float) - 1) < 1e-2)
         return jnp.where(valid, values, jnp.nan).reshape(len(y), -1).mean(axis=1)
-    if (
-        prediction.ndim > 2
-        and y.size * prediction.shape[-1] == prediction.size
-        and (y.ndim == 1 or y.shape == prediction.shape[:-1])
-    ):
-        return _log_loss(prediction.reshape(y.size, -1), y.ravel()).reshape(len(y), -1).mean(axis=1)
+    if _has_tokens(prediction, y):
+        return _mean_over_tokens(_log_loss, prediction, y)
     scores, is_class = class_scores(prediction, y)
     if scores.shape[1] == 2:
         values = jax.nn.softplus(jnp.where(is_class[:, 1], -1, 1) * (scores[:, 1] - scores[:, 0]))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxrisk._numerics.derivatives import fixed_unless
 from jaxrisk._numerics.host import needing_jax
 from jaxrisk._pytree import Tree, as_partial, assign, pytree, replace, row_count, static
 from jaxrisk.data._arrays import float_type
@@ -67,6 +68,10 @@ class Loss:
                 "sample, use losses.Score."
             )
         return values
+
+    def _where(self, matters: jax.Array, prediction: Tree, y: Tree) -> jax.Array:
+        """Each row's loss. If that of a row that does not matter is NaN, the derivatives stay finite."""
+        return self(*fixed_unless(matters, (prediction, y)))
 
 
 @pytree

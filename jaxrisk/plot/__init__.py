@@ -4,6 +4,7 @@ from jaxrisk.plot._curves import learning_curve, selection
 from jaxrisk.plot._estimators import estimators, importance
 from jaxrisk.plot._histograms import distribution, stopping_epochs
 from jaxrisk.plot._splits import splits
+from jaxrisk.plot._training import training
 from jaxrisk.plot._validation import calibration, net_benefit, stability, validation
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "splits",
     "stability",
     "stopping_epochs",
+    "training",
     "validation",
 ]

@@ -98,7 +98,7 @@ class Job:
         if (host := sample.host) is not None:
             number = host.replicate if self.problem.inner else drawn.replicate
             sample = replace(sample, host=replace(host, replicate=number, keeps_models=self.problem.keeps_models))
-        sample = replace(sample, weight=drawn.split.train * sample.weight, sizes=self.problem.sizes, whole=False)
+        sample = sample.resampled(drawn.split.train, self.problem.sizes)
         return jax.random.fold_in(self.fit_key, drawn.replicate), sample
 
     def _handed_on(self, fit: Fit) -> Fit:

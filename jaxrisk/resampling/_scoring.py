@@ -12,7 +12,7 @@ from jaxrisk._numerics.host import namespace
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import count_true, deviation, ratio, weighted_mean
 from jaxrisk._pytree import Number, Tree, by_row, pytree, replace, static
-from jaxrisk.engine._tally import Output, Tally
+from jaxrisk.engine._tally import Droppable, Output, Tally
 from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._classification import prediction_flags
 from jaxrisk.losses._measure import Loss, Measure, Score
@@ -62,7 +62,7 @@ def _stacked(entries: list[Any]) -> Any:
 
 
 @pytree
-class Scores:
+class Scores(Droppable):
     """One measure's values in a replicate. Stacked, the replicates lie along the last axis."""
 
     train: jax.Array
@@ -214,8 +214,9 @@ class Scorer:
 
     def loss_sums(self, loss: Loss, prediction: Tree, split: Split) -> tuple[LossSums, jax.Array]:
         """Also each row's loss."""
-        values, weight = loss(prediction, self.y), self.weight
+        weight = self.weight
         matters = weight > 0 if self.full else (split.train + split.test) * weight > 0
+        values = loss._where(matters, prediction, self.y)
         values = jnp.where(matters | jnp.isfinite(values), values, 0)
         sums = [dot(split.train * values, weight), dot(split.test * values, weight)] + [dot(values, weight)] * self.full
         return LossSums(sums, [dot(split.train, weight), dot(split.test, weight), weight.sum()]), values

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrisk._diagnostics import HEALTHY
 from jaxrisk._numerics.jaxprs import depends
 from jaxrisk._pytree import Tree, assign, pytree, row_count, static, take
 from jaxrisk.data._labels import Target
@@ -36,6 +37,9 @@ class Learner(BaseLearner):
     `fit` sees all rows. Those of weight 0 are test rows and must not change the model; `check_learner`
     tests that. Pass hyperparameters with `jax.tree_util.Partial`, so that new values compile nothing.
 
+    `info(model)` may give a dict of arrays, which results stack in `replicates.info`. They warn if its "converged"
+    is false or its "diverged" true.
+
     >>> mean = Learner(lambda key, x, y, w: w @ y / w.sum(), lambda model, x: jnp.full(len(x), model))
     >>> float(mean.fit(jax.random.key(0), [0, 0, 0], [1.0, 3.0, 50.0], [1, 1, 0]))
     2.0
@@ -44,18 +48,24 @@ class Learner(BaseLearner):
     _fit_with: Callable[..., Tree]
     _predict_with: Callable[..., Tree]
     _takes_rows: bool = static()
+    _info_with: Callable[..., Tree] | None = None
 
-    def __init__(self, fit: Callable[..., Tree], predict: Callable[..., Tree]) -> None:
+    def __init__(
+        self, fit: Callable[..., Tree], predict: Callable[..., Tree], *, info: Callable[..., Tree] | None = None
+    ) -> None:
         fit = function(fit, "fit", "fit(key, x, y, weight)")
         assign(self, _fit_with=fit, _predict_with=function(predict, "predict", "predict(model, x)"), _takes_rows=False)
+        assign(self, _info_with=None if info is None else function(info, "info", "info(model)"))
 
     @staticmethod
-    def from_rows(fit: Callable[..., Tree], predict: Callable[..., Tree]) -> "Learner":
+    def from_rows(
+        fit: Callable[..., Tree], predict: Callable[..., Tree], *, info: Callable[..., Tree] | None = None
+    ) -> "Learner":
         """From existing training code, `fit(key, x, y)`, which is handed the training rows alone.
 
         It must be traceable, and the plan's training sizes must be known in advance.
         """
-        learner = Learner(fit, predict)
+        learner = Learner(fit, predict, info=info)
         assign(learner, _takes_rows=True)
         return learner
 
@@ -69,6 +79,12 @@ class Learner(BaseLearner):
             if jnp.shape(leaf)[:1] != (row_count(x),):
                 raise ValueError(f"predict must give one entry for each of {row_count(x)} rows: got {jnp.shape(leaf)}.")
         return prediction
+
+    def _info(self, model: Tree) -> dict[str, jax.Array]:
+        info = {} if self._info_with is None else self._info_with(unwrapped(model))
+        if not isinstance(info, dict) or not all(isinstance(name, str) for name in info):
+            raise ValueError(f"info must return a dict of name to number or array, but it returned {info!r}.")
+        return {name: jnp.asarray(value, bool if name in HEALTHY else None) for name, value in info.items()}
 
     def _train(self, state: None, key: jax.Array, sample: Sample) -> Fit:
         if self._takes_rows:
@@ -89,7 +105,7 @@ class Learner(BaseLearner):
                 "This fit reads the data but ignores weight, so it would train on the test rows (weight 0). "
                 "Use weight in fit, or wrap a fit(key, x, y) in Learner.from_rows."
             )
-        return Fit(model, prediction, {})
+        return Fit(model, prediction, self._info(model))
 
     def _fit_rows(self, key: jax.Array, sample: Sample) -> Fit:
         sizes = sample.sizes
@@ -101,19 +117,18 @@ class Learner(BaseLearner):
             )
         ends = jnp.cumsum(sample.weight.astype(jnp.int32))
 
-        def of_size(size: int) -> tuple[Tree, Tree]:
+        def of_size(size: int) -> tuple[Tree, ...]:
             # The branch of another size runs too, under vmap. It must also see training rows only.
             rows = jnp.cumsum(jnp.zeros(size, jnp.int32).at[ends].add(1, mode="drop"))
             rows = rows[jnp.arange(size) % jnp.maximum(ends[-1], 1)]
             model = portable(self._fit_with(key, *take((sample.x, sample.y), rows)))
-            return model, self._predict(model, sample.x)
+            return model, self._predict(model, sample.x), self._info(model)
 
         fits = [of_size(size) for size in sizes]
-        if any(_shapes(model) != _shapes(fits[0][0]) for model, _ in fits):
-            fits = [(_Unstackable(), prediction) for _, prediction in fits]
+        if any(_shapes(model) != _shapes(fits[0][0]) for model, *_ in fits):
+            fits = [(_Unstackable(), *rest) for _, *rest in fits]
         which = jnp.argmax(jnp.array(sizes) == ends[-1]).astype(jnp.int32)
-        model, prediction = jax.tree.map(partial(lax.select_n, which), *jax.tree.map(jnp.asarray, fits))
-        return Fit(model, prediction, {})
+        return Fit(*jax.tree.map(partial(lax.select_n, which), *jax.tree.map(jnp.asarray, fits)))
 
 
 def _shapes(tree: Tree) -> Any:

@@ -47,7 +47,7 @@ class Bagged(BaseLearner):
         splitter, count = Splitter.of(plan, plan_key, n, sample.weight > 0), plan._count(n)
 
         def member(number: jax.Array) -> tuple[Tree, Tree, dict[str, jax.Array]]:
-            part = replace(sample, weight=sample.weight * splitter(number).train, sizes=None, whole=False, factors=None)
+            part = replace(sample.resampled(splitter(number).train), factors=None)
             fit = exact_fit(self.learner, state, jax.random.fold_in(fit_key, number), part)
             return fit.model, fit.prediction, flags(fit.info)
 

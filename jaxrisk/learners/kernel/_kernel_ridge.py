@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxrisk._numerics.branching import fall_back
 from jaxrisk._numerics.conditioning import PRECISE, lengths
+from jaxrisk._numerics.derivatives import with_derivative_of
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import conjugate_gradients, dot, probe, solve
 from jaxrisk._numerics.masked import ratio, safe_sqrt
@@ -20,7 +21,7 @@ from jaxrisk.learners._model import Linear, predict_linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import target_array
 from jaxrisk.learners._smoother import Smoother
-from jaxrisk.learners.kernel._kernels import Expansion, Kernel, training_rows
+from jaxrisk.learners.kernel._kernels import Expansion, Kernel, expansion_rows
 
 _FEW = 100  # Up to so many rows, a factorisation for each replicate is quicker than iterating.
 
@@ -57,6 +58,11 @@ class _System(NamedTuple):
             return fall_back(~converged, solution, _System.factorised, fixed, rows)
 
         return lax.custom_linear_solve(self.times, rows, solved, symmetric=True)
+
+    def dual(self, targets: jax.Array, steps: jax.Array | None) -> jax.Array:
+        """The coefficients for each row of `targets`."""
+        rows = self.scale * targets
+        return self.scale * (self.factorised(rows) if steps is None else self.iterated(rows, steps))
 
 
 def _info(solution: jax.Array, accurate: jax.Array) -> dict[str, jax.Array]:
@@ -114,17 +120,21 @@ class KernelRidge(BaseLearner):
             return Fit(plane, predict_linear(plane, x), _info(coef, error <= PRECISE))
         kernel, overflows = self.kernel.matrix(x) if state is None else state[:2]
         system = _System.of(kernel, weight, self.alpha)
-        if state is None or len(x) <= _FEW:
-            dual = system.factorised(system.scale * y.T)
-        else:
-            dual = system.iterated(system.scale * y.T, state.steps)
-        dual = (system.scale * dual).T * jnp.where(jnp.any(overflows & (weight > 0)), jnp.nan, 1)
+        steps = None if state is None or len(x) <= _FEW else state.steps
+        dual = system.dual(y.T, steps)
+        if sample.sizes is None:  # A user's weight may be 0, where its root has no derivative.
+            fixed, residual = lax.stop_gradient((system, ratio(y.T - dot(dual, kernel), self.alpha, 0)))
+            entering = jnp.where(weight > 0, 0, weight) * residual
+            dual = with_derivative_of(dual, dual + entering - fixed.dual(dot(entering, fixed.kernel), steps))
+        dual = dual.T * jnp.where(jnp.any(overflows & (weight > 0)), jnp.nan, 1)
         fitted = jnp.where(overflows, jnp.nan, dot(dual.T, kernel)).T.reshape(shape)
         accurate = self._accurate(kernel, dual, y, weight)
         if linear:
             plane = Linear(dot(x.T, dual).reshape(-1, *shape[1:]), zero)
             return Fit(plane, fitted, _info(dual, accurate), accurate & ~overflows.any())
-        return Fit(Expansion(training_rows(x, weight), dual.reshape(shape), zero), fitted, _info(dual, accurate))
+        return Fit(
+            Expansion(expansion_rows(x, weight, overflows), dual.reshape(shape), zero), fitted, _info(dual, accurate)
+        )
 
     def _smoother(self, state: _State | None, sample: Sample) -> Smoother:
         y, weight = columns(target_array(sample.y)), sample.weight

@@ -58,6 +58,18 @@ def training_rows(values: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.where(weight > 0, values.T, 0).T
 
 
+@jax.custom_jvp
+def expansion_rows(x: jax.Array, weight: jax.Array, overflows: jax.Array) -> jax.Array:
+    """`training_rows`, but for a derivative all are kept: at weight 0 a coefficient is 0, yet it may be growing."""
+    return training_rows(x, weight)
+
+
+@expansion_rows.defjvp
+def _expansion_rows_jvp(values: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    x, weight, overflows = values
+    return tuple(training_rows(part, (weight > 0) | ~overflows) for part in (x, tangents[0]))
+
+
 class Expansion(NamedTuple):
     """Predicts `kernel(x, rows) @ dual_coef + intercept`. `dual_coef` has shape `(rows, *outputs)`."""
 

@@ -18,7 +18,7 @@ from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import hyperparameter
 from jaxrisk.learners._model import Linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
-from jaxrisk.learners.kernel._kernels import Expansion, Kernel, training_rows
+from jaxrisk.learners.kernel._kernels import Expansion, Kernel, expansion_rows
 from jaxrisk.learners.kernel._svm_solver import Admm, Dual, differentiable_solution, minimise
 
 _WARM_SIZE = 2**27  # The most numbers in the inverses that give warm starts: one for each pair of classes.
@@ -108,7 +108,8 @@ class Svm(BaseLearner):
                 values if rows is None else values[rows] for values in (sample.y, sample.weight, state.kernel)
             )
             sign = (y == second).astype(weight.dtype) - (y == first)
-            kernel, cap = across if rows is None else across[:, rows], jnp.where(sign * weight != 0, self.C * weight, 0)
+            kernel = across if rows is None else across[:, rows]
+            cap = jnp.where((sign != 0) & ((weight > 0) | jnp.isfinite(self.C)), self.C, 0) * weight
             return fn(Dual(kernel, jnp.diagonal(kernel), sign, cap), warm, rows, across)
 
         pairs = _pairs(self._count), state.rows, state.warm
@@ -130,7 +131,9 @@ class Svm(BaseLearner):
         a, intercept, margins, converged, steps = self._for_pairs(fitted, state, sample)
         overflowed = jnp.any(state.overflows & (sample.weight > 0))
         intercept = jnp.where(overflowed, jnp.nan, intercept)
-        model: Expansion | Linear = Expansion(training_rows(sample.features, sample.weight), a.T, intercept)
+        model: Expansion | Linear = Expansion(
+            expansion_rows(sample.features, sample.weight, state.overflows), a.T, intercept
+        )
         if self.kernel.name == "linear":
             coef = dot(a, sample.features - state.origin)
             model = Linear(coef.T, intercept - dot(coef, state.origin))

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrisk._numerics.branching import any_in_batch
+from jaxrisk._numerics.derivatives import with_derivative_of
 from jaxrisk._numerics.linalg import at_root, dot, inverted
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.places import place_in, with_places
@@ -131,22 +132,27 @@ def _stationarity(step: jax.Array, args: tuple[Dual, jax.Array, jax.Array]) -> j
     return pinned - _centred(dual.residual(a + moved), free)
 
 
-def differentiable_solution(dual: Dual, a: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def differentiable_solution(dual: Dual, solution: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The coefficients, intercept and margins of a solution, differentiable with the support held fixed."""
     cap = lax.stop_gradient(dual.cap)
     # A coefficient off its bound by rounding alone must not decide the intercept.
-    slack = jnp.minimum(100 * jnp.finfo(a.dtype).eps * jnp.abs(a).max(), cap / 4)
-    free = jnp.logical_and(*dual.movable(a, slack))
-    pushed = jnp.where(~free & (jnp.abs(a) > cap / 2), dual.sign * (dual.cap - cap), 0)
-    moved = a + pushed - free * ratio(pushed.sum(), free.sum(), 0)
-    moved += _centred(at_root(_stationarity, 0 * a, (dual, moved, free), None), free)
-    sums = dot(dual.kernel, moved)
-    residual = dual.sign - sums
-    # Without a row on the margin, LIBSVM takes the middle of the bracket. An absent class leaves it open.
-    ends = jnp.stack(dual.bracket(a, residual, slack))
-    middle = ratio(jnp.sum(jnp.where(jnp.isinf(ends), 0, ends)), jnp.sum(~jnp.isinf(ends)), 0)
-    intercept = jnp.where(free.any(), ratio(jnp.sum(jnp.where(free, residual, 0)), free.sum(), 0), middle)
-    return moved, intercept, sums + intercept
+    slack = jnp.minimum(100 * jnp.finfo(cap.dtype).eps * jnp.abs(solution).max(), cap / 4)
+    free = jnp.logical_and(*dual.movable(solution, slack))
+
+    def with_margins(a: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        sums = dot(dual.kernel, a)
+        residual = dual.sign - sums
+        # Without a row on the margin, LIBSVM takes the middle of the bracket. An absent class leaves it open.
+        ends = jnp.stack(dual.bracket(solution, residual, slack))
+        middle = ratio(jnp.sum(jnp.where(jnp.isinf(ends), 0, ends)), jnp.sum(~jnp.isinf(ends)), 0)
+        intercept = jnp.where(free.any(), ratio(jnp.sum(jnp.where(free, residual, 0)), free.sum(), 0), middle)
+        return a, intercept, sums + intercept
+
+    # A row of weight 0 that lies inside the margin would come in at its cap.
+    capped = jnp.where(cap > 0, ~free & (jnp.abs(solution) > cap / 2), dual.sign * with_margins(solution)[2] < 1)
+    pushed = jnp.where(capped, dual.sign * (dual.cap - cap), 0)
+    moved = with_derivative_of(solution, solution + pushed - free * ratio(pushed.sum(), free.sum(), 0))
+    return with_margins(moved + _centred(at_root(_stationarity, 0 * solution, (dual, moved, free), None), free))
 
 
 class Admm(NamedTuple):

@@ -1,6 +1,7 @@
 """Any model, trained with any optax optimizer."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,27 +9,21 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxrisk._numerics.masked import ratio, weighted_sum
-from jaxrisk._pytree import Tree, choose, pytree, static, take
+from jaxrisk._numerics.branching import when
+from jaxrisk._numerics.derivatives import with_derivative_of
+from jaxrisk._numerics.masked import weighted_sum
+from jaxrisk._pytree import Tree, pytree, static, take
 from jaxrisk.data._labels import Target
-from jaxrisk.data._options import function, whole_number
+from jaxrisk.data._options import function, one_of, whole_number
 from jaxrisk.learners._early_stopping import EarlyStopping
 from jaxrisk.learners._epochs import as_carry
-from jaxrisk.learners._model import is_float, unwrapped
+from jaxrisk.learners._model import unwrapped
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
-from jaxrisk.learners.neural._training import Rows, Schedule, checked_stopping, most_rows
+from jaxrisk.learners.neural._batches import Batch, Batches
+from jaxrisk.learners.neural._optimizer import Optimizer
+from jaxrisk.learners.neural._parameters import after_call, live, merged, parted, trainable
+from jaxrisk.learners.neural._training import Schedule, State, checked_stopping
 from jaxrisk.losses._measure import Loss, as_measure
-from jaxrisk.plans._random import seed_of, shuffled, stream_of
-
-
-def _trainable(params: Tree) -> Tree:
-    """The floating leaves, in the user's own structure, which optax's masks and labels refer to."""
-    return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, params)
-
-
-def _merged(trainable: Tree, params: Tree) -> Tree:
-    new = iter(jax.tree.leaves(trainable))
-    return jax.tree.map(lambda leaf: next(new) if is_float(leaf) else leaf, params)
 
 
 def _pair(value: Any, what: str) -> tuple[Tree, Tree]:
@@ -43,10 +38,11 @@ class GradientDescent(BaseLearner):
     apply: Callable[..., Tree]
     loss: Loss
     early_stopping: EarlyStopping | None
-    optimizer: optax.GradientTransformation = static()
+    optimizer: Optimizer
     epochs: int = static()
     batch_size: int | None = static()
     stateful: bool = static()
+    history: bool = static()
 
     @property
     def _target(self) -> Target:
@@ -54,71 +50,86 @@ class GradientDescent(BaseLearner):
 
     def _parts(self, model: Tree) -> tuple[Tree, Tree]:
         model = unwrapped(model)
-        return _pair(model, "init must return (params, state)") if self.stateful else (model, None)
+        params, state = _pair(model, "init must return (params, state)") if self.stateful else (model, None)
+        return parted(params), state
 
     def _model(self, params: Tree, state: Tree) -> Tree:
-        return as_carry((params, state) if self.stateful else params)
+        """An integer in the parameters is a setting, such as a number of heads. In the state it is a counter."""
+        params = as_carry(params, (float,))
+        return as_carry((unwrapped(params), unwrapped(as_carry(state))), ()) if self.stateful else params
 
     def _applied(self, params: Tree, state: Tree, x: Tree, key: jax.Array, training: bool) -> tuple[Tree, Tree]:
-        if not self.stateful:
-            return self.apply(params, x), None
-        return _pair(self.apply(params, state, x, key, training), "apply must return (out, state)")
+        """The prediction, and the model as the call leaves it."""
+        called = live(params, training)
+        if self.stateful:
+            out, state = _pair(self.apply(called, state, x, key, training), "apply must return (out, state)")
+        else:
+            out = self.apply(called, x)
+        return out, self._model(after_call(params, called), state) if training else None
 
     def _predict(self, model: Tree, x: Tree) -> Tree:
         return self._applied(*self._parts(model), x, jax.random.key(0), False)[0]
 
-    def _step(self, carry: tuple[Tree, Tree], x: Tree, y: Tree, row_weight: jax.Array, key: jax.Array) -> Tree:
-        (params, state), optimizer_state = self._parts(carry[0]), carry[1]
+    def _pull_of_absent(self, model: Tree, sample: Sample, absent: Batch, stand_in: jax.Array) -> Tree:
+        """Zeros, whose derivative by a weight of 0 is the gradient that its row would bring. No other row sees it."""
+        fixed, model, data = lax.stop_gradient((self, model, (sample.x, sample.y)))
+        params, state = fixed._parts(model)
 
-        def objective(trainable: Tree) -> tuple[jax.Array, Tree]:
-            out, new = self._applied(_merged(trainable, params), state, x, key, True)
-            return weighted_sum(self.loss(out, y), row_weight), as_carry(new)
+        def losses(values: Tree, rows: jax.Array) -> jax.Array:
+            x, y = take(data, rows)
+            return fixed.loss(fixed._predict(fixed._model(merged(params, values), state), x), y)
 
-        trainable = _trainable(params)
-        (value, new), grad = jax.value_and_grad(objective, has_aux=True)(trainable)
-        # Line searches, as in L-BFGS, need the objective itself.
-        updates, optimizer_state = optax.with_extra_args_support(self.optimizer).update(
-            grad, optimizer_state, trainable, value=value, grad=grad, value_fn=lambda at: objective(at)[0]
-        )
-        return self._model(_merged(optax.apply_updates(trainable, updates), params), unwrapped(new)), optimizer_state
+        usable = jnp.isfinite(losses(trainable(params), absent.rows))
+        rows, weight = jnp.where(usable, absent.rows, stand_in), jnp.where(usable, absent.weight, 0)
+        return jax.grad(lambda at: weight @ losses(at, rows))(trainable(params))
+
+    def _step(self, carry: State, sample: Sample, batch: Batch, absent: Batch | None, key: jax.Array) -> State:
+        (params, state), (x, y) = self._parts(carry[0]), take((sample.x, sample.y), batch.rows)
+
+        def objective(values: Tree) -> tuple[jax.Array, Tree]:
+            out, model = self._applied(merged(params, values), state, x, key, True)
+            return weighted_sum(self.loss(out, y), batch.weight), model
+
+        (value, model), grad = jax.value_and_grad(objective, has_aux=True)(values := trainable(params))
+        if absent is not None:
+            pull = self._pull_of_absent(carry[0], sample, absent, batch.rows[0])
+            grad = with_derivative_of(grad, jax.tree.map(jnp.add, grad, pull))
+        values, optimizer_state = self.optimizer.step(values, carry[1], grad, value, lambda at: objective(at)[0])
+        params_now, state_now = self._parts(model)
+        return self._model(merged(params_now, values), state_now), optimizer_state
 
     def _train(self, state: None, key: jax.Array, sample: Sample) -> Fit:
         init_key, split_key, order_key, noise_key = jax.random.split(key, 4)
-        schedule, size = Schedule.of(split_key, sample, self.epochs, self.early_stopping), most_rows(sample)
-        rows, seed = Rows.of(schedule.weight, size), seed_of(order_key)
-        x, y = take((sample.x, sample.y), rows.numbers)
-        # Relative to the mean over all rows: a batch's own mean would cancel the weights of a small batch.
-        weight = ratio(rows.weight * rows.total, rows.weight.sum(), 0)
-        count, width = jnp.maximum(rows.total, 1), self.batch_size or size
+        schedule = Schedule.of(split_key, sample, self.epochs, self.early_stopping)
+        batches = Batches.of(order_key, schedule, self.batch_size)
 
-        def whole_epoch(carry: Tree, epoch: jax.Array) -> Tree:
-            return self._step(carry, x, y, weight / count, jax.random.fold_in(noise_key, epoch))
+        def epoch(carry: State, number: jax.Array) -> State:
+            def step(carry: State, each: tuple[Batch, jax.Array]) -> tuple[State, None]:
+                batch, place = each
+                taken = partial(
+                    self._step,
+                    carry,
+                    sample,
+                    batch,
+                    batches.absent_at(number, place),
+                    jax.random.fold_in(epoch_key, place),
+                )
+                return taken() if batches.all_needed else when(place < batches.needed, taken, carry), None
 
-        def epoch_in_batches(carry: Tree, epoch: jax.Array) -> Tree:
-            steps = -(-size // width)
-            place = jnp.arange(steps * width, dtype=jnp.int32).reshape(steps, width)
-            order = shuffled(stream_of(seed, epoch), place % count, count)
+            epoch_key = jax.random.fold_in(noise_key, number)
+            if batches.steps == 1:
+                return self._step(carry, sample, batches.whole(number), batches.absent_at(number, 0), epoch_key)
+            return lax.scan(step, carry, (batches.of_epoch(number), jnp.arange(batches.steps)))[0]
 
-            def step(carry: Tree, batch: tuple[jax.Array, ...]) -> tuple[Tree, None]:
-                chosen, real, number = batch
-                row_weight = jnp.where(real, weight[chosen], 0) / jnp.maximum(real.sum(), 1)
-                step_key = jax.random.fold_in(jax.random.fold_in(noise_key, epoch), number)
-                index = rows.numbers[chosen]
-                new = self._step(carry, take(sample.x, index), take(sample.y, index), row_weight, step_key)
-                return choose(real[0], new, carry), None
-
-            return lax.scan(step, carry, (order, place < count, jnp.arange(steps)))[0]
-
-        model = as_carry(self.init(init_key, x))
-        params, buffers = self._parts(model)
-        if not jax.tree.leaves(_trainable(params)):
-            raise ValueError(f"init must return floating-point parameters to train, but returned {params!r}.")
+        model = self._model(*self._parts(self.init(init_key, take(sample.x, batches.whole(jnp.int32(0)).rows))))
+        if not jax.tree.leaves(values := trainable(self._parts(model)[0])):
+            raise ValueError(f"init must return floating-point parameters to train, but returned {model!r}.")
+        start = model, self.optimizer.start(values)
         model, info = schedule.run(
-            whole_epoch if width >= size else epoch_in_batches,
-            lambda model, x, y: self.loss(self._predict(model, x), y),
-            (self._model(params, buffers), self.optimizer.init(_trainable(params))),
+            epoch, lambda model, x, y: self.loss(self._predict(model, x), y), start, self.history
         )
-        return Fit(model, self._predict(model, sample.x), info)
+        params, buffers = self._parts(model)
+        return Fit(self._model(live(params, False), buffers), self._predict(model, sample.x), info)
 
 
 def gradient_descent(
@@ -126,25 +137,35 @@ def gradient_descent(
     apply: Callable[..., Tree],
     *,
     loss: Callable[..., jax.Array],
-    optimizer: optax.GradientTransformation,
+    optimizer: optax.GradientTransformation | optax.MultiSteps | Callable[[], Any],
     epochs: int,
     batch_size: int | None = None,
     early_stopping: EarlyStopping | None = None,
     stateful: bool = False,
+    history: bool = False,
 ) -> BaseLearner:
     """Minimise the weighted mean of `loss(apply(params, x), y)`, from a fresh `init` in each replicate.
 
-    In training, `init` and `apply` see training rows only, padded with repeats of weight 0. Floating arrays
-    in `params` are trained and other leaves pass through, so a whole Equinox module will do.
+    A replicate trains as its sample would if that were written out, with a bootstrap's copies as rows of their own.
+    `init` and `apply` see no other row. Floating arrays in `params` are trained and other leaves pass through, so a
+    whole Equinox module will do. So will one of Flax NNX: its `Param`s train, its random streams and batch
+    statistics advance, and it is switched between `train()` and `eval()`.
 
     Args:
-        init, apply: `init(key, x) -> params` and `apply(params, x) -> prediction`.
+        init: `init(key, x) -> params`.
+        apply: `apply(params, x) -> prediction`.
         loss: one differentiable value for each row.
-        optimizer: make it once: two calls of `optax.adam(0.1)` differ, and each compiles anew.
+        optimizer: one of optax's, or better a `Partial` that makes it: `Partial(optax.adamw, 1e-3, weight_decay=0.1)`.
+            New values of its floats then compile nothing, a grid of them is one batch, and they have a gradient.
         epochs: how often each training row is visited; with `early_stopping`, at most.
-        batch_size: distinct rows in a step, reshuffled every epoch; None takes all.
-        stateful: for dropout and BatchNorm: `init(key, x) -> (params, state)` and
-            `apply(params, state, x, key, training) -> (prediction, state)`. The model is `(params, state)`.
+        batch_size: the rows in a step, reshuffled every epoch; None takes all.
+        early_stopping: an `EarlyStopping`.
+        stateful: for dropout and BatchNorm written as functions: `init(key, x) -> (params, state)` and
+            `apply(params, state, x, key, training) -> (prediction, state)`.
+        history: put the "train_loss" and the "validation_loss" after each epoch in `replicates.info`.
+
+    Returns:
+        A learner. Its model is `params`, or if `stateful` `(params, state)`.
 
     >>> from jaxrisk import losses
     >>> line = gradient_descent(lambda key, x: 0.0, lambda slope, x: slope * x,
@@ -159,15 +180,14 @@ def gradient_descent(
             "The training loss needs a value and a gradient for each row, such as losses.log_loss or "
             "losses.squared. Give zero_one, or a score, to the estimator's loss= instead."
         )
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise ValueError(f"optimizer must come from optax, as optax.adam(1e-3) does, but it is {optimizer!r}.")
     return GradientDescent(
         init,
         apply,
         measure,
         checked_stopping(early_stopping),
-        optimizer,
+        Optimizer.of(optimizer),
         whole_number(epochs, "epochs"),
         None if batch_size is None else whole_number(batch_size, "batch_size"),
         bool(stateful),
+        one_of(history, "history", (False, True)),
     )

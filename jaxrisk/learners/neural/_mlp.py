@@ -25,6 +25,7 @@ from jaxrisk.data._options import hyperparameter, one_of, whole_number
 from jaxrisk.learners._early_stopping import EarlyStopping
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import target_array
+from jaxrisk.learners.neural._rows import copies
 from jaxrisk.learners.neural._training import Schedule, checked_stopping
 from jaxrisk.plans._random import bits, seed_of, shuffled, stream_of, uniform
 
@@ -48,18 +49,23 @@ class MLP(BaseLearner):
     early_stopping: EarlyStopping | None
     hidden: tuple[int, ...] = static()
     classes: Target = static()
-    activation: Callable[[jax.Array], jax.Array] = static()
+    activation: str | Callable[[jax.Array], jax.Array] = static()  # By name if it has one, since relu does not pickle.
     epochs: int = static()
     batch_size: int | None = static()
+    history: bool = static(default=False)
 
     @property
     def _target(self) -> Target:
         return self.classes
 
+    @property
+    def _activation(self) -> Callable[[jax.Array], jax.Array]:
+        return _ACTIVATIONS[self.activation] if isinstance(self.activation, str) else self.activation
+
     def _initial(self, key: jax.Array, inputs: int, outputs: int) -> Layers:
         seed, layers = seed_of(key), []
         for number, (before, after) in enumerate(pairwise((inputs, *self.hidden, outputs))):
-            bound = math.sqrt((2 if self.activation is jax.nn.sigmoid else 6) / (before + after))
+            bound = math.sqrt((2 if self._activation is jax.nn.sigmoid else 6) / (before + after))
             words = bits(stream_of(seed, jnp.int32(number)), jnp.arange(after * (before + 1)))
             values = bound * (2 * uniform(words).astype(float_type()) - 1)
             layers.append((values[after:].reshape(after, before), values[:after]))
@@ -68,7 +74,7 @@ class MLP(BaseLearner):
     def _outputs(self, layers: Layers, x: jax.Array) -> jax.Array:
         z = x.T
         for number, (matrix, intercept) in enumerate(layers):
-            z = dot(matrix, self.activation(z) if number else z) + intercept[:, None]
+            z = dot(matrix, self._activation(z) if number else z) + intercept[:, None]
         return z
 
     def _losses(self, layers: Layers, x: Tree, y: jax.Array) -> jax.Array:
@@ -104,7 +110,7 @@ class MLP(BaseLearner):
         windows = -(-n // most)
         fewest = 0 if sample.sizes is None or self.early_stopping else min(sample.sizes)
         always = windows == 1 or -(-fewest // most) >= windows
-        rows = jnp.clip(jnp.maximum(jnp.round(weight.sum()), jnp.sum(weight > 0)), 1, n).astype(jnp.int32)
+        rows = jnp.clip(jnp.maximum(jnp.round(weight.sum()), copies(sample, weight).sum()), 1, n).astype(jnp.int32)
         steps = windows if always else -(-rows // most)
         scale, optimizer = ratio(jnp.asarray(steps), weight.sum(), 0), optax.scale_by_adam(eps_root=_EPS_ROOT)
 
@@ -129,7 +135,7 @@ class MLP(BaseLearner):
             return lax.scan(window, (start, pending), (order, place < n, jnp.diff(done) > 0))[0][0]
 
         layers = self._initial(init_key, x.shape[1], math.prod(shape))
-        layers, info = schedule.run(epoch, self._losses, (layers, optimizer.init(layers)))
+        layers, info = schedule.run(epoch, self._losses, (layers, optimizer.init(layers)), self.history)
         *inner, (matrix, intercept) = layers
         model = Network(
             [m.T for m, _ in inner] + [matrix.T.reshape(-1, *shape)],
@@ -148,27 +154,29 @@ def mlp(
     epochs: int = 200,
     batch_size: int | None = 200,
     early_stopping: EarlyStopping | None = None,
+    history: bool = False,
 ) -> BaseLearner:
     """A network with layers of `hidden` units, trained with Adam; `classes=None` is regression.
 
     The initialisation and the objective are scikit-learn's: each step lowers a batch's summed log loss, or half
     its squared error, plus `alpha / 2` times the squared coefficients. `activation` is a function or one of
     "relu", "tanh", "logistic" and "identity". The model has `.coefs` and `.intercepts`, one for each layer.
+    `history` is as for `gradient_descent`.
 
     >>> x, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
     >>> xor = mlp(16, classes=2, learning_rate=0.05)
     >>> xor.predict(xor.fit(jax.random.key(0), x, y), x).argmax(axis=1).tolist()
     [0, 1, 1, 0]
     """
-    if not callable(activation):
-        activation = _ACTIVATIONS[one_of(activation, "activation", tuple(_ACTIVATIONS))]
+    named = next((name for name, known in _ACTIVATIONS.items() if known is activation), activation)
     return MLP(
         hyperparameter(learning_rate, "learning_rate", positive=True),
         hyperparameter(alpha, "alpha"),
         checked_stopping(early_stopping),
         tuple(whole_number(units, "hidden") for units in (cast(Sequence, hidden) if np.ndim(hidden) else [hidden])),
         Target.of(classes),
-        activation,
+        named if callable(named) else one_of(named, "activation", tuple(_ACTIVATIONS)),
         whole_number(epochs, "epochs"),
         None if batch_size is None else whole_number(batch_size, "batch_size"),
+        one_of(history, "history", (False, True)),
     )
