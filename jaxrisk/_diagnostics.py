@@ -289,7 +289,7 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
             if 100 * measure._risk.undefined >= r.used
         ),
         "Of {r.used} samples, those in which a measure is undefined are left out of it: {found}. A score of classes "
-        "needs each class in and out of the bag, and a calibration slope needs classes that the model does not separate.",
+        "needs each class in and out of the bag, and a calibration slope needs classes that are not separated.",
     ),
     "memorises": Diagnostic(
         lambda r: listed(name for name, measure in r.items() if measure._memorises),
@@ -315,6 +315,16 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         lambda r: np.all(np.asarray(r.null) == np.asarray(r.risk)),
         "Every permutation gives the same risk, so the test shows nothing.",
         "note",
+    ),
+    "permuted_within": Diagnostic(
+        lambda r: r._between is not None and not r._between,
+        "Labels vary within some group, so they were moved within their groups. The test ignores how groups differ.",
+        "note",
+    ),
+    "one_group_shuffled": Diagnostic(
+        bool,
+        "Each test set is one group, so a column that is constant within groups is never shuffled and gets 0. "
+        'Use fewer folds, or method="drop".',
     ),
     "columns_failed": Diagnostic(
         lambda r: (
@@ -350,7 +360,7 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         'row deleted. Try method="percentile".',
     ),
     "studentized_undefined": Diagnostic(
-        lambda r: np.any(~(np.abs(entries((r.low, r.high))) < 1e30)) and _finite(r.standard_error),
+        lambda r: not _finite((r.low, r.high)) and _finite(r.standard_error),
         "The studentized interval has no finite limit: in many replicates no row has any influence, as with a median "
         'of ties. Try method="percentile".',
     ),

@@ -4,6 +4,7 @@ Each sample fits a logistic model to eight correlated features. The target is th
 """
 
 import argparse
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ MEASURES = {"auc": losses.auc, "brier": losses.brier, "calibration_slope": losse
 LEARNER = learners.logistic(C=100.0)
 # The intercept, the size of the coefficients, and the share of events that these give.
 POPULATIONS = {"usual": (-1.1, 1.0, 0.3), "rare": (-2.7, 1.0, 0.1), "weak": (-0.9, 0.3, 0.3)}
+CASES = ["usual-5", "usual-10", "usual-20", "usual-40", "rare-5", "rare-20", "rare-5-strata", "weak-5"]
 
 
 def drawn(rng, name, *shape):
@@ -25,9 +27,10 @@ def drawn(rng, name, *shape):
     return x, (rng.logistic(size=shape) < intercept + size * x[..., :4] @ [0.6, 0.5, 0.3, 0.2]).astype(int)
 
 
-def one_pass(key, x, y, fresh):
+def one_pass(key, x, y, fresh, stratified=False):
     """By quantity and kind of interval: its limits, and the true value."""
-    result, found = jaxrisk.validate(key, LEARNER, x, y, loss=MEASURES, plan=plans.Bootstrap(200)), {}
+    plan = plans.Bootstrap(200, strata=y if stratified else None)
+    result, found = jaxrisk.validate(key, LEARNER, x, y, loss=MEASURES, plan=plan), {}
     logits = LEARNER.predict(result.model, fresh[0])
     for name, measure in result.items():
         truth = MEASURES[name](logits, fresh[1]).mean()
@@ -51,7 +54,7 @@ def two_stages(key, x, y, fresh):
 
 
 def study(method, population, events, samples):
-    """By quantity and kind of interval: the coverage of the value and of its mean over samples, and the median width."""
+    """By quantity and interval: the coverage of the value and of its mean over samples, and the median width."""
     rng = np.random.default_rng(0)
     fresh, keys = drawn(rng, population, 100_000), jax.random.split(jax.random.key(0), samples)
     data = drawn(rng, population, samples, round(events * FEATURES / POPULATIONS[population][2]))
@@ -64,14 +67,16 @@ def study(method, population, events, samples):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=CASES, help="a population, and its events for each parameter")
     parser.add_argument("--samples", type=int, default=500)
     parser.add_argument("--two-stage", type=int, default=200, help="samples for that interval")
     options = parser.parse_args()
-    for population, events in [*(("usual", e) for e in (5, 10, 20, 40)), ("rare", 5), ("rare", 20), ("weak", 5)]:
-        found = study(one_pass, population, events, options.samples)
+    for name in options.cases:
+        population, events, *strata = name.split("-")
+        found = study(partial(one_pass, stratified=bool(strata)), population, int(events), options.samples)
         if options.two_stage and population == "usual":
-            found |= study(two_stages, population, events, options.two_stage)
-        print(f"{population}, {events} events for each parameter")
+            found |= study(two_stages, population, int(events), options.two_stage)
+        print(name)
         for (name, interval), (own, mean, width) in sorted(found.items()):
             print(f"  {name:26}{interval:18}covers {own:6.1%}, the mean {mean:6.1%}; width {width:.3f}", flush=True)
         jax.clear_caches()

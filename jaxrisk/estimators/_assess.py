@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
@@ -12,10 +11,11 @@ from jaxrisk._diagnostics import announce
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, pytree, replace, row_count, static
 from jaxrisk._report import Caption, Report
-from jaxrisk.data._arrays import rows_of, single_column, weights
+from jaxrisk.data._arrays import weights
 from jaxrisk.data._labels import Ids, Target, targets
 from jaxrisk.data._schema import check_order, indexes
 from jaxrisk.engine._run import Run, running
+from jaxrisk.estimators import _given
 from jaxrisk.estimators._evaluate import Evaluation, checked_groups, evaluated
 from jaxrisk.losses._classification import prediction_flags
 from jaxrisk.losses._measure import Loss, Measure, Score
@@ -71,14 +71,6 @@ def _paired(measure: Measure, pair: list[Tree], sides: list[Evaluation], *data: 
     )
 
 
-def _target(prediction: Tree, y: Tree, loss: LossFunction | Losses) -> Target:
-    """Labels are coded if there is a score for each class, or one score and only measures of classes."""
-    if getattr(prediction, "ndim", 0) == 2 and np.ndim(y) == 1:
-        return Target(prediction.shape[1])
-    of_classes = all(measure._traits.weighs_classes for measure in checked_measures(loss, Target()))
-    return Target(2) if of_classes and getattr(prediction, "ndim", 0) == 1 else Target(own=True)
-
-
 @public
 def assess(
     prediction: Tree,
@@ -93,8 +85,9 @@ def assess(
     """`evaluate` for predictions that exist already, from any source.
 
     Args:
-        prediction: one for each row, made without seeing its `y`. Class scores are logits `(rows, classes)`, with
-            the labels of `y` in sorted order. `auc` also takes one number for each row.
+        prediction: one for each row, made without seeing its `y`. For classes, probabilities or logits
+            `(rows, classes)`: a frame whose columns are named by the labels, or else in their sorted order. For two
+            classes, also the probability of the second; `auc` takes any one number for each row.
         versus: other predictions for the same rows.
 
     The other arguments are those of `evaluate`.
@@ -108,18 +101,23 @@ def assess(
     """
     given = {"prediction": prediction} | ({} if versus is None else {"versus": versus})
     check_order(indexes(**given, y=y, groups=groups, weight=weight))
-    target = _target(jax.tree.map(single_column, rows_of(prediction, "prediction", own=True)), y, loss)
+    target = _given.target_of(prediction, y, checked_measures(loss, Target()))
     y, schema = targets(y, target)
     n, measures = row_count(y), bound_measures(loss, target, schema)
-    pair = [jax.tree.map(single_column, rows_of(value, name, n, own=True)) for name, value in given.items()]
+    forms = [_given.read(value, name, n, target._replace(labels=schema.labels)) for name, value in given.items()]
+    pairs = [[form[measure._traits.of_classes] for form in forms] for measure in measures]
     data = y, weights(weight, "weight", n), checked_groups(groups, n)
-    with running(run, "assess", predictions=pair, data=data, loss=measures) as run:
+    with running(run, "assess", predictions=forms, data=data, loss=measures) as run:
         sides = [
-            [replace(evaluated(m, p, *data, run), _flags=prediction_flags([m], p)) for m in measures] for p in pair
+            [
+                replace(evaluated(m, p, *data, run), _flags=prediction_flags([m], p))
+                for m, p in zip(measures, side, strict=True)
+            ]
+            for side in zip(*pairs, strict=True)
         ]
         if versus is None:
             return reported(loss, sides[0], schema, y)
-        each = zip(measures, *(captioned(loss, side, schema, y) for side in sides), strict=True)
-        results = [_paired(measure, pair, both, *data, run) for measure, *both in each]
+        each = zip(measures, pairs, *(captioned(loss, side, schema, y) for side in sides), strict=True)
+        results = [_paired(measure, pair, both, *data, run) for measure, pair, *both in each]
     announce(sides[0] + sides[1], [kind for kind in Evaluation._checks if kind != "heavy_tails"])
     return reported(loss, results, schema, y)

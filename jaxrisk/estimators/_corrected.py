@@ -1,29 +1,37 @@
 """A measure corrected for optimism, and its interval from the same replicates."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.host import namespace, on_host
-from jaxrisk._numerics.masked import deviation, safe_sqrt
+from jaxrisk._numerics.masked import deviation, safe_sqrt, weighted_mean
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Number, Tree, pytree, replace, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._options import fraction
+from jaxrisk.engine._replicate import replicate
+from jaxrisk.engine._run import Run
+from jaxrisk.engine._tally import Output
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
-from jaxrisk.losses._measure import Measure
+from jaxrisk.learners._protocol import Fit
+from jaxrisk.losses._measure import Loss, Measure
 from jaxrisk.plans._units import dense
 from jaxrisk.resampling import _shapes
 from jaxrisk.resampling._intervals import Interval, Shape, t_quantile
+from jaxrisk.resampling._job import Job
 from jaxrisk.resampling._moments import unit_sums
 from jaxrisk.resampling._problem import Problem
-from jaxrisk.resampling._scoring import Replicates
+from jaxrisk.resampling._scoring import Replicates, Scorer
 
 # The correction is itself off by about this share of its size. Without it, an AUC of few events is covered in 85%.
 _DOUBT = 2 / 3
+_SHARES = 400
 
 
 @pytree
@@ -39,6 +47,7 @@ class Corrected(Report):
     _risk: BootstrapRisk
     _shape: Shape
     _freedom: jax.Array
+    _between: jax.Array | float  # See `between_strata`.
     _best: float | None = static()
 
     _title = "Corrected for optimism"
@@ -71,7 +80,7 @@ class Corrected(Report):
 def _limits(result: Corrected, level: Number) -> Interval:
     """A replicate's value on all rows is to that on its own as the true value is to the apparent one."""
     xp, gaps = namespace(result.corrected), (result.replicates.full - result.replicates.train).T  # type: ignore[operator]
-    error = safe_sqrt(deviation(gaps, xp.isfinite(gaps)) ** 2 + (_DOUBT * result.optimism) ** 2)
+    error = safe_sqrt(deviation(gaps, xp.isfinite(gaps)) ** 2 + (_DOUBT * result.optimism) ** 2 + result._between)
     return result._shape.interval(result.corrected, error, t_quantile(level, result._freedom), level)
 
 
@@ -90,16 +99,41 @@ def _shapes_of(problem: Problem, per_row: list[Tree]) -> list[tuple[Shape, jax.A
     return list(map(of, problem.measures, per_row))
 
 
-def corrected(risks: list[BootstrapRisk], problem: Problem, level: Number) -> list[Corrected]:
+def _with_other_shares(scorer: Scorer, prediction: Tree, job: Job, b: jax.Array) -> Output:
+    """Each stratum grows or shrinks by half of what its size varies by from sample to sample."""
+    units = job.splitter.units
+    change = jax.random.rademacher(jax.random.fold_in(job.spare_key, b), scorer.weight.shape)[units.start]
+    weight = scorer.weight * (1 + change / 2 / jnp.maximum(units.size, 1) ** 0.5)
+    pair = prediction, scorer.y
+    return Output(
+        kept=[weighted_mean(m(*pair), weight) if isinstance(m, Loss) else m(*pair, weight) for m in scorer.measures]
+    )
+
+
+@on_host
+def _variances(values: list[jax.Array]) -> list[jax.Array]:
+    return [4 * each.var(axis=0) for each in values]
+
+
+def between_strata(job: Job, whole: Fit, problem: Problem, run: Run) -> list[Any]:
+    """For each measure, the variance that strata hide by keeping their shares, such as the share of events."""
+    if problem.plan.strata is None:
+        return [0.0] * len(problem.measures)
+    return _variances(
+        replicate(Partial(_with_other_shares, Scorer.of(problem), whole.prediction, job), _SHARES, run).kept
+    )
+
+
+def corrected(risks: list[BootstrapRisk], between: list[Any], problem: Problem, level: Number) -> list[Corrected]:
     """One for each of the problem's measures."""
 
-    def of(risk: BootstrapRisk, measure: Measure, shape: tuple[Shape, jax.Array]) -> Corrected:
+    def of(risk: BootstrapRisk, measure: Measure, shape: tuple[Shape, jax.Array], between: Any) -> Corrected:
         values = risk.apparent, risk.optimism, risk.corrected, risk.out_of_bag, risk.corrected, risk.corrected
         best = best_value(measure)
-        result = Corrected(*values, replace(risk, model=None), *shape, best if math.isfinite(best) else None)
+        result = Corrected(*values, replace(risk, model=None), *shape, between, best if math.isfinite(best) else None)
         return replace(result, **_limits(result, level)._asdict())
 
-    return list(map(of, risks, problem.measures, _shapes_of(problem, [risk.per_row for risk in risks])))
+    return list(map(of, risks, problem.measures, _shapes_of(problem, [risk.per_row for risk in risks]), between))
 
 
 def memorises(best: float, seen: jax.Array, unseen: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.estimators import _curves
 from jaxrisk.estimators._bootstrap_risk import bootstrap_pass, check_samples
-from jaxrisk.estimators._corrected import Corrected, corrected
+from jaxrisk.estimators._corrected import Corrected, between_strata, corrected
 from jaxrisk.estimators._curves import Calibration, NetBenefit
 from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._model import with_schema
@@ -32,7 +33,7 @@ from jaxrisk.resampling._job import Draw, job_and_whole
 from jaxrisk.resampling._problem import Losses, LossFunction, bound_measures, checked_problem
 from jaxrisk.resampling._reporting import captioned, name_of
 from jaxrisk.resampling._scoring import Scorer
-from jaxrisk.resampling._stability import Gaps, Stability, shown, summarised
+from jaxrisk.resampling._stability import Gaps, Stability, anchored, shown, summarised
 
 _USUAL = {
     "two classes": "auc brier log_loss calibration_slope calibration_intercept",
@@ -58,6 +59,7 @@ class Validation(Report):
     level: jax.Array
     _measures: tuple[Corrected, ...]
     _names: tuple[Any, ...] = static()
+    _shown_names: tuple[str, ...] = static()
     _positive: Any = static()  # Of two classes: the label that the curves are for.
 
     _title = "Validation by the bootstrap"
@@ -97,7 +99,7 @@ class Validation(Report):
 
     def _table(self) -> Columns:
         fields = ("apparent", "optimism", "corrected", "low", "high", "out_of_bag")
-        return {"measure": list(map(str, self._names))} | {f: [getattr(m, f) for m in self._measures] for f in fields}
+        return {"measure": list(self._shown_names)} | {f: [getattr(m, f) for m in self._measures] for f in fields}
 
     def _cell(self, value: object) -> str:
         is_number = isinstance(value, jax.Array | np.ndarray) and not is_traced(value) and value.ndim == 0
@@ -117,6 +119,10 @@ class Validation(Report):
         return list(dict.fromkeys(found + super()._notes()))
 
 
+def _positive_last(prediction: jax.Array, column: int | None) -> jax.Array:
+    return prediction[:, ::-1] if column == 0 else prediction
+
+
 @pytree
 class _Watcher:
     """The score stage, which also adds up the gaps to the all-rows predictions."""
@@ -124,14 +130,24 @@ class _Watcher:
     scorer: Scorer
     reference: jax.Array
     kind: Kind = static()
+    column: int | None = static()
 
     def __call__(self, drawn: Draw, fit: Fit) -> Output:
         output = self.scorer(drawn, fit)
-        gaps = Gaps.of(fit.prediction, self.reference, self.kind, ~output.kept.scores[0].failed)
+        prediction = _positive_last(anchored(fit.prediction, self.kind, fit, self.scorer.weight), self.column)
+        gaps = Gaps.of(prediction, self.reference, self.kind, ~output.kept.scores[0].failed)
         return output._replace(sums=output.sums._replace(extra=gaps))
 
 
 _calibration_score, _net_benefit_score = compiled(_curves.calibration_score), compiled(_curves.net_benefit_score)
+
+
+@partial(compiled, static_argnums=(0, 1))
+def _reference(kind: Kind, column: int | None, whole: Fit, weight: jax.Array) -> jax.Array:
+    """The all-rows predictions, as refits are compared with them."""
+    return _positive_last(anchored(whole.prediction, kind, whole, weight), column)
+
+
 _shown = compiled(shown, static_argnums=1)
 
 
@@ -156,7 +172,13 @@ def _usual(kind: Kind, outcome: str, has_two_classes: bool) -> list[LossFunction
 
 
 def _positive_column(measures: Sequence[Measure]) -> int:
-    return next((m._column for m in measures if isinstance(m, ClassScore) and m._column is not None), 1)
+    """The first class, if every score of classes names it."""
+    return 0 if {m._column for m in measures if isinstance(m, ClassScore)} == {0} else 1
+
+
+def _other_class(measure: Measure, positive: Any) -> str:
+    own = getattr(measure, "_positive", None)
+    return "" if own in (None, positive) else f" of {own!r}"
 
 
 def _without_baseline(measure: Measure) -> Measure:
@@ -214,19 +236,24 @@ def validate(
     curves += [_net_benefit_score(y, weight, column)] if has_two_classes else []
     problem = replace(problem, measures=(*map(_without_baseline, measures), *(score for score, _ in curves)))
     with running(run, "validate", key=key, learner=learner, **problem.parts() | {"loss": measures}) as run:
-        score = _Watcher(Scorer.of(problem, full=True), whole.prediction, kind)
+        reference = _reference(kind, column, whole, weight)
+        score = _Watcher(Scorer.of(problem, full=True), reference, kind, column)
         risks, tally = bootstrap_pass(job, whole, problem, run, score)
+        between = between_strata(job, whole, problem, run)
 
     count, model = len(named), with_schema(risks[0].model, schema)
     risks[:count] = captioned(named, risks[:count], schema, y)
-    found, calibration, net_benefit = corrected(risks, problem, level), None, None
+    found, calibration, net_benefit = corrected(risks, between, problem, level), None, None
     if curves:
         calibration = Calibration.of(curves[0][1], found[count]._curve, kind)
     if has_two_classes:
         net_benefit = NetBenefit.of(curves[-1][1], found[-1]._curve)
-    stability = replace(_stability(_shown(whole.prediction, kind), tally), _caption=risks[0]._caption)
+    stability = replace(_stability(_shown(reference, kind), tally), _caption=risks[0]._caption)
     positive, kept = None if column is None else (schema.labels or (0, 1))[column], tuple(found[:count])
-    result = Validation(calibration, net_benefit, stability, model, jax.device_put(level), kept, tuple(named), positive)
+    labels = tuple(f"{name}{_other_class(m, positive)}" for name, m in zip(named, measures, strict=True))
+    result = Validation(
+        calibration, net_benefit, stability, model, jax.device_put(level), kept, tuple(named), labels, positive
+    )
     announce(risks[:count], _FIT_CHECKS)
     announce(result._measures, Corrected._checks)
     announce([result], result._checks)

@@ -12,12 +12,12 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import SPLIT_CHECKS
+from jaxrisk._diagnostics import SPLIT_CHECKS, announce
 from jaxrisk._numerics.compiling import compiled, under_trace
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.modes import public
 from jaxrisk._numerics.places import first_true
-from jaxrisk._pytree import Number, Tree, pytree, replace, static, take
+from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static, take
 from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._arrays import columns, is_missing
 from jaxrisk.data._frames import Table, unframed, with_moved_values
@@ -218,6 +218,13 @@ def importance(
         raise ValueError('One test row cannot be shuffled. Use plans.KFold, or method="drop".')
     problem, schema = checked_problem([learner], x, y, measure, plan, weight, test_weight, (), on_failure)
     names = _names(learner, problem, schema, x)
+    if (
+        method == "permute"
+        and plan.groups is not None
+        and not is_traced(plan.groups)
+        and isinstance(plan, plans.KFold | plans.LeaveOneOut)
+    ):
+        announce([getattr(plan, "folds", np.inf) >= plan._unit_count(len(problem.test_weight))], ["one_group_shuffled"])
     with running(run, "importance", key=key, learner=learner, way=method, **problem.parts()) as run:
         job = job_of(key, learner, replace(problem, keeps_models=method == "permute").for_fitting())
         if method == "permute":

@@ -26,9 +26,9 @@ from jaxrisk.resampling._job import Draw, job_and_whole
 from jaxrisk.resampling._problem import Losses, LossFunction, checked_problem
 from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Scorer
-from jaxrisk.resampling._stability import Gaps, Stability, shown, summarised
+from jaxrisk.resampling._stability import Gaps, Stability, anchored, shown, summarised
 
-_shown = compiled(shown, static_argnums=1)
+_anchored, _shown = compiled(anchored, static_argnums=1), compiled(shown, static_argnums=1)
 
 
 def _draw(splitter: Splitter, seeds: jax.Array, b: jax.Array) -> Draw:
@@ -46,6 +46,7 @@ class _Watcher:
     def __call__(self, drawn: Draw, fit: Fit) -> Output:
         kept = self.scorer(drawn, fit).kept._replace(model=None)
         prediction = fit.prediction if self.at is None else self.learner._predict(fit.model, self.at)
+        prediction = anchored(prediction, self.kind, fit, self.scorer.weight)
         return Output(sums=Gaps.of(prediction, self.reference, self.kind, ~kept.scores[0].failed), kept=kept)
 
 
@@ -94,6 +95,7 @@ def stability(
     with running(run, "stability", key=key, learner=learner, seeds=seeds, at=rows, **problem.parts()) as run:
         job, whole = job_and_whole(key, learner, replace(problem, keeps_models=at is not None).for_fitting(), None)
         reference = whole.prediction if at is None else predictions(learner, whole.model, rows)
+        reference = _anchored(reference, kind, whole, problem.test_weight)
         job = replace(job, own_draw=Partial(_draw, job.splitter, np.int32(seeds)))
         tally = replicate(_Watcher(Scorer.of(problem), learner, rows, reference, kind), seeds * problem.count, run, job)
     results = _summary(seeds, _shown(reference, kind), tally)

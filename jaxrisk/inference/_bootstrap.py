@@ -136,6 +136,8 @@ def _limits(method: str, level: Any, distribution: Tree, estimate: Tree, error: 
         ordered, last = xp.sort(values, axis=0), xp.sum(~xp.isnan(values), axis=0, dtype=values.dtype) - 1
         low, high = (xp.where(xp.isnan(error), np.nan, _bca.quantile(ordered, s)) for s in levels)
         low, high = (2 * estimate - high, 2 * estimate - low) if method in ("basic", "studentized") else (low, high)
+        if method == "studentized":
+            low, high = (xp.where(abs(limit) > 1e-9 * largest, limit * np.inf, limit) for limit in (low, high))
         return _Limits(low, high, error, at_bound, (xp.minimum(levels[0], 1 - levels[1]) * last < 1) & (error > 0))
 
     return leafwise(of, distribution, estimate, error, *extra)

@@ -44,10 +44,11 @@ class PermutationTest(Report):
     used: jax.Array
     failed: jax.Array
     undefined: jax.Array
+    _between: jax.Array | None  # With groups: whether they were permuted whole.
     _caption: Caption = static(default=Caption())
 
     _title = "Permutation test"
-    _checks = (*SPLIT_CHECKS, "nothing_permuted")
+    _checks = (*SPLIT_CHECKS, "nothing_permuted", "permuted_within")
 
     def _table(self) -> dict[str, list]:
         values = [self.risk, jnp.nanmean(self.null, axis=-1), self.p_value, self.null.shape[-1]]
@@ -67,7 +68,8 @@ class _Shuffles:
     seed: jax.Array
     units: Units  # What is permuted, within its strata.
     members: jax.Array  # A row of each unit.
-    moves_weights: jax.Array
+    moves_weights: jax.Array  # With the labels, as an exposure must. Groups can trade only one weight each.
+    between: jax.Array | None
     splits: int = static()
 
     @staticmethod
@@ -76,14 +78,17 @@ class _Shuffles:
         n, labels = len(sample.weight), dense(*columns(sample.y).T)
         rows = jnp.arange(n, dtype=jnp.int32)
         active = (sample.weight > 0) | (job.problem.test_weight > 0)
+        between, moves_weights = None, jnp.array(True)
         if groups is None:
             units = Units.of(n, None, None, active)
         else:  # Whole groups trade labels if each has one. Otherwise rows do, within their group.
             between = _is_constant_within(labels, group := dense(groups))
             units = Units.of(n, jnp.where(between, 0, group), jnp.where(between, group, rows), active)
+            moves_weights = ~between | _is_constant_within(
+                jnp.stack([sample.weight, job.problem.test_weight], 1), group
+            )
         members = jnp.zeros(n, jnp.int32).at[jnp.where(active, units.position, n)].set(rows, mode="drop")
-        moves_weights = _is_constant_within(jnp.stack([sample.weight, job.problem.test_weight], axis=1), labels)
-        return _Shuffles(job.splitter, seed_of(job.spare_key), units, members, moves_weights, splits)
+        return _Shuffles(job.splitter, seed_of(job.spare_key), units, members, moves_weights, between, splits)
 
     def __call__(self, b: jax.Array) -> Draw:
         (permutation, split), units, rows = jnp.divmod(b, self.splits), self.units, jnp.arange(len(self.members))
@@ -107,7 +112,7 @@ def _score(scorer: Scorer, drawn: Draw, fit: Fit) -> Output:
 
 
 @partial(on_host, static_argnums=0)
-def _summary(splits: int, direction: Number, tally: Tally) -> PermutationTest:
+def _summary(splits: int, direction: Number, between: jax.Array | None, tally: Tally) -> PermutationTest:
     kept, xp = jax.tree.map(lambda leaf: leaf.reshape(-1, splits, *leaf.shape[1:]), tally.kept), namespace(tally.used)
     if (scores := kept.scores[0]).test.ndim > 2:
         raise ValueError("permutation_test needs a score that is one number.")
@@ -115,7 +120,7 @@ def _summary(splits: int, direction: Number, tally: Tally) -> PermutationTest:
     # Rounding must not break a tie, and a permutation without a risk counts against the learner.
     worse = direction * (risks[1:] - risks[0]) > 8 * np.finfo(risks.dtype).eps * abs(risks[0])
     p_value = xp.where(xp.isnan(risks[0]), np.nan, 1 - worse.sum(dtype=risks.dtype) / len(risks))
-    return PermutationTest(risks[0], risks[1:], p_value, **scores.fields(tally._replace(kept=kept)))
+    return PermutationTest(risks[0], risks[1:], p_value, **scores.fields(tally._replace(kept=kept)), _between=between)
 
 
 @public
@@ -136,8 +141,8 @@ def permutation_test(
     """Test whether the learner does better than it would if `y` had nothing to do with `x`.
 
     It shuffles `y` and repeats the whole procedure, steps and tuning included. If the plan has groups, whole groups
-    trade labels where each has one label, and otherwise labels move within groups. Strata move with the labels, and
-    so do weights that depend on the label alone. Rows in time order are not exchangeable, so such plans are refused.
+    trade labels where each has one label, and otherwise labels move within groups. Strata and weights move with
+    the labels. Rows in time order are not exchangeable, so such plans are refused.
 
     Args:
         permutations: their number. The p-value is at least `1 / (1 + permutations)`.
@@ -163,4 +168,5 @@ def permutation_test(
     with running(run, "permutation_test", key=key, learner=learner, **problem.parts() | {"plan": plan}) as run:
         job = _prepare(key, learner, problem.for_fitting(), problem.count)
         tally = replicate(Partial(_score, Scorer.of(problem)), count * problem.count, run, job)
-    return reported(loss, [_summary(problem.count, direction, tally)], schema, problem.sample.y)
+    between = cast(_Shuffles, job.own_draw).between
+    return reported(loss, [_summary(problem.count, direction, between, tally)], schema, problem.sample.y)

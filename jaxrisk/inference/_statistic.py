@@ -191,6 +191,10 @@ def _independent(data: Tree, plan: Plan, own: bool) -> tuple[tuple[Tree, ...], t
         raise ValueError("With paired=False, data must be a tuple of two or more samples.")
     if not isinstance(plan, plans.Bootstrap) or plan.strata is not None or plan.groups is not None:
         raise ValueError("paired=False takes plans.Bootstrap without strata or groups: the samples are its strata.")
+    if all(isinstance(Table.of(sample), Table) for sample in data):
+        tables = list(map(Table.of, data))
+        if all(set(table.names) == set(tables[0].names) for table in tables):
+            data = tuple(table.select(tables[0].names, "data") for table in tables)
     samples = tuple(rows_of(sample, f"data[{place}]", own=own) for place, sample in enumerate(data))
     sizes = list(map(row_count, samples))
     return (
@@ -243,7 +247,14 @@ def checked_statistic(
     if host and own:
         statistic = replace(statistic, fn=Partial(_OnHost.__call__, _OnHost.of(fn, (data, *weight))))
     with needing_jax("statistic", "For a NumPy function, pass host=True."):
-        _apply.trace(data, statistic.fn, *weight)
+        try:
+            _apply.trace(data, statistic.fn, *weight)
+        except TypeError as error:
+            if "string indexing" not in str(error):
+                raise
+            raise ValueError(
+                "A frame reaches statistic as a matrix. To read columns by name, pass dict(frame)."
+            ) from error
     if weighted:
         _check_uses_weight(statistic.fn, data, *weight)
     if own:

@@ -12,6 +12,7 @@ from jaxrisk._numerics.masked import deviation, ratio, safe_sqrt, weighted_mean
 from jaxrisk._pytree import pytree, static
 from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.engine._tally import Tally
+from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._classification import predicted_class
 from jaxrisk.resampling._forms import Kind, averageable
 from jaxrisk.resampling._scoring import Replicates, Scores
@@ -45,6 +46,11 @@ class Stability(Report):
         rows |= {} if self.flips is None else {"mean flips": self.flips.mean()}
         rows |= {name: getattr(self, name) for name in ("data_variance", "seed_variance", "used")}
         return {"quantity": list(rows), "value": list(rows.values())}
+
+
+def anchored(prediction: jax.Array, kind: Kind, fit: Fit, weight: jax.Array) -> jax.Array:
+    """A log hazard has no level of its own, so it is counted from the fit's mean over the rows."""
+    return prediction - weighted_mean(fit.prediction.ravel(), weight) if kind == "hazards" else prediction
 
 
 def shown(prediction: jax.Array, kind: Kind) -> jax.Array:

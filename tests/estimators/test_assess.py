@@ -54,10 +54,26 @@ def test_two_aucs_get_the_error_of_delong():
     assert_allclose(result.standard_error, sum(gap.var(ddof=1) / len(gap) for gap in gaps) ** 0.5, 0.03)
 
 
-def test_probabilities_are_not_read_as_logits():
-    chance = stats.norm.cdf(FIRST)
-    with pytest.warns(jaxrisk.RiskWarning, match="probabilities"):
-        assess(np.c_[1 - chance, chance], LABELS, loss=losses.log_loss)
+def test_probabilities_in_their_usual_forms():
+    chance, y = stats.norm.cdf(FIRST).round(1), np.where(LABELS, "yes", "no")
+    both, expected = np.c_[1 - chance, chance], metrics.log_loss(y, chance)
+    with np.errstate(divide="ignore"):
+        forms = chance, both, np.log(both), pd.DataFrame({"yes": chance, "no": 1 - chance})
+    assert_allclose([assess(form, y, loss=losses.log_loss).risk for form in forms], expected, 1e-5)
+    found = assess(chance, LABELS, loss={"brier": losses.brier, "squared": losses.squared})
+    assert_allclose([result.risk for result in found.values()], metrics.brier_score_loss(LABELS, chance), 1e-5)
+
+
+def test_a_class_that_the_rows_lack_shifts_no_column():
+    chances, y = np.array([[0.1, 0.7, 0.2], [0.1, 0.2, 0.7], [0.5, 0.2, 0.3]]), ["b", "c", "c"]
+    assert_allclose(assess(pd.DataFrame(chances, columns=list("abc")), y, loss=losses.zero_one).risk, 1 / 3)
+    with pytest.raises(ValueError, match="unclear which is which"):
+        assess(chances, y, loss=losses.zero_one)
+
+
+def test_survival_is_checked():
+    with pytest.raises(ValueError, match="second column of y is the event"):
+        assess(FIRST, np.c_[np.exp(Y), 1 + LABELS], loss=losses.concordance)
 
 
 def test_rows_that_do_not_line_up():

@@ -102,7 +102,14 @@ def test_it_prints_exports_and_pickles(two_classes):
 def test_the_curves_follow_the_positive_class_of_a_measure(two_classes):
     other = validate(KEY, PLAIN, X, np.where(DIED, "yes", "no"), loss=losses.auc.using(positive="no"), plan=PLAN)
     assert_allclose(other.calibration.corrected, 1 - two_classes.calibration.corrected[::-1], atol=0.02)
+    assert_allclose(other.stability.prediction, 1 - two_classes.stability.prediction, atol=1e-5)
     assert "positive class 'no'" in repr(other)
+
+
+def test_strata_do_not_hide_that_the_share_of_events_is_unsure():
+    y, plan = 1.0 * (np.arange(400) < 40), plans.Bootstrap(20, strata=np.arange(400) < 40)
+    result = validate(KEY, learners.constant(), y, y, loss=losses.calibration_intercept, plan=plan)
+    assert_allclose(result["calibration_intercept"].high, 1.96 * (0.1 * 0.9 / 400) ** 0.5, 0.1)
 
 
 def test_regression():
@@ -153,7 +160,9 @@ def test_survival():
         earlier = (y[:, :1] < y[:, 0]) & (y[:, 1:] == 1)
         return np.mean((risk[:, None] > risk)[earlier])
 
-    result = validate(KEY, learners.cox(), X, y, plan=PLAN)
+    result, centred = validate(KEY, learners.cox(), X + 100, y, plan=PLAN), X - X.mean(axis=0)
+    gaps = [centred @ (cox(X[rows], y[rows]) - cox(X, y)) for rows in SAMPLES]
+    assert_allclose(result.stability.mape, np.abs(gaps).mean(axis=0), atol=1e-3)
     for name, measure in {"concordance": concordance, "calibration_slope": lambda p, y: cox(p[:, None], y)[0]}.items():
         expected = corrected(lambda rows: X @ cox(X[rows], y[rows]), measure, y)
         assert_allclose([getattr(result[name], field) for field in FIELDS], expected, atol=1e-3)

@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn.inspection import permutation_importance
 from sklearn.linear_model import Ridge
 
-from jaxrisk import importance, learners, losses, plans
+from jaxrisk import RiskWarning, importance, learners, losses, plans
 from tests.helpers import KEY, messy_table, regression, sklearn_fits
 
 X, Y = regression(100)
@@ -43,6 +43,13 @@ def test_a_column_of_text_is_one_feature(method):
     result = importance(KEY, learners.tabular(learners.ridge()), frame, y, loss=losses.squared, method=method)
     matters = {name: bool(low > 0) for name, low in result.interval().low.items()}
     assert matters == {"age": True, "city": True, "income": True, "rooms": True, "smokes": False}
+
+
+def test_one_group_for_each_test_set_is_warned_of():
+    with pytest.warns(RiskWarning, match="never shuffled"):
+        importance(
+            KEY, learners.constant(), X, Y, loss=losses.squared, plan=plans.LeaveOneOut(groups=np.arange(100) % 9)
+        )
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_each_entry_of_a_tree_gets_its_own_interval():
     assert_allclose([low["pair"], high["pair"]], np.stack([mean, -mean[::-1]], axis=1), rtol=1e-4)
     variance = scipys(result.distribution["var"], (DATA,), lambda x: x.var(ddof=1))
     assert_allclose([low["var"], high["var"]], variance, rtol=1e-4)
-    assert "bias['var']" in repr(result)
+    assert "\n  var " in repr(result)
 
 
 def test_constant_data_gives_no_width_and_a_warning():

@@ -59,7 +59,16 @@ def test_the_studentized_interval_takes_groups_as_units():
 
 def test_a_studentized_interval_without_a_limit_says_so():
     with pytest.warns(RiskWarning, match="no finite limit"):
-        bootstrap(KEY, statistics.mean, np.arange(24) < 1, plan=PLAN).interval(method="studentized")
+        assert (
+            bootstrap(KEY, statistics.mean, np.arange(24) < 1, plan=PLAN).interval(method="studentized").high == np.inf
+        )
+
+
+def test_frames_go_by_their_names():
+    frame = pd.DataFrame({"a": DATA, "b": DATA**2})
+    assert_allclose(bootstrap(KEY, gap, (frame, frame[["b", "a"]]), plan=PLAN, paired=False).estimate, 0)
+    with pytest.raises(ValueError, match=r"pass dict\(frame\)"):
+        bootstrap(KEY, lambda data, weight: weight @ data["a"], frame)
 
 
 def test_bca_by_the_gradient_is_the_jackknifes():

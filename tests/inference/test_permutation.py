@@ -62,7 +62,9 @@ def test_no_shared_work_remembers_the_true_labels(name):
     learner, (x, y) = LEARNERS[name], classification(24)
     y, groups = np.r_[0, 1, 0, 1, np.repeat(np.arange(10) % 2, 2)], np.arange(24) // 2
     loss, plan = losses.hinge if learner._target.classes else losses.squared, plans.KFold(3, groups=groups)
-    null = permutation_test(KEY, learner, x, y, loss=loss, plan=plan, permutations=40).null
+    result = permutation_test(KEY, learner, x, y, loss=loss, plan=plan, permutations=40)
+    null = result.null
+    assert "moved within their groups" in repr(result)
     ways = [np.r_[a, 1 - a, b, 1 - b, y[4:]] for a in (0, 1) for b in (0, 1)]
     gaps = abs(
         null[:, None]
@@ -87,6 +89,13 @@ def test_strata_and_class_weights_move_with_the_labels():
     result = permutation_test(KEY, ECHO, X[:, 0], y, loss=lambda p, y: y, **options)
     assert_allclose(result.replicates.test, 0.5, 1e-6)
     assert result.p_value == 1 and "shows nothing" in repr(result)
+
+
+def test_exposures_stay_with_their_rates():
+    exposure = np.random.default_rng(0).lognormal(2, 2, 30)
+    rates = np.random.default_rng(1).poisson(0.2 * exposure) / exposure
+    result = permutation_test(KEY, ECHO, X[:, 0], rates, loss=lambda p, y: y, weight=exposure, permutations=20)
+    assert_allclose(result.null, np.average(rates, weights=exposure), 1e-5)
 
 
 def test_its_size_is_exact():
