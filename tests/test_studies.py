@@ -48,6 +48,18 @@ def test_compare_keeps_its_size_with_rare_events():
     assert 0 < size("the same with 3% positive", 150) < 0.1
 
 
+def test_validate_covers_where_the_shifted_interval_does_not():
+    study = runpy.run_path(str(STUDIES / "corrected_intervals.py"))
+    found = study["study"](study["one_pass"], "usual", 5, 100)
+    assert all(found[name, "validate"][0] >= 0.92 for name in study["MEASURES"])
+    assert found["auc", "location-shifted"][0] < 0.88
+
+
+def test_a_backtest_keeps_its_size_on_dependent_rows():
+    rates = runpy.run_path(str(STUDIES / "error_rates.py"))["rates"]
+    assert 0.02 < rates("compare", "backtest, autocorrelation 0.7", 500) < 0.08
+
+
 def test_sharing_bin_edges_hardly_moves_a_risk():
     found = runpy.run_path(str(STUDIES / "bin_edges.py"))["main"](samples=10, sizes=[50], bins=[8], trees=5)
     assert all(0 < abs(shared - own) < 4 * error for shared, own, error in found.values())

@@ -19,7 +19,10 @@ _FLOOR = np.finfo(float).eps  # Of probabilities, as in scikit-learn's log loss.
 
 def _known(value: Any) -> np.ndarray | None:
     """An array or a frame, outside a trace."""
-    return single_column(np.asarray(unframed(value))) if is_array_like(value) and not is_traced(value) else None
+    if not is_array_like(value) or is_traced(value):
+        return None
+    floats = table.floats() if isinstance(table := Table.of(value), Table) else None
+    return single_column(np.asarray(unframed(value)) if floats is None else floats)
 
 
 def _labels(prediction: Tree, y: np.ndarray, classes: int) -> Labels | None:
