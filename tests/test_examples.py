@@ -17,6 +17,14 @@ def test_flax_model():
     assert run("flax_model", rows=500, folds=3, epochs=8).risk < 0.15  # Guessing gives 0.9.
 
 
+def test_nnx_cnn():
+    assert run("nnx_cnn", rows=500, folds=2, epochs=15).risk < 0.1
+
+
+def test_sequence_model():
+    assert 1 < run("sequence_model", count=600, folds=2, epochs=6).risk < 2.75  # The letters' shares alone give 2.85.
+
+
 def test_equinox_model():
     result = run("equinox_model", replicates=5, epochs=40)
     assert result.apparent < result.risk < 0.1
@@ -32,8 +40,9 @@ def test_the_descent_flatters_learned_penalties():
     assert risks["optimistic"] < risks["gradient"] < 1.3 * risks["grid"]
 
 
-def test_gradients_find_mislabelled_rows():
-    assert run("mislabelled_rows", rows=200, flips=10, repeats=1) >= 5
+def test_attribution_and_gradients_find_mislabelled_rows():
+    found = run("mislabelled_rows", rows=200, flips=10, repeats=1)
+    assert min(found["value"], found["gradient"]) >= 5
 
 
 def test_a_risk_trains_an_encoder():

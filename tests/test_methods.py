@@ -28,6 +28,7 @@ METHODS = {
     "permutation_test": ({"plan": FOLDS, "permutations": 4, **SQUARED}, lambda r, x: r.null),
     "importance": ({"plan": FOLDS, **SQUARED}, lambda r, x: r.interval()),
     "importance by dropping": ({"plan": FOLDS, "method": "drop", **SQUARED}, lambda r, x: r.interval()),
+    "attribution": ({"plan": plans.KFold(3, 2, **IDS), **SQUARED}, lambda r, x: (r.value, r.memorization)),
     "conformal": ({"plan": FOLDS}, lambda r, x: r.interval(x[:5])),
     "compare": ({"plan": plans.TimeSeries(3, groups=IDS["groups"]), **SQUARED}, lambda r, x: r.interval()),
     "confidence_set": ({**IDS, **SQUARED}, lambda r, x: (r.risks, r.p_values)),

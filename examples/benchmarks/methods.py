@@ -1,4 +1,4 @@
-"""Validation, permutation tests and the two-stage interval."""
+"""Validation, permutation tests, attribution and the two-stage interval."""
 
 from functools import partial
 
@@ -54,6 +54,19 @@ def permutation(name, learner, estimators, loss, data):
     )
 
 
+def attribution(name):
+    x, y = load("breast_cancer")
+    timing = warm(
+        lambda: jaxrisk.attribution(KEY, learners.logistic(), x, y, loss=losses.log_loss).memorization.mean(), 3
+    )
+    report(
+        name,
+        10_000,
+        timing,
+        peers.on_all_cores({k: partial(peers.attribution_loop, e, x, y) for k, e in LOGISTIC.items()}),
+    )
+
+
 def two_stage(name):
     x, y = classes(diabetic)
 
@@ -87,6 +100,7 @@ WORK = {
         losses.r2,
         partial(load, "diabetes"),
     ),
+    "attribution": (attribution,),
     "two_stage": (two_stage,),
 }
 ROWS = {name: partial(row, name, *arguments) for name, (row, *arguments) in WORK.items()}

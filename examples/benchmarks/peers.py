@@ -210,3 +210,17 @@ def permutation_loop(estimator, x, y, permutations, rng):
     return permutation_test_score(estimator, x, y, cv=KFold(5), n_permutations=permutations, random_state=seed)[
         1
     ].mean()
+
+
+def attribution_loop(estimator, x, y, replicates, rng):
+    """Keeps the sums for each row's value and memorisation. Returns the mean memorisation."""
+    n, estimator = len(y), clone(estimator)
+    sums = np.zeros((3, 2, n))
+    for _ in range(replicates):
+        out = rng.permutation(n) < 0.3 * n
+        loss = np.logaddexp(0, (1 - 2 * y) * estimator.fit(x[~out], y[~out]).decision_function(x))
+        sums += (
+            np.stack([out, ~out])
+            * np.stack([1 + 0 * loss, loss, (loss @ out - loss * out) / (out.sum() - out)])[:, None]
+        )
+    return np.mean(np.subtract(*sums[1] / sums[0]))

@@ -18,6 +18,7 @@ def here(name=None):
     import growth
     import methods
     import models
+    import networks
     import scale
     import speed
 
@@ -25,7 +26,7 @@ def here(name=None):
         "small": {row.__name__: row for row in speed.ROWS},
         "everyday": everyday.ROWS,
         "models": models.ROWS,
-        "methods": methods.ROWS,
+        "methods": methods.ROWS | networks.ROWS,
         "large": scale.ROWS,
         "growth": growth.ROWS,
     }

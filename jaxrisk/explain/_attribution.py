@@ -1,7 +1,7 @@
-"""What each training row does for a model, from fits with and without it (Feldman and Zhang 2020; Wang and Jia 2023)."""
+"""What each row does for a model, from fits with and without it (Feldman and Zhang 2020; Wang and Jia 2023)."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ _dense = compiled(dense)
 
 @pytree
 class Attribution(Report):
-    """The result of `attribution`. Each field is a mean over the fits without a row, less that over the fits with it."""
+    """The result of `attribution`. Each field is a mean over the fits without a row, less that with it."""
 
     value: jax.Array  # Of the mean loss on other rows. A helpful row has a positive value.
     value_error: jax.Array  # Its standard error, which more replicates would shrink.
@@ -75,7 +75,7 @@ class Attribution(Report):
 class _Sums(NamedTuple):
     """For each row, along a first axis: over the fits without it, and over those with it."""
 
-    count: jax.Array
+    fits: jax.Array
     total: jax.Array
     square: jax.Array
 
@@ -86,8 +86,8 @@ class _Sums(NamedTuple):
 
     def gap(self) -> tuple[jax.Array, jax.Array]:
         """Also its standard error."""
-        mean = ratio(self.total, self.count)
-        variance = ratio(self.square - self.total * mean, self.count * (self.count - 1))
+        mean = ratio(self.total, self.fits)
+        variance = ratio(self.square - self.total * mean, self.fits * (self.fits - 1))
         return mean[0] - mean[1], safe_sqrt(variance[0] + variance[1])
 
 
@@ -106,11 +106,11 @@ class _Watcher:
     learner: BaseLearner
     unit: jax.Array | None
     at: tuple[Tree, Tree] | None
-    usual: jax.Array
-    usual_at: jax.Array | None
+    usual: Tree
+    usual_at: Tree
 
     def __call__(self, drawn: Draw, fit: Fit) -> Output:
-        (loss,), (train, test) = self.scorer.measures, drawn.split
+        loss, (train, test) = cast(Loss, self.scorer.measures[0]), drawn.split
         sums, own = self.scorer.loss_sums(loss, fit.prediction, drawn.split)
         scores, own, at = sums.scores(self.scorer.drop), own - self.usual, None
         if self.at is None:
@@ -132,17 +132,17 @@ class _Watcher:
 @on_host
 def _usual(pilot: Tally) -> tuple[jax.Array, jax.Array | None]:
     own, _, at, _ = pilot.sums
-    return ratio(own.total[0], own.count[0], 0), None if at is None else ratio(at, own.count[:, 0].sum(), 0)
+    return ratio(own.total[0], own.fits[0], 0), None if at is None else ratio(at, own.fits[:, 0].sum(), 0)
 
 
 @on_host
 def _summary(tally: Tally) -> Attribution:
     (own, others, at, without), (scores,), influence = tally.sums, tally.kept.scores, None
     if at is not None:
-        outside, inside = own.count[..., None]
+        outside, inside = own.fits[..., None]
         influence = scores.unless_failed(ratio(without, outside) - ratio(at - without, inside))
     gaps = [scores.unless_failed(part) for sums in (others, own) for part in sums.gap()]
-    one_sided = namespace(tally.used).sum((own.count == 0).any(axis=0), dtype=np.int32)
+    one_sided = namespace(tally.used).sum((own.fits == 0).any(axis=0), dtype=np.int32)
     return Attribution(*gaps, influence, **scores.fields(tally), _one_sided=one_sided)  # type: ignore[call-arg,misc]
 
 

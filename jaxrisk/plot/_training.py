@@ -21,7 +21,7 @@ def training(result: Any, *, ax: Axes | None = None) -> Axes:
         of all, for as long as half of them train.
     """
     info = getattr(getattr(result, "replicates", None), "info", result)
-    if not isinstance(info, dict) or np.ndim(info.get("train_loss")) != 2:
+    if not isinstance(info, dict) or np.ndim(info.get("train_loss", 0)) != 2:
         raise ValueError("This picture takes one result of resampling a learner that has history=True.")
     ran, ax = np.asarray(info["epochs"]) > 0, canvas(ax)
     best = np.asarray(info.get("best_epoch", info["epochs"]))[ran][:_MOST_LINES]

@@ -8,7 +8,7 @@ from sklearn.linear_model import LinearRegression
 
 import jaxrisk
 from jaxrisk import learners, losses, plans
-from tests.helpers import KEY, compilations, finite_difference, regression
+from tests.helpers import KEY, compilations, finite_difference, member, regression
 
 X, Y = regression(n=24, d=6)
 SGD = optax.sgd(0.05)
@@ -81,7 +81,7 @@ def word(key):
 
 
 def spy_init(key, x):
-    state = {"at_init": jnp.zeros(24).at[x].set(1), "seen": jnp.zeros(24), "steps": 0, "noise": jnp.zeros(16)}
+    state = {"at_init": jnp.zeros(24).at[x].set(1), "seen": jnp.zeros(24), "steps": 0, "noise": jnp.zeros(20)}
     return {"pull": jnp.zeros(24), "start": word(key)}, state
 
 
@@ -92,23 +92,75 @@ def spy_apply(params, state, x, key, training):
     return params["pull"][x], new
 
 
-def spied(plan, **options):
-    spy = linear(spy_init, spy_apply, lambda p, y: -p, optax.sgd(1.0), 2, batch_size=5, stateful=True, **options)
-    return resampled(spy, x=np.arange(24), plan=plan).models, np.asarray(plan.splits(KEY, 24).train)
+def spied(plan, batch_size=5, weight=None, **options):
+    spy = linear(
+        spy_init, spy_apply, lambda p, y: -p, optax.sgd(1.0), 2, batch_size=batch_size, stateful=True, **options
+    )
+    return resampled(spy, x=np.arange(24), plan=plan, weight=weight).models, np.asarray(plan.splits(KEY, 24).train)
 
 
-def test_an_epoch_visits_each_training_row_once_and_no_other():
-    (params, state), train = spied(plans.Bootstrap(20))
-    distinct = (train > 0).sum(axis=1)
+def test_an_epoch_visits_each_drawn_copy_once_and_no_other_row():
+    (params, state), train = spied(plans.Bootstrap(20), batch_size=4)
     np.testing.assert_array_equal(state["seen"], train > 0)
     np.testing.assert_array_equal(state["at_init"], train > 0)
-    np.testing.assert_array_equal(state["steps"], 2 * np.ceil(distinct / 5))
-    full = distinct == 15  # Every batch is full, so a row's share does not depend on the order.
-    assert full.any() and len(set(state["steps"].tolist())) > 1
-    np.testing.assert_allclose(params["pull"][full], 2 * train[full] / (24 / 15) / 5, rtol=1e-5)
-    assert np.all((params["pull"] > 0) == (train > 0))
+    np.testing.assert_array_equal(state["steps"], 2 * 6)
+    np.testing.assert_allclose(params["pull"], 2 * train / 4, rtol=1e-5)
     assert len(set(params["start"].tolist())) == 20
     assert len(set(state["noise"].ravel().tolist()) - {0}) == state["steps"].sum()
+
+
+def test_the_steps_follow_the_drawn_rows_whatever_their_groups_and_weights():
+    (_, state), train = spied(plans.Bootstrap(20, groups=np.arange(24) ** 2 // 100), weight=np.linspace(0.01, 0.1, 24))
+    np.testing.assert_array_equal(state["steps"], 2 * np.ceil(train.sum(axis=1) / 5))
+    assert train.sum(axis=1).min() < 24 < train.sum(axis=1).max()
+
+
+@pytest.mark.parametrize("batch_size", [None, 8])
+def test_a_replicate_is_the_fit_to_its_written_out_sample(batch_size):
+    """Under a falling rate, a slope that is the same for all rows shows every step."""
+    optimizer = optax.sgd(optax.linear_schedule(0.1, 0.0, 20))
+    learner = linear(
+        lambda key, x: 0.0, lambda level, x: level + 0 * x[:, 0], optimizer=optimizer, epochs=4, batch_size=batch_size
+    )
+    counts = plans.Bootstrap(6).splits(KEY, 24).train[0]
+    found = [*resampled(learner, y=1 + 0 * Y).models, learner.fit(KEY, X, 1 + 0 * Y, counts)]
+    rates = 0.1 * (1 - np.arange(4 * 24 // (batch_size or 24)) / 20)
+    np.testing.assert_allclose(found, 1 - np.prod(1 - 2 * rates), 1e-5)
+
+
+@pytest.mark.parametrize(("plan", "weight"), [(plans.Bootstrap(400), None), (plans.MonteCarlo(400, 0.3), np.ones(100))])
+def test_batch_statistics_are_unbiased(plan, weight):
+    def remember(params, state, x, key, training):
+        return params * x, x.mean() if training else state
+
+    learner = linear(lambda key, x: (0.0, 0.0), remember, epochs=1, stateful=True)
+    means = resampled(learner, np.arange(100.0), np.zeros(100), plan, weight=weight).models[1]
+    assert abs(means.mean() - 49.5) < 0.5
+    if weight is None:
+        np.testing.assert_allclose(means, plan.splits(KEY, 100).train @ np.arange(100) / 100, 1e-5)
+
+
+def test_an_integer_among_the_parameters_is_a_setting():
+    learner = linear(
+        lambda key, x: {"width": 2, "coef": jnp.zeros(2)}, lambda p, x: x[:, : p["width"]] @ p["coef"], epochs=200
+    )
+    model, expected = learner.fit(KEY, X, Y), LinearRegression(fit_intercept=False).fit(X[:, :2], Y)
+    np.testing.assert_allclose(learner.predict(model, X), expected.predict(X[:, :2]), atol=1e-3)
+
+
+def test_the_history_has_both_losses_until_the_stop():
+    result, design = resampled(linear(early_stopping=STOPPING, history=True)), np.c_[X, np.ones(24)]
+    info, counts = member(result.replicates.info, 0), np.asarray(plans.Bootstrap(6).splits(KEY, 24).train[0])
+    parts, coef, expected = (
+        [counts * (np.arange(24) < 14), counts * (np.arange(24) >= 14)],
+        np.zeros(7),
+        np.full((2, 60), np.nan),
+    )
+    for epoch in range(info["epochs"]):
+        coef = coef - 0.05 * 2 * (parts[0] * (design @ coef - Y)) @ design / parts[0].sum()
+        expected[:, epoch] = [np.average((design @ coef - Y) ** 2, weights=part) for part in parts]
+    np.testing.assert_allclose([info["train_loss"], info["validation_loss"]], expected, 1e-4)
+    assert info["best_epoch"] < info["epochs"] < 60
 
 
 def test_validation_takes_whole_groups_from_the_training_rows():
@@ -119,7 +171,9 @@ def test_validation_takes_whole_groups_from_the_training_rows():
     assert np.all(seen == seen[..., :1]) and np.all(seen <= drawn)
     np.testing.assert_array_equal((drawn - seen).sum(axis=(1, 2)), 2 * 3)
     np.testing.assert_array_equal(state["at_init"], state["seen"])
-    np.testing.assert_array_equal(state["steps"], np.ceil(seen.sum(axis=(1, 2)) / 5))  # The best epoch's state.
+    np.testing.assert_array_equal(
+        state["steps"], np.ceil((train * state["seen"]).sum(axis=1) / 5)
+    )  # Of the best epoch.
 
 
 def test_a_held_out_row_moves_neither_fit_nor_scaler_nor_stopping_epoch():

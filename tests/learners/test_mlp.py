@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,6 +102,14 @@ def test_risk_has_a_gradient_through_adam_and_early_stopping():
     expected = [finite_difference(lambda a: fn(a)[0], at, direction) for direction in jnp.eye(2)]
     np.testing.assert_allclose(fn(at)[1], expected, rtol=3e-2)
     assert np.isfinite(fn(jnp.array([1.0, 0.0]))[1]).all()
+
+
+def test_it_pickles_and_keeps_a_history():
+    x, y = regression()
+    learner = pickle.loads(pickle.dumps(learners.mlp(4, epochs=3, history=True)))
+    result = jaxrisk.cross_validate(KEY, learner, x, y, loss=losses.squared, plan=plans.KFold(2))
+    np.testing.assert_allclose(2 * result.replicates.info["train_loss"][:, -1], result.replicates.train, 1e-5)
+    assert np.isnan(result.replicates.info["validation_loss"]).all()
 
 
 def test_x64():

@@ -98,3 +98,14 @@ def test_a_fit_that_reads_neither_data_nor_weight_is_allowed():
 def test_refusals(learner, options, message):
     with pytest.raises(ValueError, match=message):
         resampled(learner, **options)
+
+
+def test_info_reaches_the_replicates_and_its_flags_warn():
+    def info(model):
+        return {"level": model, "converged": model > 1}
+
+    y, plan = np.arange(4.0), plans.KFold(2, shuffle=False)
+    learner = jaxrisk.Learner(lambda key, x, y, w: w @ y / w.sum(), lambda model, x: model + 0 * x, info=info)
+    with pytest.warns(jaxrisk.RiskWarning, match="1 of 2 replicates did not converge"):
+        result = jaxrisk.cross_validate(KEY, learner, y, y, loss=losses.squared, plan=plan)
+    assert result.replicates.info["level"].tolist() == [2.5, 0.5]

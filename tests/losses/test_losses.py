@@ -79,3 +79,20 @@ def test_shapes_that_would_mislead():
         losses.zero_one(np.array([0.2, 0.9]), np.array([0, 1]))
     with pytest.raises(ValueError, match="shaped like y"):
         losses.squared(np.zeros((3, 2)), np.zeros(3))
+
+
+def test_tokens_are_averaged_without_their_padding():
+    rng = np.random.default_rng(0)
+    logits, labels = (
+        rng.normal(size=(3, 4, 5)),
+        np.where(np.arange(4) <= np.arange(3)[:, None], rng.integers(5, size=(3, 4)), -100),
+    )
+    chances = [special.softmax(row[: count + 1], axis=1) for count, row in enumerate(logits)]
+    pairs = [(row[: len(p)], p) for row, p in zip(labels, chances, strict=True)]
+    np.testing.assert_allclose(
+        losses.log_loss(logits, labels), [metrics.log_loss(y, p, labels=range(5)) for y, p in pairs], 1e-5
+    )
+    np.testing.assert_allclose(
+        losses.zero_one(logits, labels), [np.mean(p.argmax(axis=1) != y) for y, p in pairs], 1e-6
+    )
+    assert np.isnan(losses.log_loss(logits, labels + 5)).all()

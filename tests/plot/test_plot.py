@@ -146,3 +146,22 @@ def test_learning_curve_runs_from_few_rows_to_many():
 def test_the_wrong_kind_of_result_is_refused(name):
     with pytest.raises(ValueError, match="This picture takes"):
         getattr(plot, name)(PLAN)
+
+
+def test_training_curves_go_on_past_the_best_epoch():
+    train, validation = (
+        np.array([[3.0, 2, 1, 0.5], [4, 3, np.nan, np.nan]]),
+        np.array([[3.0, 2, 2.5, 3], [4, 5, np.nan, np.nan]]),
+    )
+    info = {
+        "train_loss": train,
+        "validation_loss": validation,
+        "epochs": np.array([4, 2]),
+        "best_epoch": np.array([2, 1]),
+    }
+    ax = drawn(plot.training, info)
+    assert labelled(ax, "validation").get_ydata().tolist() == [3.5, 3.5, 2.5, 3]
+    assert np.array(labelled(ax, "best epoch").get_data()).tolist() == [[2, 1], [2, 4]]
+    assert [2, 2.5, 3] in [line.get_ydata().tolist() for line in ax.lines if line.get_linestyle() == ":"]
+    with pytest.raises(ValueError, match="history=True"):
+        plot.training({"epochs": np.ones(2)})

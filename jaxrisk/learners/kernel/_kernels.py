@@ -65,9 +65,10 @@ def expansion_rows(x: jax.Array, weight: jax.Array, overflows: jax.Array) -> jax
 
 
 @expansion_rows.defjvp
-def _expansion_rows_jvp(values: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+def _expansion_rows_jvp(values: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
     x, weight, overflows = values
-    return tuple(training_rows(part, (weight > 0) | ~overflows) for part in (x, tangents[0]))
+    kept = (weight > 0) | ~overflows
+    return training_rows(x, kept), training_rows(tangents[0], kept)
 
 
 class Expansion(NamedTuple):

@@ -56,7 +56,7 @@ def live(params: Tree, training: bool) -> Tree:
 
 
 def after_call(params: Tree, called: Tree) -> Tree:
-    """With what a call has changed in the `live` modules, less anything that it has added, as by `sow`."""
+    """With what a call has changed in the `live` modules, less anything that it has added."""
 
     def changed(part: _Parted, module: Any) -> _Parted:
         nnx, old = _nnx(), {path for path, _ in _nnx().to_flat_state(part.rest)}
