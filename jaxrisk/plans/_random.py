@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrisk._pytree import Count
+from jaxrisk._pytree import Count, Tree
 
 _ROUNDS = 32  # Each round halves the chance that a given row has not yet moved.
 
@@ -53,11 +53,18 @@ def shuffled(stream: jax.Array, rank: jax.Array, size: Count, start: Count = 0) 
     random reflection and lets a coin decide whether each pair swaps.
     """
 
-    def swap(place: jax.Array, words: jax.Array) -> tuple[jax.Array, None]:
-        partner = below(_mix(words[0] + jnp.asarray(start).astype(jnp.uint32)), size) - place
+    def of_round(words: jax.Array) -> tuple[jax.Array, jax.Array]:
+        first, second = (words[..., side] + jnp.asarray(start).astype(jnp.uint32) for side in (0, 1))
+        return below(_mix(first), size), second
+
+    def swap(place: jax.Array, words: Tree) -> tuple[jax.Array, None]:
+        mirror, salt = words if is_one else of_round(words)
+        # The last term is 0. It keeps XLA from updating `place` where it lies, which on CPU is eight times slower.
+        partner = mirror - place + jnp.minimum(place.ravel()[0], 0)
         partner = jnp.where(partner < 0, partner + size, partner)
-        coin = _mix((start + jnp.maximum(place, partner)).astype(jnp.uint32) + words[1]) >> 31
+        coin = _mix(jnp.maximum(place, partner).astype(jnp.uint32) + salt) >> 31
         return jnp.where(coin == 1, partner, place), None
 
-    words = bits(stream, jnp.arange(2 * _ROUNDS)).reshape(_ROUNDS, 2)
-    return lax.scan(swap, rank.astype(jnp.int32), words)[0]
+    # Inside the loop, XLA would work out a round's reflection anew for each row.
+    words, is_one = bits(stream, jnp.arange(2 * _ROUNDS)).reshape(_ROUNDS, 2), not jnp.ndim(size) + jnp.ndim(start)
+    return lax.scan(swap, rank.astype(jnp.int32), of_round(words) if is_one else words)[0]
