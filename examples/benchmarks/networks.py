@@ -71,9 +71,8 @@ def sweep(name):
     folds = jax.random.split(KEY, 5), *(np.nonzero(part)[1].reshape(5, -1) for part in FOLDS.splits(KEY, len(y)))
     first, seconds, risks = warm(partial(by_hand, np.array(list(itertools.product(RATES, DECAYS))), folds, x, y), 5)
     report(name, 30, warm(partial(ours, RATES), 5), ("one vmap", seconds / 30, risks.min()))
-    print(
-        f"  by hand it compiles in {first - seconds:.1f} s; other rates take {once(partial(ours, [2e-3, 4e-3, 8e-3]))[0]:.2f} s here"
-    )
+    again = once(partial(ours, [2e-3, 4e-3, 8e-3]))[0]
+    print(f"  by hand it compiles in {first - seconds:.1f} s; other rates take {again:.2f} s here")
 
 
 ROWS = {"sweep": partial(sweep, "sweep")}
