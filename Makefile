@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(TESTS)
 unexport PYTHONDONTWRITEBYTECODE  # Tests and benchmarks start many processes, which would each compile JAX's source.
 
-.PHONY: demo test test-slow lint benchmark benchmark-release gpu-check
+.PHONY: demo test test-slow lint docs pictures benchmark benchmark-release gpu-check
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -21,6 +21,12 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.has-docs
+	$(BIN)/sphinx-build -q -W -E docs build/docs
+
+pictures: $(VENV)/.has-test
+	$(BIN)/python docs/pictures.py
 
 benchmark: $(VENV)/.has-benchmark
 	$(BIN)/python examples/benchmarks/run.py $(ROWS)

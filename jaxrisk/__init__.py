@@ -4,6 +4,7 @@ from jaxrisk import learners, losses, plans, statistics
 from jaxrisk._diagnostics import RiskWarning
 from jaxrisk._legacy import register_old_pickles
 from jaxrisk._numerics.linalg import solve
+from jaxrisk._version import __version__ as __version__
 from jaxrisk.engine._run import Run
 from jaxrisk.estimators._assess import PairedEvaluation, assess
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk, bootstrap_risk

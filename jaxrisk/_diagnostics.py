@@ -49,7 +49,11 @@ HEALTHY = {name: trouble.healthy for name, trouble in _TROUBLES.items()}
 
 
 class RiskWarning(UserWarning):
-    """An estimate was computed, but something about it needs a look."""
+    """An estimate was computed, but something about it needs a look.
+
+    Every warning of the library has this class, and most also stand as a note under the printed result. Under `jit`,
+    `vmap` or `grad` nothing can warn.
+    """
 
 
 class Diagnostic(NamedTuple):

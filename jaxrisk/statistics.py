@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxrisk._numerics.branching import unfused
 from jaxrisk._numerics.masked import ratio, safe_sqrt, weighted_mean, weighted_sum
-from jaxrisk._pytree import Tree, is_traced, pytree
+from jaxrisk._pytree import Tree, assign, is_traced, pytree
 from jaxrisk.data._arrays import float_type, is_array_like
 
 __all__ = ["correlation", "mean", "median", "quantile", "variance"]
@@ -49,6 +49,13 @@ def _centred(values: jax.Array, weight: jax.Array) -> jax.Array:
 def mean(data: Tree, weight: ArrayLike | None = None) -> Tree:
     """The mean of the rows.
 
+    Args:
+        data: an array with its rows first, or a tree of them.
+        weight: how often each row is there; by default once.
+
+    Returns:
+        One value for each column, in the structure of `data`.
+
     >>> float(mean([1.0, 4.0], [2, 1]))
     2.0
     """
@@ -74,6 +81,13 @@ def _mean_of_drawn(values: jax.Array, rows: jax.Array) -> jax.Array:
 def variance(data: Tree, weight: ArrayLike | None = None) -> Tree:
     """The variance of the rows, with ddof 1.
 
+    Args:
+        data: an array with its rows first, or a tree of them.
+        weight: how often each row is there; by default once.
+
+    Returns:
+        One value for each column, in the structure of `data`.
+
     >>> float(variance([1.0, 4.0], [2, 1]))
     3.0
     """
@@ -86,7 +100,14 @@ def variance(data: Tree, weight: ArrayLike | None = None) -> Tree:
 
 
 def correlation(data: Tree, weight: ArrayLike | None = None) -> jax.Array:
-    """Pearson's correlation of a pair `(x, y)`, or of the columns of an `(n, 2)` array; NaN if one is constant.
+    """Pearson's correlation.
+
+    Args:
+        data: a pair `(x, y)`, or an `(n, 2)` array.
+        weight: how often each row is there; by default once.
+
+    Returns:
+        A number from -1 to 1; NaN if a column is constant.
 
     >>> round(float(correlation(([1, 2, 3], [1, 3, 2]))), 4)
     0.5
@@ -167,9 +188,16 @@ class _Quantile:
 
 
 def quantile(q: ArrayLike) -> Callable[..., Tree]:
-    """The statistic that equals `numpy.quantile(rows, q, axis=0)`. `q` is a number or several.
+    """The statistic that equals `numpy.quantile(rows, q, axis=0)`.
 
-    Weights must be whole numbers; under a trace, others give NaN.
+    Args:
+        q: a number from 0 to 1, or several.
+
+    Returns:
+        A statistic, `statistic(data, weight)`. Its weights must be whole numbers; under a trace, others give NaN.
+
+    References:
+        Hyndman and Fan (1996), "Sample quantiles in statistical packages".
 
     >>> float(quantile(0.75)([1.0, 4.0], [2, 1]))
     2.5
@@ -182,3 +210,15 @@ def quantile(q: ArrayLike) -> Callable[..., Tree]:
 
 
 median = quantile(0.5)
+assign(
+    median,
+    __doc__="""The median of the rows: `quantile(0.5)`.
+
+    Args:
+        data: an array with its rows first, or a tree of them.
+        weight: how often each row is there, in whole numbers; by default once.
+
+    Returns:
+        One value for each column, in the structure of `data`.
+    """,
+)

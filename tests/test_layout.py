@@ -4,7 +4,7 @@ from pathlib import Path
 import jaxrisk
 
 LAYERS = [
-    {"_pytree"},
+    {"_pytree", "_version"},
     {"_diagnostics"},
     {"_workers"},
     {"_report", "data", "_numerics"},

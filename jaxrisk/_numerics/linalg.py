@@ -174,10 +174,17 @@ def is_stable(
 
 
 def solve(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Solve `a @ x = b` for a symmetric positive definite `a` of shape `(d, d)`, and `b` `(d,)` or `(d, k)`.
+    """Solve `a @ x = b`, safely under `vmap`.
 
-    Use it in place of `jnp.linalg.solve` inside a learner: under `vmap` that one can deadlock on CPU with
-    jaxlib up to 0.11.0. It is differentiable, and NaN if `a` is not positive definite.
+    Use it in place of `jnp.linalg.solve` inside a learner: under `vmap` that one can deadlock on CPU with jaxlib up to
+    0.11.0.
+
+    Args:
+        a: symmetric and positive definite, of shape `(d, d)`.
+        b: of shape `(d,)` or `(d, k)`.
+
+    Returns:
+        `x`, shaped like `b`. It is differentiable, and NaN if `a` is not positive definite.
 
     >>> solve(jnp.array([[4.0, 0.0], [0.0, 1.0]]), jnp.array([2.0, 3.0])).tolist()
     [0.5, 3.0]

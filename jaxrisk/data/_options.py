@@ -1,12 +1,13 @@
 """Checks of scalar arguments."""
 
 import numbers
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxrisk._pytree import as_partial, is_traced
 
@@ -60,7 +61,7 @@ def one_of(value: Any, name: str, allowed: Collection[Any]) -> Any:
     return value
 
 
-def function(value: Any, name: str, example: str) -> Callable[..., Any]:
+def function(value: Any, name: str, example: str) -> Partial:
     """A user's function as a pytree."""
     if not callable(value):
         raise ValueError(f"{name} must be a function, such as {example}, but it is {value!r}.")

@@ -9,7 +9,6 @@ import io
 import json
 import os
 import time
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxrisk._diagnostics import announce
 from jaxrisk._pytree import Tree
+from jaxrisk._version import __version__
 from jaxrisk.engine._fingerprint import Fingerprint
 
 _VERSION = 1
@@ -66,7 +66,7 @@ class Checkpoint:
 
     def section(self, jaxprs: list[ClosedJaxpr]) -> "Section":
         """The place of the call's next loop, whose stages are these."""
-        versions = f"jaxrisk {metadata.version('jaxrisk')} and jax {jax.__version__} on {jax.default_backend()}"
+        versions = f"jaxrisk {__version__} and jax {jax.__version__} on {jax.default_backend()}"
         code = Fingerprint(jaxprs).digest if self.has_users_code else None
         loops, number = self.header["loops"], self.begun
         if number == len(loops):

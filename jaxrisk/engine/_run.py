@@ -21,11 +21,14 @@ _FITS_FOR_WORKER = 25  # In a batch, at whose end the workers wait for the last.
 class Run:
     """How replicates are run. It changes results by rounding only.
 
-    `batch_size` is the number of replicates in one batch (None: chosen from the sizes and the device).
-    `devices` is a list of devices that share each batch. `progress` shows a bar (None: for long runs on a
-    terminal or in a notebook). `checkpoint` is a file in which the run is saved as it goes: the same call
-    resumes from it, and a call with more replicates extends it. `jobs` is the number of joblib workers that fit
-    scikit-learn estimators (None: what `joblib.parallel_config` says, or else every core).
+    Args:
+        batch_size: the replicates in one batch; by default chosen from the sizes and the device.
+        devices: a list of devices that share each batch.
+        progress: whether to show a bar; by default for long runs on a terminal or in a notebook.
+        checkpoint: a file in which the run is saved as it goes. The same call resumes from it, and a call with more
+            replicates extends it.
+        jobs: the number of joblib workers that fit scikit-learn estimators; by default what `joblib.parallel_config`
+            says, or else every core.
     """
 
     batch_size: int | None = static(default=None)

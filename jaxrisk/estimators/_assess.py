@@ -26,13 +26,21 @@ from jaxrisk.resampling._reporting import captioned, reported
 
 @pytree
 class PairedEvaluation(Report):
-    """The result of `assess` with `versus`."""
+    """The result of `assess` with `versus`.
 
-    difference: jax.Array  # That of `prediction`, less that of `versus`.
+    Attributes:
+        difference: the risk of `prediction`, less that of `versus`.
+        standard_error: of that difference.
+        p_value: two-sided, for a difference of 0.
+        a: the `Evaluation` of `prediction`.
+        b: that of `versus`.
+    """
+
+    difference: jax.Array
     standard_error: jax.Array
-    p_value: jax.Array  # Two-sided.
-    a: Evaluation  # Of `prediction`,
-    b: Evaluation  # and of `versus`.
+    p_value: jax.Array
+    a: Evaluation
+    b: Evaluation
     _freedom: jax.Array
     _caption: Caption = static(default=Caption())
 
@@ -41,12 +49,19 @@ class PairedEvaluation(Report):
 
     @property
     def risk(self) -> jax.Array:
-        """Of `prediction`."""
+        """The risk of `prediction`."""
         return self.a.risk
 
     @public
     def interval(self, level: float = 0.95) -> Interval:
-        """For the difference between the risks of these two fitted models."""
+        """The interval for the difference between the risks of these two fitted models.
+
+        Args:
+            level: the confidence level, between 0 and 1.
+
+        Returns:
+            Its `.low` and `.high`.
+        """
         return t_interval(self.difference, self.standard_error, self._freedom, level)
 
     def _notes(self) -> list[str]:
@@ -82,18 +97,29 @@ def assess(
     weight: ArrayLike | None = None,
     run: Run = Run(),
 ) -> Any:
-    """`evaluate` for predictions that exist already, from any source.
+    """The risk of predictions that exist already, from any source, as `evaluate` gives it for a model.
+
+    With `versus`, it is a paired t test for a loss, and a jackknife for a score, which for AUC agrees with DeLong's
+    test.
 
     Args:
         prediction: one for each row, made without seeing its `y`. For classes, probabilities or logits
             `(rows, classes)`: a frame whose columns are named by the labels, or else in their sorted order. For two
             classes, also the probability of the second; `auc` takes any one number for each row.
+        y: the targets or class labels, one for each row.
+        loss: a loss, a score, or a dict of them, which gives a dict of results. A score's standard error is a
+            jackknife's.
         versus: other predictions for the same rows.
-
-    The other arguments are those of `evaluate`.
+        groups: `(n,)` ids of rows that belong together. The variance is then taken over groups.
+        weight: `(n,)` weights of the rows' losses.
+        run: the batch size, devices, progress bar, checkpoint and workers.
 
     Returns:
         An `Evaluation`; with `versus`, a `PairedEvaluation` with `.difference`, `.interval(level)` and `.p_value`.
+
+    References:
+        DeLong, DeLong and Clarke-Pearson (1988), "Comparing the areas under two or more correlated receiver operating
+        characteristic curves".
 
     >>> from jaxrisk import losses
     >>> float(assess([1.0, 2.0, 5.0], [1.0, 3.0, 3.0], loss=losses.absolute, versus=[3.0, 5.0, 5.0]).difference)

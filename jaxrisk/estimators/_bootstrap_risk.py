@@ -47,25 +47,47 @@ IN_BAG = 0.632  # The fraction of many rows that a bootstrap sample holds.
 
 @pytree
 class BootstrapRisk(Report):
-    """The result of `bootstrap_risk`."""
+    """The result of `bootstrap_risk`.
 
-    apparent: jax.Array  # The fit on all rows, scored on them.
-    optimism: jax.Array  # The mean of `replicates.full - replicates.train`.
+    Attributes:
+        apparent: the value of the fit on all rows, scored on them.
+        optimism: the mean of `replicates.full - replicates.train`.
+        corrected: their sum.
+        out_of_bag: the risk on the rows that a replicate did not draw.
+        out_of_bag_optimism: the mean of `replicates.test - replicates.train`.
+        no_information: the risk if predictions and targets were paired at random.
+        relative_overfitting: from 0 to 1: where `out_of_bag` lies between `apparent` and `no_information`.
+        e632: `0.368 * apparent + 0.632 * out_of_bag`.
+        e632_plus: the same, with more weight on `out_of_bag` the more the learner overfits.
+        monte_carlo_error: the deviation of `out_of_bag` over keys. It is no sampling error.
+        model: the fit on all rows.
+        replicates: each replicate's training and test value, and what its fit reported.
+        used: the number of replicates that ran.
+        failed: of those, the number whose loss is not finite.
+        undefined: the number in which a score is undefined, and which it skips.
+        per_row: each row's mean held-out loss, NaN if it was never tested; None for a score.
+        never_tested: the number of rows that no replicate tested.
+        predictions: with `keep`, each row's mean held-out prediction.
+        models: with `keep`, the replicates' models, stacked along a first axis.
+    """
+
+    apparent: jax.Array
+    optimism: jax.Array
     corrected: jax.Array
     out_of_bag: jax.Array
-    out_of_bag_optimism: jax.Array  # The mean of `replicates.test - replicates.train`.
+    out_of_bag_optimism: jax.Array
     no_information: jax.Array
     relative_overfitting: jax.Array
     e632: jax.Array
     e632_plus: jax.Array
-    monte_carlo_error: jax.Array  # The deviation of `out_of_bag` over keys. Not a sampling error.
-    per_row: jax.Array | None  # Each row's mean out-of-bag loss, NaN if never tested; None for a score.
+    monte_carlo_error: jax.Array
+    per_row: jax.Array | None
     replicates: Replicates
     used: jax.Array
     failed: jax.Array
     undefined: jax.Array
     never_tested: jax.Array
-    model: Tree  # The fit on all rows.
+    model: Tree
     predictions: Tree
     models: Tree
     _optimism_error: jax.Array
@@ -89,7 +111,14 @@ class BootstrapRisk(Report):
 
     @public
     def optimism_interval(self, level: float = 0.95) -> Interval:
-        """Where `optimism` would end up with endless replicates. It shows Monte-Carlo error only."""
+        """Where `optimism` would end up with endless replicates. It shows Monte-Carlo error only.
+
+        Args:
+            level: the confidence level, between 0 and 1.
+
+        Returns:
+            Its `.low` and `.high`.
+        """
         return t_interval(self.optimism, self._optimism_error, self._optimism_count - 1, level)
 
 
@@ -258,10 +287,28 @@ def bootstrap_risk(
     tolerance: ArrayLike | None = None,
     run: Run = Run(),
 ) -> BootstrapRisk | dict[Any, BootstrapRisk]:
-    """The apparent, optimism-corrected, out-of-bag, .632 and .632+ risks from one pass, as a `BootstrapRisk`.
+    """The apparent, optimism-corrected, out-of-bag, .632 and .632+ risks, from one pass of the bootstrap.
 
-    The arguments are those of `cross_validate`. `plan` is a `Bootstrap`, a `BlockBootstrap`, or an
-    `Explicit` plan of bootstrap samples.
+    Args:
+        key: a JAX key, or an integer seed.
+        learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
+        plan: a `Bootstrap`, which may have groups and strata, a `BlockBootstrap`, or an `Explicit` plan of samples.
+        keep: "predictions" adds each row's mean held-out prediction, and "models" the stacked models.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' losses; by default `weight`.
+        on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
+        tolerance: stop once `monte_carlo_error` is below this; the plan's count is then the cap.
+        run: the batch size, devices, progress bar, checkpoint and workers.
+
+    Returns:
+        A `BootstrapRisk`, whose `.risk` is .632+.
+
+    References:
+        - Efron (1983), "Estimating the error rate of a prediction rule: improvement on cross-validation".
+        - Efron and Tibshirani (1997), "Improvements on cross-validation: the .632+ bootstrap method".
 
     >>> from jaxrisk import learners, losses
     >>> x = np.arange(20.0)

@@ -36,11 +36,20 @@ _SHARES = 400
 
 @pytree
 class Corrected(Report):
-    """One measure of a `Validation`."""
+    """One measure of a `Validation`.
 
-    apparent: jax.Array  # The fit on all rows, scored on them.
-    optimism: jax.Array  # The mean of `replicates.full - replicates.train`.
-    corrected: jax.Array  # Their sum.
+    Attributes:
+        apparent: the value of the fit on all rows, scored on them.
+        optimism: the mean of `replicates.full - replicates.train`.
+        corrected: their sum: the value to report.
+        out_of_bag: the value on the rows that a refit did not see, which is a little pessimistic.
+        low: the lower limit for the value that the fitted model has on new rows.
+        high: the upper one.
+    """
+
+    apparent: jax.Array
+    optimism: jax.Array
+    corrected: jax.Array
     out_of_bag: jax.Array
     low: jax.Array
     high: jax.Array
@@ -56,6 +65,7 @@ class Corrected(Report):
 
     @property
     def replicates(self) -> Replicates:
+        """Each refit's value on its own sample, on the other rows and on all."""
         return self._risk.replicates
 
     @property
@@ -72,7 +82,14 @@ class Corrected(Report):
 
     @public
     def interval(self, level: float = 0.95) -> Interval:
-        """For the value that the model fitted on all rows has on new ones."""
+        """The interval of `low` and `high` at another level, from the same fits.
+
+        Args:
+            level: the confidence level, between 0 and 1.
+
+        Returns:
+            Its `.low` and `.high`.
+        """
         return _limits(self, fraction(level, "level"))
 
 

@@ -41,13 +41,28 @@ from jaxrisk.resampling._scoring import Replicates, RowSums, Scores
 
 @pytree
 class CrossValidation(Report):
-    """The result of `cross_validate`."""
+    """The result of `cross_validate`.
 
-    risk: jax.Array  # All test losses pooled; for a score, its mean over replicates.
+    Attributes:
+        risk: all test losses pooled; for a score, its mean over replicates.
+        train_risk: the same on the training rows.
+        std: the deviation of `replicates.test`, ddof 1. Folds are dependent, so it gives no interval.
+        monte_carlo_error: the deviation of `risk` over keys; NaN if the plan cannot tell.
+        replicates: each replicate's training and test value, and what its fit reported.
+        used: the number of replicates that ran.
+        failed: of those, the number whose loss is not finite.
+        undefined: the number in which a score is undefined, and which it skips.
+        per_row: each row's mean held-out loss, NaN if it was never tested; None for a score.
+        never_tested: the number of rows that no replicate tested.
+        predictions: with `keep`, each row's mean held-out prediction.
+        models: with `keep`, the replicates' models, stacked along a first axis.
+    """
+
+    risk: jax.Array
     train_risk: jax.Array
-    std: jax.Array  # Of `replicates.test`, ddof 1. Folds are dependent, so it gives no interval.
-    monte_carlo_error: jax.Array  # The deviation of `risk` over keys; NaN if the plan cannot tell.
-    per_row: jax.Array | None  # Each row's mean test loss, NaN if never tested; None for a score.
+    std: jax.Array
+    monte_carlo_error: jax.Array
+    per_row: jax.Array | None
     replicates: Replicates
     used: jax.Array
     failed: jax.Array
@@ -149,17 +164,30 @@ def cross_validate(
     tolerance: ArrayLike | None = None,
     run: Run = Run(),
 ) -> CrossValidation | dict[Any, CrossValidation]:
-    """The learner's mean loss on rows that it did not train on, as a `CrossValidation`.
+    """The learner's mean loss on rows that it did not train on.
 
-    It estimates the risk of training on as many rows as a replicate does, so it is a little pessimistic.
+    It estimates the risk of training on as many rows as a replicate does, so it is a little pessimistic. For an
+    interval, use `validate` or `risk_interval`.
 
     Args:
-        x, y: arrays, frames or trees of them, with `n` rows.
-        loss: a loss, a `Score`, or a dict of them, which gives a dict of results from the same fits.
-        keep: "predictions" adds each row's mean held-out prediction; "models" adds the stacked models.
-        weight, test_weight: `(n,)` importance weights for training and for the losses (default: `weight`).
+        key: a JAX key, or an integer seed.
+        learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
+        plan: who trains and who tests: one of `jaxrisk.plans`.
+        keep: "predictions" adds each row's mean held-out prediction, and "models" the stacked models.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' losses; by default `weight`.
         on_failure: a replicate whose loss is not finite makes the estimate "nan", or is left out ("drop").
         tolerance: with `MonteCarlo`, stop once `monte_carlo_error` is below this.
+        run: the batch size, devices, progress bar, checkpoint and workers.
+
+    Returns:
+        A `CrossValidation`, with the `.risk` and its `.replicates`.
+
+    References:
+        Stone (1974), "Cross-validatory choice and assessment of statistical predictions".
 
     >>> from jaxrisk import learners, losses
     >>> result = cross_validate(jax.random.key(0), learners.constant(), [0, 0, 0], [0.0, 3.0, 6.0],

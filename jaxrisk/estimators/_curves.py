@@ -32,33 +32,56 @@ class _Curves(Report):
 
 @pytree
 class Calibration(_Curves):
-    """The mean of `y` against the prediction. Several classes or targets lie along a first axis."""
+    """The mean of `y` against the prediction. Several classes or targets lie along a first axis.
+
+    Attributes:
+        predicted: the grid: 25 quantiles of the model's predictions.
+        apparent: the curve of the fit on all rows, on those rows.
+        corrected: the same, corrected for optimism.
+        out_of_bag: the curve on the rows that a refit did not see.
+        low: the lower limit of the corrected curve, point by point.
+        high: the upper one.
+    """
 
     predicted: jax.Array
     apparent: jax.Array
     corrected: jax.Array
     out_of_bag: jax.Array
-    low: jax.Array  # Point by point.
+    low: jax.Array
     high: jax.Array
 
     _title = "Calibration curve"
     _shown = ("predicted", "apparent", "corrected", "out_of_bag", "low", "high")
 
     @staticmethod
-    def of(grid: jax.Array, curves: tuple[jax.Array, ...], kind: Kind) -> "Calibration":
+    def _of(grid: jax.Array, curves: tuple[jax.Array, ...], kind: Kind) -> "Calibration":
         shape, ends = grid.shape[len(grid) == 1 :], (0, 1) if kind == "logits" else (None, None)
         return Calibration(*(part.reshape(shape).clip(*ends) for part in (grid, *curves)))
 
 
 @pytree
 class NetBenefit(_Curves):
-    """Of treating the rows whose probability reaches a threshold (Vickers and Elkin 2006)."""
+    """The net benefit of treating the rows whose probability reaches a threshold.
+
+    Attributes:
+        threshold: the grid, from 0.01 to 0.99.
+        apparent: the curve of the fit on all rows, on those rows.
+        corrected: the same, corrected for optimism.
+        out_of_bag: the curve on the rows that a refit did not see.
+        low: the lower limit of the corrected curve, point by point.
+        high: the upper one.
+        treat_all: the net benefit of treating every row.
+        treat_none: zeros.
+
+    References:
+        Vickers and Elkin (2006), "Decision curve analysis".
+    """
 
     threshold: jax.Array
     apparent: jax.Array
     corrected: jax.Array
     out_of_bag: jax.Array
-    low: jax.Array  # Point by point.
+    low: jax.Array
     high: jax.Array
     treat_all: jax.Array
     treat_none: jax.Array
@@ -67,7 +90,7 @@ class NetBenefit(_Curves):
     _shown = ("threshold", "apparent", "corrected", "out_of_bag", "low", "high", "treat_all", "treat_none")
 
     @staticmethod
-    def of(treat_all: jax.Array, curves: tuple[jax.Array, ...]) -> "NetBenefit":
+    def _of(treat_all: jax.Array, curves: tuple[jax.Array, ...]) -> "NetBenefit":
         return NetBenefit(*(jax.device_put(_THRESHOLDS), *curves, treat_all, 0 * treat_all))
 
 

@@ -64,11 +64,17 @@ def _binomial_interval(rate: jax.Array, trials: jax.Array, level: Number) -> Int
 
 @pytree
 class Evaluation(Report):
-    """The result of `evaluate`."""
+    """The result of `evaluate`.
+
+    Attributes:
+        risk: the mean loss, or the score.
+        standard_error: of `risk`.
+        units: the number of rows, or groups, of positive weight.
+    """
 
     risk: jax.Array
     standard_error: jax.Array
-    units: jax.Array  # The rows, or groups, of positive weight.
+    units: jax.Array
     _freedom: jax.Array
     _trials: jax.Array | None  # For 0-1 loss: the size of the binomial sample, or 0 if it is not one.
     _shape: Shape | None = None
@@ -83,7 +89,21 @@ class Evaluation(Report):
 
     @public
     def interval(self, level: float = 0.95) -> Interval:
-        """For the risk of this fitted model. It is exact for 0-1 loss, and keeps to the range of any built-in loss."""
+        """The interval for the risk of this fitted model.
+
+        It keeps to a built-in loss's range, and is exact for 0-1 loss.
+
+        Args:
+            level: the confidence level, between 0 and 1.
+
+        Returns:
+            Its `.low` and `.high`.
+
+        References:
+            - Clopper and Pearson (1934), "The use of confidence or fiducial limits illustrated in the case of the
+              binomial".
+            - Hall (1992), "On the removal of skewness by transformation".
+        """
         if self._shape is None:  # A pickle of version 1.
             limits = t_interval(self.risk, self.standard_error, self._freedom, level)
         else:
@@ -97,12 +117,19 @@ class Evaluation(Report):
 
     @public
     def bound(self, level: float = 0.95, maximum: float | None = None) -> jax.Array:
-        """A limit that the risk stays below with at least this chance, whatever the distribution of the losses.
+        """A limit that the risk stays below, whatever the distribution of the losses.
 
-        It is the empirical Bernstein bound of Maurer and Pontil (2009), for independent rows or groups of equal weight.
+        It is the empirical Bernstein bound, for independent rows or groups of equal weight.
 
         Args:
+            level: the least chance that it holds.
             maximum: the most that a row's loss can be, known in advance. A bounded built-in loss has its own.
+
+        Returns:
+            The upper limit.
+
+        References:
+            Maurer and Pontil (2009), "Empirical Bernstein bounds and sample variance penalization".
         """
         if self._extremes is None or self._shape is None:
             raise ValueError(
@@ -226,14 +253,27 @@ def evaluate(
     weight: ArrayLike | None = None,
     run: Run = Run(),
 ) -> Evaluation | dict[Any, Evaluation]:
-    """A fitted model's mean loss on fresh rows, with its standard error, as an `Evaluation`.
+    """A fitted model's mean loss on fresh rows, with its standard error.
+
+    The rows must have played no part in fitting or choosing the model. Labels and named columns are lined up with those
+    of its fit.
 
     Args:
-        x, y: `n` rows that played no part in fitting or choosing the model. Labels and named columns are
-            lined up with those of its fit.
-        loss: a loss, a `Score` (its standard error is a jackknife's), or a dict of them.
+        learner: the learner that was fitted.
+        model: what `fit` gave, or the `.model` of a result.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        loss: a loss, a score, or a dict of them, which gives a dict of results. A score's standard error is a
+            jackknife's.
         groups: `(n,)` ids of rows that belong together. The variance is then taken over groups.
-        weight: `(n,)` importance weights for the losses.
+        weight: `(n,)` weights of the rows' losses.
+        run: the batch size, devices, progress bar, checkpoint and workers.
+
+    Returns:
+        An `Evaluation`, with `.risk`, `.interval(level)` and `.bound(level)`.
+
+    References:
+        Hastie, Tibshirani and Friedman (2009), "The Elements of Statistical Learning", chapter 7.
 
     >>> from jaxrisk import learners, losses
     >>> majority = learners.constant(classes=2)

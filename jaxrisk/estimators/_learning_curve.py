@@ -35,15 +35,27 @@ from jaxrisk.resampling._scoring import Replicates, Scorer, Scores
 
 @pytree
 class LearningCurve(Report):
-    """The result of `learning_curve`. The first five fields have one entry for each fraction."""
+    """The result of `learning_curve`. The first five fields have one entry for each fraction.
+
+    Attributes:
+        fractions: as given.
+        sizes: the mean number of training rows.
+        train_risk: the risk on those rows.
+        risk: the risk on the plan's test rows, as in `cross_validate`.
+        std: the deviation of `replicates.test`, ddof 1. It gives no interval.
+        replicates: of shape `(fractions, the plan's replicates)`.
+        used: the number of fits, over all fractions.
+        failed: of those, the number whose loss is not finite.
+        undefined: the number in which a score is undefined, and which it skips.
+    """
 
     fractions: jax.Array
-    sizes: jax.Array  # The mean number of training rows.
+    sizes: jax.Array
     train_risk: jax.Array
-    risk: jax.Array  # On the plan's test rows, as in `cross_validate`.
-    std: jax.Array  # Of `replicates.test`, ddof 1. It gives no interval.
-    replicates: Replicates  # Of shape (fractions, the plan's replicates).
-    used: jax.Array  # This and the two below count fits, over all fractions.
+    risk: jax.Array
+    std: jax.Array
+    replicates: Replicates
+    used: jax.Array
     failed: jax.Array
     undefined: jax.Array
     _caption: Caption = static(default=Caption())
@@ -147,11 +159,29 @@ def learning_curve(
     on_failure: str = "nan",
     run: Run = Run(),
 ) -> LearningCurve | dict[Any, LearningCurve]:
-    """Training and test risk when each replicate trains on only a part of its rows, as a `LearningCurve`.
+    """Training and test risk when each replicate trains on only a part of its rows.
 
-    `fractions` are shares of a replicate's training rows (or groups), rounded up. The part is random and
-    follows the plan's strata; with `TimeSeries` it is the latest rows. The test rows stay the same, so a
-    fraction of 1 gives the result of `cross_validate`, whose other arguments these are.
+    The part is random and follows the plan's strata; with `TimeSeries` it is the latest rows. The test rows stay the
+    same, so a fraction of 1 gives the result of `cross_validate`.
+
+    Args:
+        key: a JAX key, or an integer seed.
+        learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
+        fractions: shares of a replicate's training rows or groups, which are rounded up.
+        plan: who trains and who tests: one of `jaxrisk.plans`.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' losses; by default `weight`.
+        on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
+        run: the batch size, devices, progress bar, checkpoint and workers.
+
+    Returns:
+        A `LearningCurve`, with `.sizes`, `.train_risk` and `.risk` for each fraction.
+
+    References:
+        Hastie, Tibshirani and Friedman (2009), "The Elements of Statistical Learning", chapter 7.
 
     >>> from jaxrisk import learners, losses
     >>> x = jnp.arange(20.0)

@@ -42,19 +42,33 @@ _METHODS = ("nested_cv", "conservative_z", "corrected_t", "two_stage")
 
 @pytree
 class RiskInterval(Report):
-    """The result of `risk_interval`."""
+    """The result of `risk_interval`.
+
+    Attributes:
+        estimate: of the risk.
+        low: the lower limit.
+        high: the upper one.
+        standard_error: of `estimate`.
+        level: of the limits.
+        method: the one that was used.
+        monte_carlo_error: the deviation of `estimate` over keys.
+        replicates: one entry for each fit.
+        used: the number of replicates that ran.
+        failed: of those, the number whose loss is not finite.
+        undefined: the number in which a score is undefined, and which it skips.
+    """
 
     estimate: jax.Array
     low: jax.Array
     high: jax.Array
     standard_error: jax.Array
     level: jax.Array
-    replicates: Replicates  # One entry for each fit.
+    replicates: Replicates
     used: jax.Array
     failed: jax.Array
     undefined: jax.Array
     method: str = static()
-    monte_carlo_error: jax.Array | None = None  # The deviation of `estimate` over keys.
+    monte_carlo_error: jax.Array | None = None
     _shape: Shape | None = None
     _caption: Caption = static(default=Caption())
     _freedom: jax.Array | None = None
@@ -67,7 +81,14 @@ class RiskInterval(Report):
 
     @public
     def interval(self, level: float = 0.95) -> Interval:
-        """The interval at another level, from the same fits."""
+        """The interval at another level, from the same fits.
+
+        Args:
+            level: the confidence level, between 0 and 1.
+
+        Returns:
+            Its `.low` and `.high`.
+        """
         if self._shape is None or self._freedom is None:
             raise ValueError("This result was stored by an earlier release. Call risk_interval again.")
         return _limits(replace(self, replicates=None), fraction(level, "level"))
@@ -223,21 +244,39 @@ def risk_interval(
     on_failure: str = "nan",
     run: Run = Run(),
 ) -> RiskInterval | dict[Any, RiskInterval]:
-    """An interval for the risk that allows for the overlap of training sets, as a `RiskInterval`.
+    """An interval for the risk that allows for the overlap of training sets.
 
     It keeps to the range of a built-in loss, and reaches further on the side where the losses have a long tail.
 
     Args:
-        method: "nested_cv" (the default for a loss; 1,500 fits) covers the risk of the model fitted on all
-            `n` rows. "conservative_z" (the default for a `Score`; 1,200 fits) and "corrected_t" (200 fits)
-            cover the learner's average risk over samples of 0.9 `n` rows. "two_stage" (40,000 fits) is the
-            percentile interval of the optimism-corrected value, over an outer bootstrap. It is for the average
-            risk too, and on few rows it is too narrow; `validate` has a safer one.
-        groups, strata: `(n,)` ids, as for a plan. With groups, every variance is taken over groups.
+        key: a JAX key, or an integer seed.
+        learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
+        method: "nested_cv" (the default for a loss; 1,500 fits) covers the risk of the model fitted on all `n` rows.
+            "conservative_z" (the default for a `Score`; 1,200 fits) and "corrected_t" (200 fits) cover the learner's
+            average risk over samples of 0.9 `n` rows. "two_stage" (40,000 fits) is the percentile interval of the
+            optimism-corrected value, over an outer bootstrap. It is for the average risk too, and on few rows it is too
+            narrow; `validate` has a safer one.
+        level: the confidence level, between 0 and 1.
+        groups: `(n,)` ids of rows that belong together, which no split parts.
+        strata: `(n,)` classes or a quantity, of which each part of a split gets its share.
         repeats: passes of nested cross-validation (100). The other methods take 20 passes of ten folds, or in their
             place this many random splits, which vary more with the key. For "two_stage", the samples at each stage.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' losses; by default `weight`.
+        on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
+        run: the batch size, devices, progress bar, checkpoint and workers.
 
-    The other arguments are those of `cross_validate`.
+    Returns:
+        A `RiskInterval`, with `.estimate`, `.low` and `.high`.
+
+    References:
+        - Bates, Hastie and Tibshirani (2023), "Cross-validation: what does it estimate and how well does it do it?"
+        - Nadeau and Bengio (2003), "Inference for the generalization error".
+        - Noma et al. (2021), "Confidence intervals of prediction accuracy measures for multivariable prediction models
+          based on the bootstrap-based optimism correction methods".
 
     >>> from jaxrisk import learners, losses
     >>> x = jnp.arange(20.0)

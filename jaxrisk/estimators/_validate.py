@@ -50,12 +50,20 @@ _FIT_CHECKS = (*(kind for kind in SPLIT_CHECKS if "undefined" not in kind), *tro
 
 @pytree
 class Validation(Report):
-    """The result of `validate`. `result[name]` is one measure's `Corrected`."""
+    """The result of `validate`. `result[name]` is one measure's `Corrected`.
 
-    calibration: Calibration | None  # None for margins, hazards, or more than ten classes or targets.
-    net_benefit: NetBenefit | None  # For the logits of two classes.
-    stability: Stability  # Its variance is that of the first measure.
-    model: Tree  # The fit on all rows.
+    Attributes:
+        calibration: a `Calibration`; None for margins, hazards, or more than ten classes or targets.
+        net_benefit: a `NetBenefit` for the logits of two classes, or else None.
+        stability: a `Stability`, whose variance is that of the first measure.
+        model: the fit on all rows.
+        level: of the intervals.
+    """
+
+    calibration: Calibration | None
+    net_benefit: NetBenefit | None
+    stability: Stability
+    model: Tree
     level: jax.Array
     _measures: tuple[Corrected, ...]
     _names: tuple[Any, ...] = static()
@@ -77,17 +85,21 @@ class Validation(Report):
         return len(self._names)
 
     def keys(self) -> tuple[Any, ...]:
+        """The measures' names."""
         return self._names
 
     def items(self) -> Iterator[tuple[Any, Corrected]]:
+        """Each measure's name and its `Corrected`."""
         return zip(self._names, self._measures, strict=True)
 
     @property
     def used(self) -> jax.Array:
+        """The number of bootstrap samples."""
         return self.stability.used
 
     @property
     def failed(self) -> jax.Array:
+        """The number of samples whose first measure is not finite."""
         return self.stability.failed
 
     @property
@@ -203,17 +215,31 @@ def validate(
 ) -> Validation:
     """Fit a model, and say how well it will do: each measure corrected for optimism and with an interval.
 
+    Put every step that looks at the data inside the learner, tuning too: only what is refitted is corrected for.
+
     Args:
+        key: a JAX key, or an integer seed.
+        learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
         loss: a measure, a list or a dict of them. None takes the usual ones for the task: for two classes `auc`,
             `brier`, `log_loss`, `calibration_slope` and `calibration_intercept`.
         plan: a `Bootstrap`, which may have groups and strata, a `BlockBootstrap`, or an `Explicit` plan of samples.
         level: of the intervals, which are for the value that the fitted model has on new rows.
-
-    The other arguments are those of `cross_validate`.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' losses; by default `weight`.
+        on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
+        run: the batch size, devices, progress bar, checkpoint and workers.
 
     Returns:
-        A `Validation`. `result[name]` has `.apparent`, `.optimism`, `.corrected`, `.out_of_bag`, `.low` and `.high`.
-        It also has the corrected `.calibration` and `.net_benefit` curves, the `.stability` and the `.model`.
+        A `Validation`. `result[name]` has `.apparent`, `.optimism`, `.corrected`, `.out_of_bag`, `.low` and `.high`. It
+        also has the corrected `.calibration` and `.net_benefit` curves, the `.stability` and the `.model`.
+
+    References:
+        - Harrell, Lee and Mark (1996), "Multivariable prognostic models".
+        - Vickers and Elkin (2006), "Decision curve analysis".
+        - Riley and Collins (2023), "Stability of clinical prediction models developed using statistical or machine
+          learning methods".
 
     >>> from jaxrisk import learners
     >>> x = np.arange(60.0)
@@ -245,9 +271,9 @@ def validate(
     risks[:count] = captioned(named, risks[:count], schema, y)
     found, calibration, net_benefit = corrected(risks, between, problem, level), None, None
     if curves:
-        calibration = Calibration.of(curves[0][1], found[count]._curve, kind)
+        calibration = Calibration._of(curves[0][1], found[count]._curve, kind)
     if has_two_classes:
-        net_benefit = NetBenefit.of(curves[-1][1], found[-1]._curve)
+        net_benefit = NetBenefit._of(curves[-1][1], found[-1]._curve)
     stability = replace(_stability(_shown(reference, kind), tally), _caption=risks[0]._caption)
     positive, kept = None if column is None else (schema.labels or (0, 1))[column], tuple(found[:count])
     labels = tuple(f"{name}{_other_class(m, positive)}" for name, m in zip(named, measures, strict=True))

@@ -39,13 +39,27 @@ _dense = compiled(dense)
 
 @pytree
 class Attribution(Report):
-    """The result of `attribution`. Each field is a mean over the fits without a row, less that with it."""
+    """The result of `attribution`.
 
-    value: jax.Array  # Of the mean loss on other rows. A helpful row has a positive value.
-    value_error: jax.Array  # Its standard error, which more replicates would shrink.
-    memorization: jax.Array  # Of the row's own loss.
+    For each row, a figure is a mean over the fits without the row, less that over the fits with it.
+
+    Attributes:
+        value: of the mean loss on other rows. A helpful row has a positive value.
+        value_error: its standard error, which more replicates would shrink.
+        memorization: of the row's own loss.
+        memorization_error: its standard error.
+        influence: `(rows, rows of at)`: of the loss on each row of `at`; None without it.
+        replicates: each replicate's training and test value, and what its fit reported.
+        used: the number of replicates that ran.
+        failed: of those, the number whose loss is not finite.
+        undefined: the number in which a score is undefined, and which it skips.
+    """
+
+    value: jax.Array
+    value_error: jax.Array
+    memorization: jax.Array
     memorization_error: jax.Array
-    influence: jax.Array | None  # `(rows, rows of at)`: of the loss on each of those.
+    influence: jax.Array | None
     replicates: Replicates
     used: jax.Array
     failed: jax.Array
@@ -173,15 +187,25 @@ def attribution(
     """Which training rows help or harm a model, by comparing the fits that lack a row with those that have it.
 
     Args:
+        key: a JAX key, or an integer seed.
+        learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
         loss: a loss for each row.
         plan: many random splits. With groups, a row's value is that of its whole group.
         at: `(x, y)`, the rows whose loss gives the value. By default it is that of the other held-out rows.
-
-    The other arguments are those of `cross_validate`.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' losses; by default `weight`.
+        on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
+        run: the batch size, devices, progress bar, checkpoint and workers.
 
     Returns:
-        An `Attribution`, with each row's `.value` and `.memorization` and their standard errors. With `at`, also
-        the `.influence` of each row on each of those.
+        An `Attribution`, with each row's `.value` and `.memorization` and their standard errors. With `at`, also the
+        `.influence` of each row on each of those.
+
+    References:
+        - Feldman and Zhang (2020), "What neural networks memorize and why".
+        - Wang and Jia (2023), "Data Banzhaf: a robust data valuation framework for machine learning".
 
     >>> from jaxrisk import learners, losses
     >>> x, y = np.arange(20.0), np.where(np.arange(20) == 7, 50, np.arange(20.0))

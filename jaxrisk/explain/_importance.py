@@ -43,10 +43,18 @@ from jaxrisk.selection._candidates import Names, by_name
 
 @pytree
 class Importance(Report):
-    """The result of `importance`."""
+    """The result of `importance`.
 
-    risk: jax.Array  # With all columns: the mean over splits.
-    replicates: Replicates  # Of those fits.
+    Attributes:
+        risk: with all columns: the mean over splits.
+        replicates: each replicate's training and test value, and what its fit reported.
+        used: the number of replicates that ran.
+        failed: of those, the number whose loss is not finite.
+        undefined: the number in which a score is undefined, and which it skips.
+    """
+
+    risk: jax.Array
+    replicates: Replicates
     used: jax.Array
     failed: jax.Array
     undefined: jax.Array
@@ -66,11 +74,19 @@ class Importance(Report):
 
     @property
     def standard_errors(self) -> OrderedDict[Any, Any]:
+        """By column: those of `importance`, which allow for the overlap of the splits."""
         return by_name(self._names, self._errors)
 
     @public
     def interval(self, level: float = 0.95) -> Interval:
-        """By column, each at this level by itself: for its importance on new rows to the model fitted on these."""
+        """Each column's interval by itself, for its importance on new rows to the model fitted on these.
+
+        Args:
+            level: the confidence level, between 0 and 1.
+
+        Returns:
+            Its `.low` and `.high`, by column.
+        """
         return Interval(
             *(by_name(self._names, side) for side in t_interval(self._values, self._errors, self._freedom, level))
         )
@@ -198,13 +214,25 @@ def importance(
     """How much the held-out risk suffers without each column of `x`, however many features the steps make of it.
 
     Args:
+        key: a JAX key, or an integer seed.
+        learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        loss: a loss or a score, such as those in `jaxrisk.losses`.
+        plan: who trains and who tests: one of `jaxrisk.plans`.
         method: "permute" shuffles the column among the test rows, and shows what the fitted model leans on. "drop"
             refits with the column held constant, and shows what no other column can make up for.
-
-    The other arguments are those of `cross_validate`, but for a dict of losses.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' losses; by default `weight`.
+        on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
+        run: the batch size, devices, progress bar, checkpoint and workers.
 
     Returns:
         An `Importance`, with `.importance` by column name and `.interval(level)`.
+
+    References:
+        - Breiman (2001), "Random forests".
+        - Lei et al. (2018), "Distribution-free predictive inference for regression".
 
     >>> from jaxrisk import learners, losses
     >>> x = {"signal": np.arange(40.0), "noise": np.cos(np.arange(40.0))}

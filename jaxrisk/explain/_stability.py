@@ -71,17 +71,29 @@ def stability(
     on_failure: str = "nan",
     run: Run = Run(),
 ) -> Any:
-    """How much each row's prediction, and the risk, vary over refits (Riley and Collins 2023).
+    """How much each row's prediction, and the risk, vary over refits.
 
     Args:
-        seeds: the number of fits of each split, each with its own key. With two or more, a one-way analysis of
-            variance parts the risk's variance into that from the data and that from the seed.
+        key: a JAX key, or an integer seed.
+        learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
+        plan: the samples to refit on.
+        seeds: the number of fits of each split, each with its own key. With two or more, a one-way analysis of variance
+            parts the risk's variance into that from the data and that from the seed.
         at: the rows whose predictions are watched, in the form of `x`; by default `x`.
-
-    The other arguments are those of `cross_validate`.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' losses; by default `weight`.
+        on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
+        run: the batch size, devices, progress bar, checkpoint and workers.
 
     Returns:
-        A `Stability`, or for a dict of losses a dict of them.
+        A `Stability`, with each row's `.spread`, `.mape` and `.flips`.
+
+    References:
+        Riley and Collins (2023), "Stability of clinical prediction models developed using statistical or machine
+        learning methods".
 
     >>> from jaxrisk import learners, losses
     >>> y = np.arange(100.0)

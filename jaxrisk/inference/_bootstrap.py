@@ -36,15 +36,25 @@ _MOST_SHOWN = 60
 
 @pytree
 class BootstrapStatistic(Report):
-    """The result of `bootstrap`. The first four fields are shaped like the statistic."""
+    """The result of `bootstrap`. The first four fields are shaped like the statistic.
 
-    estimate: Tree  # On the data itself.
-    bias: Tree  # The mean of `distribution`, less `estimate`.
-    standard_error: Tree  # The deviation of `distribution`, ddof 1.
-    monte_carlo_error: Tree  # The deviation of `standard_error` over keys.
-    distribution: Tree  # Replicates first; NaN past `used`.
+    Attributes:
+        estimate: the statistic of the data itself.
+        bias: the mean of `distribution`, less `estimate`.
+        standard_error: the deviation of `distribution`, ddof 1.
+        monte_carlo_error: the deviation of `standard_error` over keys.
+        distribution: the replicates' statistics along a first axis; NaN past `used`.
+        used: the number of replicates that ran.
+        failed: of those, the number with a value that is not finite.
+    """
+
+    estimate: Tree
+    bias: Tree
+    standard_error: Tree
+    monte_carlo_error: Tree
+    distribution: Tree
     used: jax.Array
-    failed: jax.Array  # Replicates with a value that is not finite.
+    failed: jax.Array
     _statistic: Statistic
     _plan: Plan
     _run: Run
@@ -67,22 +77,30 @@ class BootstrapStatistic(Report):
         return self._by_entry() if is_few else table(self)
 
     def to_dict(self, level: float | None = None, method: str = "bca") -> Columns:
-        """Columns of Python values, for `pandas.DataFrame`.
+        """The result as a table: `pandas.DataFrame(result.to_dict())`.
 
         Args:
             level: if given, the table has a row for each entry of the statistic, with its name and its interval by
                 `method`. Otherwise it has a row for each field.
+            method: as for `interval`.
+
+        Returns:
+            Columns of Python values, by heading.
         """
         return as_python(table(self) if level is None else self._by_entry(**self.interval(level, method)._asdict()))
 
     @public
     def interval(self, level: float = 0.95, method: str = "bca") -> Interval:
-        """For the statistic's value in the population, entry by entry.
+        """The interval for the statistic's value in the population, entry by entry.
 
         Args:
+            level: the confidence level, between 0 and 1.
             method: "bca", "studentized", "percentile", "basic" or "normal" (`estimate` ± z · `standard_error`). The
                 first needs each row's influence, and the second does in every replicate. That comes from the
                 statistic's gradient by the weights, or else from a jackknife; for BCa also with up to 2,000 rows.
+
+        Returns:
+            Its `.low` and `.high`, shaped like the statistic.
         """
         fraction(level, "level")
         one_of(method, "method", ("bca", "studentized", "percentile", "basic", "normal"))
@@ -200,16 +218,25 @@ def bootstrap(
     """How a statistic varies from sample to sample: its bias, standard error and intervals.
 
     Args:
-        statistic: `statistic(data, weight)`, where `weight` `(n,)` counts how often each row was drawn. It
-            gives a number, an array or a tree of them. `jaxrisk.statistics` has the common ones.
+        key: a JAX key, or an integer seed.
+        statistic: `statistic(data, weight)`, where `weight` `(n,)` counts how often each row was drawn. It gives a
+            number, an array or a tree of them. `jaxrisk.statistics` has the common ones.
         data: an array or frame with `n` rows, or a tree of them, such as `(x, y)`, whose rows are paired.
         plan: a `Bootstrap` (with strata or groups), a `BlockBootstrap`, or an `Explicit` plan of samples.
         weighted: if False, `statistic(data)` is handed the drawn rows themselves, blocks in their order.
         on_failure: a value that is not finite makes its entry's summaries "nan", or is left out ("drop").
         tolerance: stop once `monte_carlo_error` is below this.
+        run: the batch size, devices, progress bar, checkpoint and workers.
         paired: if False, the members of the tuple `data` are independent samples of any lengths. Each is drawn from by
             itself, and `weight` is a tuple too.
         host: the statistic takes NumPy arrays, and runs in Python for each replicate.
+
+    Returns:
+        A `BootstrapStatistic`, with `.estimate`, `.bias`, `.standard_error` and `.interval(level, method)`.
+
+    References:
+        - Efron (1979), "Bootstrap methods: another look at the jackknife".
+        - Efron (1987), "Better bootstrap confidence intervals".
 
     >>> from jaxrisk import statistics
     >>> result = bootstrap(jax.random.key(0), statistics.mean, [2.0, 4.0, 4.0, 6.0])

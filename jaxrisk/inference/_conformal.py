@@ -43,10 +43,16 @@ _CHUNK = 64  # Replicates whose splits are drawn at once.
 
 @pytree
 class Conformal(Report):
-    """The result of `conformal`. It holds every replicate's model."""
+    """The result of `conformal`. It holds every replicate's model.
 
-    errors: jax.Array  # For each row, of its held-out prediction: the absolute residual, or minus its class's score.
-    replicates: Replicates  # Only its `info`.
+    Attributes:
+        errors: for each row, that of its held-out prediction: the absolute residual, or minus its class's score.
+        replicates: only its `info` is filled.
+        used: the number of replicates that ran.
+    """
+
+    errors: jax.Array
+    replicates: Replicates
     used: jax.Array
     _mass: jax.Array  # What each row counts for: 1 for a unit on average, and 0 if it was never held out.
     _learner: BaseLearner
@@ -61,7 +67,7 @@ class Conformal(Report):
 
     @property
     def labels(self) -> Labels | None:
-        """Those of the columns of `sets`."""
+        """The labels of the columns of `sets`."""
         return self._schema.labels
 
     def _table(self) -> dict[str, list]:
@@ -76,14 +82,30 @@ class Conformal(Report):
 
     @public
     def interval(self, x: Tree, level: float = 0.9) -> Interval:
-        """For each new row, `.low` and `.high`, between which its `y` lies with about this chance."""
+        """Prediction intervals of a regression.
+
+        Args:
+            x: new rows, with the columns of the old ones.
+            level: the chance that a row's `y` lies in its interval.
+
+        Returns:
+            Its `.low` and `.high`, for each row.
+        """
         if self._kind != "values":
             raise ValueError("The learner is a classifier. Use .sets(x).")
         return self._apply(_interval, x, level)
 
     @public
     def sets(self, x: Tree, level: float = 0.9) -> jax.Array:
-        """Booleans `(rows, classes)`: for each new row, a set that holds its class with about this chance."""
+        """Prediction sets of a classifier.
+
+        Args:
+            x: new rows, with the columns of the old ones.
+            level: the chance that a row's class is in its set.
+
+        Returns:
+            Booleans `(rows, classes)`. A set may be empty.
+        """
         if self._kind == "values":
             raise ValueError("The learner predicts values. Use .interval(x).")
         return self._apply(_members, x, level)
@@ -167,13 +189,22 @@ def conformal(
     holds on average, not for each kind of row.
 
     Args:
+        key: a JAX key, or an integer seed.
+        learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
         plan: `KFold` gives CV+, `LeaveOneOut` jackknife+, `Bootstrap` jackknife+-after-bootstrap and `HoldOut` split
             conformal prediction. With groups, each counts once, and the chance is for a row of a new group.
-
-    The other arguments are those of `cross_validate`.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' held-out errors; by default `weight`.
+        run: the batch size, devices, progress bar, checkpoint and workers.
 
     Returns:
         A `Conformal`, with `.interval(x, level)` or `.sets(x, level)` for new rows.
+
+    References:
+        - Barber, Candès, Ramdas and Tibshirani (2021), "Predictive inference with the jackknife+".
+        - Kim, Xu and Barber (2020), "Predictive inference is free with the jackknife+-after-bootstrap".
 
     >>> from jaxrisk import learners
     >>> x = jnp.arange(40.0)

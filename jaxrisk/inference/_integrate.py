@@ -32,12 +32,19 @@ _TINY = 2.0**-32  # Smaller values, as of a rare event, are also summed magnifie
 
 @pytree
 class Integral(Report):
-    """The result of `integrate`. `estimate` and `standard_error` are shaped like the values of `f`."""
+    """The result of `integrate`.
+
+    Attributes:
+        estimate: the mean of `f`, shaped like its values.
+        standard_error: of that mean.
+        used: the number of draws.
+        failed: of those, the number with a value that is not finite.
+    """
 
     estimate: Tree
     standard_error: Tree
     used: jax.Array
-    failed: jax.Array  # Draws with a value that is not finite.
+    failed: jax.Array
 
     _title = "Monte-Carlo integral"
     _shown = ("estimate", "standard_error", "used")
@@ -51,7 +58,14 @@ class Integral(Report):
 
     @public
     def interval(self, level: float = 0.95) -> Interval:
-        """Student's interval for the integral, entry by entry."""
+        """Student's interval for the integral, entry by entry.
+
+        Args:
+            level: the confidence level, between 0 and 1.
+
+        Returns:
+            Its `.low` and `.high`.
+        """
         t = jnp.asarray(t_quantile(level, self.used - 1), float)
 
         def around(centre: jax.Array, error: jax.Array) -> Interval:
@@ -125,9 +139,18 @@ def integrate(
     """The mean of `f(sample(key))` over `draws` keys, with its standard error, in flat memory.
 
     Args:
+        key: a JAX key, or an integer seed.
         f: takes one draw, and gives a number, an array or a tree of them.
         sample: makes one draw from a key.
+        draws: their number.
         tolerance: stop once every standard error is below this; `draws` is then the cap.
+        run: the batch size, devices, progress bar, checkpoint and workers.
+
+    Returns:
+        An `Integral`, with `.estimate`, `.standard_error` and `.interval(level)`.
+
+    References:
+        Metropolis and Ulam (1949), "The Monte Carlo method".
 
     >>> result = integrate(jax.random.key(0), jnp.square, jax.random.uniform, draws=10_000)
     >>> bool(abs(result.estimate - 1 / 3) < 4 * result.standard_error < 0.02)

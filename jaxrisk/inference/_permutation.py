@@ -35,12 +35,22 @@ from jaxrisk.resampling._scoring import Replicates, Scorer
 
 @pytree
 class PermutationTest(Report):
-    """The result of `permutation_test`."""
+    """The result of `permutation_test`.
 
-    risk: jax.Array  # As `cross_validate` gives it.
-    null: jax.Array  # The same for each permutation.
-    p_value: jax.Array  # The share of all these, `risk` included, that are as good as it or better.
-    replicates: Replicates  # Of shape (1 + permutations, the plan's replicates).
+    Attributes:
+        risk: as `cross_validate` gives it.
+        null: the same for each permutation.
+        p_value: the share of all these, `risk` included, that are as good as it or better.
+        replicates: of shape `(1 + permutations, the plan's replicates)`.
+        used: the number of replicates that ran.
+        failed: of those, the number whose loss is not finite.
+        undefined: the number in which a score is undefined, and which it skips.
+    """
+
+    risk: jax.Array
+    null: jax.Array
+    p_value: jax.Array
+    replicates: Replicates
     used: jax.Array
     failed: jax.Array
     undefined: jax.Array
@@ -141,16 +151,27 @@ def permutation_test(
     """Test whether the learner does better than it would if `y` had nothing to do with `x`.
 
     It shuffles `y` and repeats the whole procedure, steps and tuning included. If the plan has groups, whole groups
-    trade labels where each has one label, and otherwise labels move within groups. Strata and weights move with
-    the labels. Rows in time order are not exchangeable, so such plans are refused.
+    trade labels where each has one label, and otherwise labels move within groups. Strata and weights move with the
+    labels. Rows in time order are not exchangeable, so such plans are refused.
 
     Args:
+        key: a JAX key, or an integer seed.
+        learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        loss: a loss or a score, such as those in `jaxrisk.losses`.
+        plan: the splits of each permutation.
         permutations: their number. The p-value is at least `1 / (1 + permutations)`.
-
-    The other arguments are those of `cross_validate`, but for a dict of losses.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' losses; by default `weight`.
+        on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
+        run: the batch size, devices, progress bar, checkpoint and workers.
 
     Returns:
         A `PermutationTest`, with `.risk`, `.null` and `.p_value`.
+
+    References:
+        Ojala and Garriga (2010), "Permutation tests for studying classifier performance".
 
     >>> from jaxrisk import learners, losses
     >>> x = np.arange(20.0)

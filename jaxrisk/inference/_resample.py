@@ -28,7 +28,17 @@ def _replicate(fn: Callable[..., Tree], splitter: Splitter, key: jax.Array, b: j
 
 @public
 def resample(key: jax.Array, fn: Callable[[jax.Array, Split], Tree], n: int, *, plan: Plan, run: Run = Run()) -> Tree:
-    """Stack `fn(key, split)` over the plan's replicates; `split.train` and `split.test` have shape `(n,)`.
+    """Run your own function on each of a plan's splits, in batches.
+
+    Args:
+        key: a JAX key, or an integer seed.
+        fn: `fn(key, split)` gives an array or a tree of them. `split.train` and `split.test` are `(n,)` weights.
+        n: the number of rows.
+        plan: who trains and who tests: one of `jaxrisk.plans`.
+        run: the batch size, devices, progress bar, checkpoint and workers.
+
+    Returns:
+        The results of `fn`, stacked along a first axis.
 
     >>> from jaxrisk import plans
     >>> resample(jax.random.key(0), lambda key, split: split.test.sum(), 7, plan=plans.KFold(3)).tolist()

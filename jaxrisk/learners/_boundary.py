@@ -182,7 +182,17 @@ def _fit_sample(key: jax.Array, learner: BaseLearner, sample: Sample) -> tuple[T
 
 @public
 def fit(key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
-    """Fit once, with the same input handling as the estimators. The model remembers labels and column names.
+    """Fit a learner once, with the same handling of the input as in the estimators.
+
+    Args:
+        key: a JAX key, or an integer seed.
+        learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        weight: `(n,)` weights. A row of weight 0 is absent, and one of weight 2 is there twice.
+
+    Returns:
+        The model, for `predict` and `evaluate`. If it has labels or column names to remember, it is a `Model`.
 
     >>> from jaxrisk import learners
     >>> model = fit(jax.random.key(0), learners.ridge(0.0), [[0], [1], [2]], [1, 3, 5])

@@ -23,9 +23,13 @@ _ROUNDING, _SOLVER = 1e-3, 1e-2
 
 @pytree
 class LearnerCheck(Report):
-    """The result of `check_learner`."""
+    """The result of `check_learner`.
 
-    weight_is_duplicate: bool = static()  # Weights give the same fit as writing the rows out that often.
+    Attributes:
+        weight_is_duplicate: whether weights give the same fit as writing the rows out that often.
+    """
+
+    weight_is_duplicate: bool = static()
 
     _title = "The learner ignores rows of weight 0 and predicts each row by itself"
     _shown = ("weight_is_duplicate",)
@@ -84,9 +88,16 @@ def _altered(x: Tree, y: Tree, held: np.ndarray) -> Iterator[tuple[Tree, Tree, b
 def check_learner(learner: LearnerLike, x: Tree, y: Tree) -> LearnerCheck:
     """Fit with a third of the rows at weight 0, alter those rows, and raise `ValueError` if anything moves.
 
-    It also raises if one row's prediction depends on other rows, and warns if class scores look like
-    probabilities, where the losses expect logits. It takes a few fits, on concrete data. Passing is evidence,
-    not proof.
+    It also raises if one row's prediction depends on other rows, and warns if class scores look like probabilities,
+    where the losses expect logits. It takes a few fits, on concrete data. Passing is evidence, not proof.
+
+    Args:
+        learner: your own `Learner`.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+
+    Returns:
+        A `LearnerCheck`.
 
     >>> from jaxrisk import learners
     >>> check_learner(learners.constant(), np.zeros(6), np.arange(6.0)).weight_is_duplicate

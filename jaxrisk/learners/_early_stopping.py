@@ -23,11 +23,16 @@ from jaxrisk.plans._plan import Split, Splitter
 
 @pytree
 class EarlyStopping:
-    """Stop after `patience` epochs in a row that fail to lower the best validation loss by over `min_delta`.
+    """A rule by which each replicate stops by itself, and returns the model of its best epoch.
 
-    Each replicate stops by itself and returns its best epoch's model. `validation` splits the replicate's
-    training rows; of a plan with several splits the last is used, so `TimeSeries` validates on the latest rows.
-    So does the default, if the outer plan is in time order.
+    Args:
+        validation: splits the replicate's training rows. Of several splits the last is used, so `TimeSeries` validates
+            on the latest rows. So does the default, if the outer plan is in time order.
+        patience: stop after this many epochs in a row without an improvement.
+        min_delta: an epoch improves if it lowers the best validation loss by more than this.
+
+    References:
+        Prechelt (1998), "Early stopping - but when?"
 
     >>> EarlyStopping(plans.HoldOut(0.1), patience=5).patience
     5
@@ -151,13 +156,24 @@ def early_stop(
     patience: int = 10,
     min_delta: Number = 0.0,
 ) -> tuple[Tree, Info]:
-    """Repeat `state = step(state)` until `validate(state)` stops falling; return the best state and its info.
+    """Repeat `state = step(state)` until `validate(state)` stops falling.
 
-    It works under `vmap`, where each member stops by itself, and under `grad`. A `step` that requires two
-    arguments also gets the epoch, counted from 0.
+    It works under `vmap`, where each member stops by itself, and under `grad`.
 
-    The info has `epochs` (how many ran), `best_epoch` (counted from 1) and `diverged`: a validation loss that
-    is not finite ends the loop. If that happens in the first epoch, the state comes back as NaN.
+    Args:
+        step: trains for one epoch. If it requires two arguments it also gets the epoch, counted from 0.
+        validate: gives one number, where lower is better.
+        state: any pytree, such as parameters, an optimizer's state and a key.
+        epochs: the most to run.
+        patience: stop after this many epochs in a row without an improvement.
+        min_delta: an epoch improves if it lowers the best validation loss by more than this.
+
+    Returns:
+        The best state, and a dict: "epochs" (how many ran), "best_epoch" (counted from 1) and "diverged". A validation
+        loss that is not finite ends the loop; if that happens in the first epoch, the state is NaN.
+
+    References:
+        Prechelt (1998), "Early stopping - but when?"
 
     >>> best, info = early_stop(lambda s: s + 1, lambda s: (s - 3) ** 2, 0.0, epochs=100, patience=2)
     >>> float(best), int(info["best_epoch"]), int(info["epochs"])

@@ -20,8 +20,10 @@ from jaxrisk.learners._hosting import claimed, is_estimator
 class Model:
     """A fitted model with what it remembers of its data: the labels, and the names and number of the columns.
 
-    It passes through `jit` and `vmap`, and stands in for the bare model, `.value`, whose attributes, items and
-    arithmetic it has. `labels[k]` is the label of score column `k`.
+    It passes through `jit` and `vmap`, and stands in for the bare model, whose attributes, items and arithmetic it has.
+
+    Attributes:
+        labels: `labels[k]` is the label of score column `k`; None for a regression.
     """
 
     _arrays: list[Any]
@@ -34,6 +36,7 @@ class Model:
 
     @property
     def value(self) -> Tree:
+        """The learner's bare model."""
         leaves = [other if array is None else array for array, other in zip(self._arrays, self._others, strict=True)]
         return jax.tree.unflatten(self._structure, leaves)
 

@@ -106,14 +106,33 @@ class BaseLearner:
     _predicts_affinely = False
 
     def fit(self, key: jax.Array, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
-        """The model of these rows. Weight 0: the row is absent. Weight 2: it is there twice."""
+        """Fit once, as `jaxrisk.fit` does.
+
+        Args:
+            key: a JAX key, or an integer seed.
+            x: the features: an array, a frame or a tree of them, with `n` rows.
+            y: the targets or class labels, one for each row.
+            weight: `(n,)` weights. A row of weight 0 is absent, and one of weight 2 is there twice.
+
+        Returns:
+            The model, for `predict` and `evaluate`. If it has labels or column names to remember, it is a `Model`.
+        """
         from jaxrisk.learners._boundary import fit
 
         return fit(key, self, x, y, weight)
 
     @public
     def predict(self, model: Tree, x: Tree) -> Tree:
-        """One entry for each row. Classifiers give scores of shape `(rows, classes)`."""
+        """A fitted model's predictions.
+
+        Args:
+            model: what `fit` gave, or the `.model` of a result.
+            x: rows with the columns of the fit. Named columns are matched by name.
+
+        Returns:
+            One for each row. A classifier gives scores of shape `(rows, classes)`, with the labels in sorted order;
+            `jax.nn.softmax` turns logits into probabilities.
+        """
         from jaxrisk.learners._boundary import predict
 
         return predict(self, model, x)

@@ -135,6 +135,26 @@ def _widths(prediction: Tree, y: Tree) -> tuple[int, int]:
 
 
 def _calibration_slope(prediction: Tree, y: Tree, weight: jax.Array, column: int | None = None) -> jax.Array:
+    """The slope of `y` on the prediction. It is ideally 1, and less if predictions are too extreme.
+
+    For logits it comes from a logistic regression on the log odds, for values from least squares, and for survival from
+    a Cox regression. With more than two classes it is the mean of each against the rest. It has no better direction, so
+    it cannot choose among learners.
+
+    Args:
+        prediction: logits `(rows, classes)`, or a value for each row.
+        y: class codes, values, or a time and an event for each row.
+        weight: the rows' weights; by default 1.
+
+    Returns:
+        The slope; NaN with one class, or if the predictions are constant or separate the classes.
+
+    References:
+        Cox (1958), "Two further applications of a model for binary regression".
+
+    >>> round(float(calibration_slope(jnp.array([0.0, 4.0]), jnp.array([1.0, 3.0]))), 2)
+    0.5
+    """
     weight, (ours, theirs) = weight / weight.sum(), _widths(prediction, y)
     if ours > theirs or column is not None:
         return _of_classes(_logistic_slope, prediction, y, weight, column)
@@ -153,6 +173,25 @@ def _calibration_slope(prediction: Tree, y: Tree, weight: jax.Array, column: int
 
 
 def _calibration_intercept(prediction: Tree, y: Tree, weight: jax.Array, column: int | None = None) -> jax.Array:
+    """Calibration in the large. It is ideally 0, and positive if predictions are too low.
+
+    For logits it is the intercept of a logistic regression with the log odds as an offset, and for values the mean
+    residual. It has no better direction, so it cannot choose among learners.
+
+    Args:
+        prediction: logits `(rows, classes)`, or a value for each row.
+        y: class codes, or values.
+        weight: the rows' weights; by default 1.
+
+    Returns:
+        The intercept; NaN with one class.
+
+    References:
+        Cox (1958), "Two further applications of a model for binary regression".
+
+    >>> float(calibration_intercept(jnp.array([0.0, 2.0]), jnp.array([1.0, 3.0])))
+    1.0
+    """
     weight, (ours, theirs) = weight / weight.sum(), _widths(prediction, y)
     if ours > theirs or column is not None:
         return _of_classes(_logistic_intercept, prediction, y, weight, column)

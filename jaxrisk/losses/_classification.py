@@ -69,6 +69,24 @@ def _mean_over_tokens(loss: Callable[..., jax.Array], prediction: jax.Array, y: 
 
 
 def _zero_one(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
+    """The error rate: 1 if the class of the highest score is wrong. The first of equal scores wins.
+
+    For sequences, pass scores `(rows, ..., classes)` and labels `(rows, ...)`. A row's loss is then the mean over its
+    labels, of which the negative ones are padding.
+
+    Args:
+        prediction: class scores `(rows, classes)`, or integer labels.
+        y: class codes, from 0. The methods code your labels in sorted order.
+
+    Returns:
+        The loss of each row. It has no gradient.
+
+    References:
+        Hastie, Tibshirani and Friedman (2009), "The Elements of Statistical Learning", chapter 7.
+
+    >>> zero_one(jnp.array([[2.0, 1.0], [2.0, 1.0]]), jnp.array([0, 1])).tolist()
+    [0.0, 1.0]
+    """
     if _has_tokens(prediction := jnp.asarray(prediction), y := jnp.asarray(y)):
         return _mean_over_tokens(_zero_one, prediction, y)
     prediction, y = single_column(prediction), single_column(y)
@@ -79,6 +97,24 @@ def _zero_one(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
 
 
 def _log_loss(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
+    """The cross-entropy: minus the logarithm of the probability of a row's class.
+
+    For sequences, pass scores `(rows, ..., classes)` and labels `(rows, ...)`. A row's loss is then the mean over its
+    labels, of which the negative ones are padding.
+
+    Args:
+        prediction: logits, `(rows, classes)`.
+        y: class codes from 0, or soft labels: probabilities shaped like `prediction`.
+
+    Returns:
+        The loss of each row.
+
+    References:
+        Gneiting and Raftery (2007), "Strictly proper scoring rules, prediction, and estimation".
+
+    >>> round(float(log_loss(jnp.zeros((1, 2)), jnp.array([1]))[0]), 3)
+    0.693
+    """
     prediction, y = jnp.asarray(prediction), jnp.asarray(y)
     if prediction.ndim > 1 and y.shape == prediction.shape and y.shape[-1] > 1:  # The targets are probabilities.
         values = -weighted_sum(jax.nn.log_softmax(prediction.astype(float_type())), y)
@@ -95,6 +131,21 @@ def _log_loss(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
 
 
 def _brier(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
+    """The Brier score: the squared error of the probabilities, summed over the classes and for two of them halved.
+
+    Args:
+        prediction: logits, `(rows, classes)`.
+        y: class codes, from 0. The methods code your labels in sorted order.
+
+    Returns:
+        The loss of each row.
+
+    References:
+        Brier (1950), "Verification of forecasts expressed in terms of probability".
+
+    >>> brier(jnp.zeros((1, 2)), jnp.array([1])).tolist()
+    [0.25]
+    """
     scores, is_class = class_scores(prediction, y)
     if scores.shape[1] == 2:
         values = (jax.nn.sigmoid(scores[:, 1] - scores[:, 0]) - is_class[:, 1]) ** 2
@@ -104,6 +155,21 @@ def _brier(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
 
 
 def _hinge(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
+    """How far the margin of a row's class over the best other one falls short of 1.
+
+    Args:
+        prediction: class scores, `(rows, classes)`.
+        y: class codes, from 0. The methods code your labels in sorted order.
+
+    Returns:
+        The loss of each row.
+
+    References:
+        Crammer and Singer (2001), "On the algorithmic implementation of multiclass kernel-based vector machines".
+
+    >>> hinge(jnp.zeros((1, 2)), jnp.array([1])).tolist()
+    [1.0]
+    """
     scores, is_class = class_scores(prediction, y)
     margin = jnp.sum(jnp.where(is_class, scores, 0), axis=1) - jnp.max(jnp.where(is_class, -jnp.inf, scores), 1)
     return jnp.where(usable(scores, is_class), jnp.maximum(1 - margin, 0), jnp.nan)

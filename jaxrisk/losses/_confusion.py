@@ -33,17 +33,73 @@ def _tallies(
 
 
 def _f1(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+    """F1: the harmonic mean of precision and recall. Higher is better.
+
+    Of two classes, the second in sorted order is positive. With more, it is the mean over the classes.
+    `.using(positive=, threshold=)` scores one class against the rest.
+
+    Args:
+        prediction: class scores, `(rows, classes)`.
+        y: class codes, from 0. The methods code your labels in sorted order.
+        weight: the rows' weights; by default 1.
+
+    Returns:
+        The score, from 0 to 1; NaN if the positive class is neither present nor predicted.
+
+    References:
+        Sokolova and Lapalme (2009), "A systematic analysis of performance measures for classification tasks".
+
+    >>> round(float(f1(jnp.eye(2)[jnp.array([0, 0, 1, 1])], jnp.array([0, 1, 1, 1]))), 2)
+    0.8
+    """
     right, actual, said = _tallies(prediction, y, weight, **options)
     each = ratio(2 * right, actual + said)
     return each[1] if len(each) == 2 else weighted_mean(each, actual + said > 0)
 
 
 def _balanced_accuracy(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+    """The mean of the classes' recalls. Higher is better.
+
+    `.using(positive=, threshold=)` scores one class against the rest.
+
+    Args:
+        prediction: class scores, `(rows, classes)`.
+        y: class codes, from 0. The methods code your labels in sorted order.
+        weight: the rows' weights; by default 1.
+
+    Returns:
+        The score, from 0 to 1; NaN with one class.
+
+    References:
+        Brodersen et al. (2010), "The balanced accuracy and its posterior distribution".
+
+    >>> round(float(balanced_accuracy(jnp.eye(2)[jnp.array([0, 0, 1, 1])], jnp.array([0, 1, 1, 1]))), 2)
+    0.83
+    """
     right, actual, _ = _tallies(prediction, y, weight, **options)
     return jnp.where(jnp.sum(actual > 0) > 1, weighted_mean(ratio(right, actual), actual > 0), jnp.nan)
 
 
 def _precision(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+    """Precision: the share of the rows predicted positive that are so. Higher is better.
+
+    Of two classes, the second in sorted order is positive. With more, it is the mean over the classes, and one that is
+    never predicted counts 0. `.using(positive=, threshold=)` scores one class against the rest.
+
+    Args:
+        prediction: class scores, `(rows, classes)`.
+        y: class codes, from 0. The methods code your labels in sorted order.
+        weight: the rows' weights; by default 1.
+
+    Returns:
+        The score, from 0 to 1; NaN if no row is predicted positive.
+
+    References:
+        Sokolova and Lapalme (2009), "A systematic analysis of performance measures for classification tasks".
+
+    >>> round(float(precision(jnp.eye(2)[jnp.array([0, 0, 1, 1])], jnp.array([0, 1, 1, 1]))), 2)
+    1.0
+    """
     right, actual, said = _tallies(prediction, y, weight, **options)
     return (
         ratio(right, said)[1]
@@ -53,11 +109,49 @@ def _precision(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options
 
 
 def _recall(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+    """Recall, or sensitivity: the share of the positive rows that are predicted so. Higher is better.
+
+    Of two classes, the second in sorted order is positive. With more, it is the mean over the classes present.
+    `.using(positive=, threshold=)` scores one class against the rest.
+
+    Args:
+        prediction: class scores, `(rows, classes)`.
+        y: class codes, from 0. The methods code your labels in sorted order.
+        weight: the rows' weights; by default 1.
+
+    Returns:
+        The score, from 0 to 1; NaN if no row is positive.
+
+    References:
+        Sokolova and Lapalme (2009), "A systematic analysis of performance measures for classification tasks".
+
+    >>> round(float(recall(jnp.eye(2)[jnp.array([0, 0, 1, 1])], jnp.array([0, 1, 1, 1]))), 2)
+    0.67
+    """
     right, actual, _ = _tallies(prediction, y, weight, **options)
     return ratio(right, actual)[1] if len(right) == 2 else weighted_mean(ratio(right, actual), actual > 0)
 
 
 def _specificity(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+    """Specificity: the share of the negative rows that are predicted so. Higher is better.
+
+    Of two classes, the second in sorted order is positive. With more, it is the mean over the classes present.
+    `.using(positive=, threshold=)` scores one class against the rest.
+
+    Args:
+        prediction: class scores, `(rows, classes)`.
+        y: class codes, from 0. The methods code your labels in sorted order.
+        weight: the rows' weights; by default 1.
+
+    Returns:
+        The score, from 0 to 1; NaN if no row is negative.
+
+    References:
+        Sokolova and Lapalme (2009), "A systematic analysis of performance measures for classification tasks".
+
+    >>> round(float(specificity(jnp.eye(2)[jnp.array([0, 0, 1, 1])], jnp.array([0, 1, 1, 1]))), 2)
+    1.0
+    """
     right, actual, said = _tallies(prediction, y, weight, **options)
     if len(right) == 2:
         return ratio(right, actual)[0]
@@ -65,6 +159,24 @@ def _specificity(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **optio
 
 
 def _mcc(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+    """Matthews' correlation of the predicted and the true classes. Higher is better.
+
+    `.using(positive=, threshold=)` scores one class against the rest.
+
+    Args:
+        prediction: class scores, `(rows, classes)`.
+        y: class codes, from 0. The methods code your labels in sorted order.
+        weight: the rows' weights; by default 1.
+
+    Returns:
+        The score, from -1 to 1; 0 for a constant prediction, and NaN with one class.
+
+    References:
+        Gorodkin (2004), "Comparing two K-category assignments by a K-category correlation coefficient".
+
+    >>> round(float(mcc(jnp.eye(2)[jnp.array([0, 0, 1, 1])], jnp.array([0, 1, 1, 1]))), 2)
+    0.58
+    """
     right, actual, said = (part / weight.sum() for part in _tallies(prediction, y, weight, **options))
     others = 1 - np.eye(len(right), dtype=right.dtype)  # Sums over them keep the digits of a rare class.
     spreads = jnp.sum(actual * dot(others, actual)) * jnp.sum(said * dot(others, said))

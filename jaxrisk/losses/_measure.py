@@ -50,7 +50,7 @@ class Loss:
     higher_is_better = False
 
     def __post_init__(self) -> None:
-        assign(self, fn=as_partial(self.fn))
+        assign(self, fn=(fn := as_partial(self.fn)), __doc__=fn.func.__doc__)  # For help(losses.squared).
 
     def _bind(self, labels: Labels | None) -> "Measure":
         """On the host, once: this measure for class codes that stand for these labels."""
@@ -99,7 +99,7 @@ class Score:
     def __post_init__(self) -> None:
         if self.higher_is_better not in (True, False, None):
             raise ValueError(f"higher_is_better must be True, False or None, but it is {self.higher_is_better!r}.")
-        assign(self, fn=function(self.fn, "fn", "fn(prediction, y, weight)"))
+        assign(self, fn=(fn := function(self.fn, "fn", "fn(prediction, y, weight)")), __doc__=fn.func.__doc__)
         if one_of(self.host, "host", (False, True)):
             assign(self, _traits=self._traits._replace(has_gradient=False))
 

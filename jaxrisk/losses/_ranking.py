@@ -97,10 +97,49 @@ def _by_ranks(
 
 
 def _auc(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, column: int | None = None) -> jax.Array:
+    """The area under the ROC curve: the chance that a positive row outranks a negative one. Ties count half.
+
+    Of two classes, the second in sorted order is positive. With more, it is the mean of each against the rest.
+    `.using(positive=)` scores one class against the rest.
+
+    Args:
+        prediction: class scores, `(rows, classes)`.
+        y: class codes, from 0. The methods code your labels in sorted order.
+        weight: the rows' weights; by default 1.
+
+    Returns:
+        The score, from 0 to 1 and 0.5 by chance; NaN if a class is missing. It has no gradient.
+
+    References:
+        Hanley and McNeil (1982), "The meaning and use of the area under a receiver operating characteristic (ROC)
+        curve".
+
+    >>> round(float(auc(jnp.arange(4.0)[:, None] * jnp.array([0, 1]), jnp.array([0, 1, 0, 1]))), 2)
+    0.75
+    """
     return _by_ranks(_one_auc, prediction, y, weight, column)
 
 
 def _average_precision(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, column: int | None = None) -> jax.Array:
+    """The precision at the rank of each positive row, averaged over those rows. Higher is better.
+
+    Of two classes, the second in sorted order is positive. With more, it is the mean of each against the rest.
+    `.using(positive=)` scores one class against the rest.
+
+    Args:
+        prediction: class scores, `(rows, classes)`.
+        y: class codes, from 0. The methods code your labels in sorted order.
+        weight: the rows' weights; by default 1.
+
+    Returns:
+        The score, from 0 to 1; NaN if a class is missing. It has no gradient.
+
+    References:
+        Manning, Raghavan and Schütze (2008), "Introduction to Information Retrieval", chapter 8.
+
+    >>> round(float(average_precision(jnp.arange(4.0)[:, None] * jnp.array([0, 1]), jnp.array([0, 1, 0, 1]))), 2)
+    0.83
+    """
     return _by_ranks(_one_average_precision, prediction, y, weight, column)
 
 
@@ -140,6 +179,25 @@ def _outranked(rank: jax.Array, weight: jax.Array, limit: jax.Array) -> jax.Arra
 
 
 def _concordance(prediction: ArrayLike, y: Tree, weight: jax.Array) -> jax.Array:
+    """Harrell's C: the share of comparable pairs in which the row that failed first has the higher prediction.
+
+    Equal predictions count half. A row censored at the time of an event outlasts it, and two events at one time are not
+    compared.
+
+    Args:
+        prediction: a risk for each row, such as the log hazard ratio of `cox`.
+        y: two columns: the time, and 1 for an event or 0 for a censored row.
+        weight: the rows' weights; by default 1.
+
+    Returns:
+        The score, from 0 to 1 and 0.5 by chance; NaN without a comparable pair.
+
+    References:
+        Harrell et al. (1982), "Evaluating the yield of medical tests".
+
+    >>> float(concordance(jnp.array([2.0, 1.0, 3.0]), jnp.array([[5, 1], [8, 0], [9, 1]])))
+    0.5
+    """
     (time, event), risk = times_and_events(y), single_column(jnp.asarray(prediction, weight.dtype))
     if risk.shape != time.shape:
         raise ValueError(f"concordance takes one risk for each of {len(time)} rows, but got shape {risk.shape}.")

@@ -27,10 +27,40 @@ def residuals(prediction: Tree, y: Tree) -> jax.Array:
 
 
 def _squared(prediction: Tree, y: Tree) -> jax.Array:
+    """The squared error, which the mean minimises.
+
+    Args:
+        prediction: values, shaped like `y`.
+        y: the targets, `(rows,)` or `(rows, targets)`. Several are averaged.
+
+    Returns:
+        The loss of each row.
+
+    References:
+        Gneiting (2011), "Making and evaluating point forecasts".
+
+    >>> squared(jnp.array([1.0, 2.0]), jnp.array([1.0, 5.0])).tolist()
+    [0.0, 9.0]
+    """
     return jnp.mean(residuals(prediction, y) ** 2, axis=1)
 
 
 def _absolute(prediction: Tree, y: Tree) -> jax.Array:
+    """The absolute error, which the median minimises.
+
+    Args:
+        prediction: values, shaped like `y`.
+        y: the targets, `(rows,)` or `(rows, targets)`. Several are averaged.
+
+    Returns:
+        The loss of each row.
+
+    References:
+        Gneiting (2011), "Making and evaluating point forecasts".
+
+    >>> absolute(jnp.array([1.0, 2.0]), jnp.array([1.0, 5.0])).tolist()
+    [0.0, 3.0]
+    """
     return jnp.mean(jnp.abs(residuals(prediction, y)), axis=1)
 
 
@@ -46,6 +76,21 @@ def _pinball(q: jax.Array, prediction: Tree, y: Tree) -> jax.Array:
 
 
 def _poisson_deviance(prediction: Tree, y: Tree) -> jax.Array:
+    """The Poisson deviance, `2 * (y * log(y / prediction) - y + prediction)`.
+
+    Args:
+        prediction: the predicted means, shaped like `y`.
+        y: counts or rates.
+
+    Returns:
+        The loss of each row. It is NaN if a value is negative.
+
+    References:
+        Nelder and Wedderburn (1972), "Generalized linear models".
+
+    >>> poisson_deviance(jnp.array([2.0, 1.5]), jnp.array([2.0, 0.0])).tolist()
+    [0.0, 3.0]
+    """
     residual, y, mean = residuals(prediction, y), columns(y), columns(prediction)
     # Near the mean, `log1p` keeps the digits that large counts would lose.
     log = jnp.log1p(jnp.maximum(ratio(jnp.where(y > 0, residual, 0), mean, jnp.inf), jnp.finfo(y.dtype).eps - 1))
@@ -55,6 +100,22 @@ def _poisson_deviance(prediction: Tree, y: Tree) -> jax.Array:
 
 
 def _r2(prediction: Tree, y: Tree, weight: jax.Array) -> jax.Array:
+    """R²: 1 less the ratio of the squared error to the variance of `y`. Higher is better.
+
+    Args:
+        prediction: values, shaped like `y`.
+        y: the targets, `(rows,)` or `(rows, targets)`. Several are averaged.
+        weight: the rows' weights; by default 1.
+
+    Returns:
+        The score, 1 at most; NaN if `y` is constant.
+
+    References:
+        Kvålseth (1985), "Cautionary note about R²".
+
+    >>> float(r2(jnp.array([1.0, 2.0]), jnp.array([1.0, 5.0])))
+    -0.125
+    """
     targets = columns(y).T
     shifted = targets - targets[:, jnp.argmax(weight), None]  # A constant target becomes exactly 0.
     total = weighted_sum((shifted - weighted_mean(shifted, weight)[:, None]) ** 2, weight)
@@ -62,6 +123,22 @@ def _r2(prediction: Tree, y: Tree, weight: jax.Array) -> jax.Array:
 
 
 def _rmse(prediction: Tree, y: Tree, weight: jax.Array) -> jax.Array:
+    """The root of the mean squared error. Lower is better.
+
+    Args:
+        prediction: values, shaped like `y`.
+        y: the targets, `(rows,)` or `(rows, targets)`. Several are averaged.
+        weight: the rows' weights; by default 1.
+
+    Returns:
+        The score, in the units of `y`.
+
+    References:
+        Gneiting (2011), "Making and evaluating point forecasts".
+
+    >>> float(rmse(jnp.zeros(2), jnp.array([1.0, 7.0])))
+    5.0
+    """
     return jnp.mean(safe_sqrt(weighted_mean(residuals(prediction, y).T ** 2, weight)))
 
 
@@ -75,6 +152,15 @@ absolute = Loss(_absolute, Traits("absolute", "values", (0, math.inf)))
 def huber(delta: ArrayLike = 1.0) -> Callable[[Tree, Tree], jax.Array]:
     """Half the squared residual up to `delta`, and linear beyond it.
 
+    Args:
+        delta: in the units of `y`.
+
+    Returns:
+        A loss, `loss(prediction, y)`.
+
+    References:
+        Huber (1964), "Robust estimation of a location parameter".
+
     >>> huber(1.0)(jnp.zeros(2), jnp.array([1.0, 3.0])).tolist()
     [0.5, 2.5]
     """
@@ -84,7 +170,16 @@ def huber(delta: ArrayLike = 1.0) -> Callable[[Tree, Tree], jax.Array]:
 
 
 def pinball(q: ArrayLike = 0.5) -> Callable[[Tree, Tree], jax.Array]:
-    """The loss that the `q` quantile minimises.
+    """The loss that a quantile minimises.
+
+    Args:
+        q: which quantile, between 0 and 1.
+
+    Returns:
+        A loss, `loss(prediction, y)`.
+
+    References:
+        Koenker and Bassett (1978), "Regression quantiles".
 
     >>> pinball(0.75)(jnp.zeros(2), jnp.array([1.0, -1.0])).tolist()
     [0.75, 0.25]

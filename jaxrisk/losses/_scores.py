@@ -42,8 +42,11 @@ class ClassScore(Score):
 
         Args:
             positive: the label of that class.
-            threshold: a row is predicted positive if its probability reaches this; by default, if that class has
-                the highest score. Scores of ranks or of calibration have none.
+            threshold: a row is predicted positive if its probability reaches this; by default, if that class has the
+                highest score. Scores of ranks or of calibration have none.
+
+        Returns:
+            The score with these settings.
 
         >>> from jaxrisk.losses import f1
         >>> scores, y = jnp.log(jnp.array([[0.8, 0.2], [0.6, 0.4]])), jnp.array([0, 1])

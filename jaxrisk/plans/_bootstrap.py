@@ -47,7 +47,15 @@ def counted(drawn: jax.Array, units: Units) -> tuple[jax.Array, jax.Array]:
 
 @pytree
 class Bootstrap(Plan):
-    """As many rows (or groups) as there are, drawn with replacement, within each stratum.
+    """Draw as many rows as there are, with replacement, and test on those that were not drawn.
+
+    Args:
+        replicates: the number of samples.
+        strata: `(n,)` classes, each of which keeps its size.
+        groups: `(n,)` ids of rows that belong together. Whole groups are then drawn.
+
+    References:
+        Efron (1979), "Bootstrap methods: another look at the jackknife".
 
     >>> Bootstrap(3).splits(jax.random.key(0), 10).train.sum(axis=1).tolist()
     [10.0, 10.0, 10.0]
@@ -90,6 +98,13 @@ class BlockBootstrap(Plan):
     """For rows in time order: runs of `length` rows, drawn until there are `n`.
 
     Runs wrap round from the last row to the first, so that every row has the same chance.
+
+    Args:
+        replicates: the number of samples.
+        length: of a run. It should exceed the memory of the series.
+
+    References:
+        Politis and Romano (1992), "A circular block-resampling procedure for stationary data".
 
     >>> BlockBootstrap(2, length=4).splits(jax.random.key(0), 10).train.sum(axis=1).tolist()
     [10.0, 10.0]

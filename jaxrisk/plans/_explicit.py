@@ -68,9 +68,15 @@ class Explicit(Plan):
 
     @staticmethod
     def from_indices(train: Iterable[Any], test: Iterable[Any] | None = None, groups: Ids = None) -> "Explicit":
-        """One array of row numbers for each replicate. Repeats count; `test` defaults to the other rows.
+        """A plan of the given rows.
 
-        `groups` are those that the splits keep whole. Plans inside a learner then keep them whole too.
+        Args:
+            train: an array of row numbers for each replicate. Repeats count.
+            test: the same; by default the rows that are not in `train`.
+            groups: `(n,)` ids that the splits keep whole. Plans inside a learner then keep them whole too.
+
+        Returns:
+            The plan.
 
         >>> Explicit.from_indices([[0, 0, 2]]).splits(jax.random.key(0), 4).test.tolist()
         [[0.0, 1.0, 0.0, 1.0]]
@@ -87,7 +93,17 @@ class Explicit(Plan):
 
     @staticmethod
     def from_splitter(splitter: Any, x: Any, y: Any = None, groups: Ids = None) -> "Explicit":
-        """The splits of anything with scikit-learn's `split(x, y, groups)`."""
+        """A plan of the splits that a scikit-learn splitter yields.
+
+        Args:
+            splitter: anything with `split(x, y, groups)`.
+            x: passed on to it.
+            y: likewise.
+            groups: likewise. Plans inside a learner keep them whole.
+
+        Returns:
+            The plan.
+        """
         if isinstance(splitter, str) or not hasattr(splitter, "split"):
             raise ValueError(f"splitter must have a split method, as scikit-learn's KFold() does: got {splitter!r}.")
         splits = list(splitter.split(x, y, groups))

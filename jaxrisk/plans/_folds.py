@@ -14,11 +14,21 @@ from jaxrisk.plans._units import Units
 
 @pytree
 class KFold(Plan):
-    """`folds` parts of nearly equal size, each tested once; all of it `repeats` times.
+    """Cut the rows into parts of nearly equal size, and test each once.
 
-    With `strata`, every fold gets its share of each stratum; a quantity is cut into bins. With `groups`, folds hold
-    nearly equal numbers of whole groups, and a group counts towards the stratum that most of its rows have. A class
-    that leads in no group is shared out by its number of rows.
+    With both strata and groups, a group counts towards the stratum that most of its rows have. A class that leads in no
+    group is shared out by its number of rows.
+
+    Args:
+        folds: the number of parts.
+        repeats: the number of passes, each with other parts.
+        shuffle: if False, the parts follow the order of the rows.
+        strata: `(n,)` classes or a quantity. Each test set gets its share of each class, or of each bin of the
+            quantity.
+        groups: `(n,)` ids of rows that belong together. They stay whole, and sizes count groups.
+
+    References:
+        Geisser (1975), "The predictive sample reuse method with applications".
 
     >>> KFold(3).splits(jax.random.key(0), 7).test.sum(axis=1).tolist()
     [3.0, 2.0, 2.0]
@@ -71,7 +81,13 @@ class KFold(Plan):
 
 @pytree
 class LeaveOneOut(Plan):
-    """Each row, or each group, is tested alone.
+    """Test each row alone. For bare `ridge` and `kernel_ridge`, that takes one fit.
+
+    Args:
+        groups: `(n,)` ids of rows that belong together. Each group is then tested alone.
+
+    References:
+        Stone (1974), "Cross-validatory choice and assessment of statistical predictions".
 
     >>> LeaveOneOut(groups=["b", "a", "b"]).splits(jax.random.key(0), 3).test.tolist()
     [[0.0, 1.0, 0.0], [1.0, 0.0, 1.0]]

@@ -20,7 +20,12 @@ from jaxrisk.plans._units import Units, dense
 
 
 class Split(NamedTuple):
-    """How often each row trains, and how much it tests."""
+    """Who trains and who tests, as weights over all rows.
+
+    Attributes:
+        train: how often each row trains.
+        test: how much it tests.
+    """
 
     train: jax.Array
     test: jax.Array
@@ -55,7 +60,14 @@ class Plan:
 
     @public
     def splits(self, key: jax.Array, n: int) -> Split:
-        """Weights of shape `(replicates, n)`: exactly those that an entry point uses with this key.
+        """The very splits that any method makes with this key.
+
+        Args:
+            key: a JAX key, or an integer seed.
+            n: the number of rows.
+
+        Returns:
+            A `Split` of weights, of shape `(replicates, n)`.
 
         >>> from jaxrisk import plans
         >>> plans.KFold(2, shuffle=False).splits(jax.random.key(0), 4).test.tolist()

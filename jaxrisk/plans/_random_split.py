@@ -63,7 +63,13 @@ def _draw(stream: jax.Array, units: Units, test: float) -> tuple[jax.Array, jax.
 
 @pytree
 class HoldOut(Plan):
-    """One random split. `test` is a share of the rows (or groups), rounded up, or their number.
+    """One random split.
+
+    Args:
+        test: the share of the rows that test, which is rounded up, or their number.
+        strata: `(n,)` classes or a quantity. Each test set gets its share of each class, or of each bin of the
+            quantity.
+        groups: `(n,)` ids of rows that belong together. They stay whole, and sizes count groups.
 
     >>> float(HoldOut(0.25).splits(jax.random.key(0), 10).test.sum())
     3.0
@@ -92,7 +98,17 @@ class HoldOut(Plan):
 
 @pytree
 class MonteCarlo(Plan):
-    """`replicates` independent hold-outs.
+    """Independent random splits.
+
+    Args:
+        replicates: their number.
+        test: the share of the rows that test, which is rounded up, or their number.
+        strata: `(n,)` classes or a quantity. Each test set gets its share of each class, or of each bin of the
+            quantity.
+        groups: `(n,)` ids of rows that belong together. They stay whole, and sizes count groups.
+
+    References:
+        Picard and Cook (1984), "Cross-validation of regression models".
 
     >>> MonteCarlo(50, test=0.2).splits(jax.random.key(0), 10).train.shape
     (50, 10)

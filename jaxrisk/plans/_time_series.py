@@ -15,12 +15,17 @@ from jaxrisk.plans._units import Units
 
 @pytree
 class TimeSeries(Plan):
-    """For rows in time order: the last `folds` stretches of `n // (folds + 1)` rows are tested in turn.
+    """A backtest, for rows in time order: train on the past, and test on the stretch that follows.
 
-    Training ends `gap` rows before each stretch and takes at most the last `window` rows.
+    Args:
+        folds: the number of stretches. They have `n // (folds + 1)` rows each, and end with the last row.
+        gap: the rows between the end of training and a stretch.
+        window: the most rows to train on; by default all earlier ones.
+        groups: for panel data, the rows' periods, as numbers or dates. Those then give the order and stay whole, and
+            all counts are of periods.
 
-    For panel data, `groups` are the rows' periods, as numbers or dates. Those then give the order and stay whole,
-    and all counts are of periods.
+    References:
+        Tashman (2000), "Out-of-sample tests of forecasting accuracy".
 
     >>> TimeSeries(2, gap=1).splits(jax.random.key(0), 6).train.sum(axis=1).tolist()
     [1.0, 3.0]

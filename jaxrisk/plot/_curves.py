@@ -32,10 +32,16 @@ def _looks_logarithmic(values: np.ndarray) -> bool:
 
 
 def selection(result: Selection, *, against: str | None = None, ax: Axes | None = None) -> Axes:
-    """The candidates' risks from `select`, the chosen one, and the risk corrected for having chosen it.
+    """The candidates' risks, the chosen one, and the risk corrected for having chosen it.
 
-    Candidates from `grid` go along the setting `against` (None: the numeric one with the most values), with a line
-    for each combination of the others. Other candidates go by name. Bars show `standard_errors`, no intervals.
+    Args:
+        result: of `select`.
+        against: the setting of a `grid` to go along, with a line for each combination of the others; by default the
+            numeric one with the most values. Other candidates go by name.
+        ax: the axes to draw on; by default those of a new figure.
+
+    Returns:
+        The axes. Bars show `standard_errors`, and are no intervals.
     """
     check(result, Selection, "select", "best_index")
     names, best = list(result.risks), int(result.best_index)
@@ -71,7 +77,15 @@ def selection(result: Selection, *, against: str | None = None, ax: Axes | None 
 
 
 def learning_curve(result: LearningCurve, *, ax: Axes | None = None) -> Axes:
-    """Training and test risk against the number of training rows. The band is the replicates' spread, no interval."""
+    """Training and test risk against the number of training rows.
+
+    Args:
+        result: of `jaxrisk.learning_curve`.
+        ax: the axes to draw on; by default those of a new figure.
+
+    Returns:
+        The axes. The band is the replicates' spread, and no interval.
+    """
     check(result, LearningCurve, "learning_curve", "used")
     order, ax = np.argsort(np.asarray(result.sizes)), canvas(ax)
     sizes, train, test, std = (np.asarray(a)[order] for a in (result.sizes, result.train_risk, result.risk, result.std))

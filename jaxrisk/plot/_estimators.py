@@ -42,9 +42,15 @@ def _point(name: Any, result: Any, level: float) -> tuple[float, Any]:
 
 
 def estimators(results: Any, *, level: float = 0.95, ax: Axes | None = None) -> Axes:
-    """The five estimates of a `bootstrap_risk` result, a comparison, or a dict of name to number or result.
+    """Estimates one below the other, with a bar for those that have an interval.
 
-    Results that have an interval get a bar: `risk_interval` at its own level, and the others at `level`.
+    Args:
+        results: a result of `bootstrap_risk` or `compare`, or a dict of name to number or result.
+        level: of the bars. A result of `risk_interval` keeps its own.
+        ax: the axes to draw on; by default those of a new figure.
+
+    Returns:
+        The axes.
 
     >>> from matplotlib.figure import Figure
     >>> ax = estimators({"training": 0.1, "test": 0.3}, ax=Figure().subplots())

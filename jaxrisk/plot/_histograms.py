@@ -50,9 +50,17 @@ def distribution(
     entry: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The replicates of `bootstrap`, with the estimate and `result.interval(level, method)`.
+    """A histogram of a statistic's replicates, with its estimate and its interval.
 
-    If the statistic has several numbers, `entry` counts through them from 0, in the order they are printed.
+    Args:
+        result: of `bootstrap`.
+        level: of the interval.
+        method: as for `BootstrapStatistic.interval`.
+        entry: if the statistic has several numbers: which one, counted from 0 in the order that they print.
+        ax: the axes to draw on; by default those of a new figure.
+
+    Returns:
+        The axes.
     """
     check(result, BootstrapStatistic, "bootstrap", "used")
     names = _entry_names(result.estimate)
@@ -76,9 +84,16 @@ def distribution(
 
 
 def stopping_epochs(result: _Resampled | dict[str, jax.Array], *, ax: Axes | None = None) -> Axes:
-    """Each replicate's best epoch and last epoch, from a result with `.replicates` or from `early_stop`'s info.
+    """Each replicate's best epoch and last epoch.
 
     A heap at the right edge means that the cap on epochs, and not the validation loss, ended training.
+
+    Args:
+        result: any result with `.replicates`, or the info of `early_stop`.
+        ax: the axes to draw on; by default those of a new figure.
+
+    Returns:
+        The axes.
     """
     info = result.replicates.info if isinstance(result, _Resampled) else result
     if not isinstance(info, dict) or "best_epoch" not in info:

@@ -17,7 +17,14 @@ _KINDS = {
 
 
 def splits(split: Split, *, ax: Axes | None = None) -> Axes:
-    """What `plan.splits(key, n)` gives: one line for each replicate, and one cell for each row.
+    """Who trains and who tests: one line for each replicate, and one cell for each row.
+
+    Args:
+        split: what `plan.splits(key, n)` gives.
+        ax: the axes to draw on; by default those of a new figure.
+
+    Returns:
+        The axes.
 
     >>> import jax
     >>> from matplotlib.figure import Figure

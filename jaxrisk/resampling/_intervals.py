@@ -16,7 +16,12 @@ from jaxrisk.data._options import fraction
 
 
 class Interval(NamedTuple):
-    """Two limits, each shaped like the estimate."""
+    """Two limits, each shaped like the estimate.
+
+    Attributes:
+        low: the lower one.
+        high: the upper one.
+    """
 
     low: Tree
     high: Tree

@@ -40,11 +40,18 @@ _COMMON = {"prediction", "mean", "spread", "mape", "flips"} | {
 
 @pytree
 class Replicates:
-    """One mean loss (or score) for each replicate, NaN where there is none, and what its fit reported."""
+    """One mean loss or score for each replicate, NaN where there is none, and what its fit reported.
+
+    Attributes:
+        train: on its training rows.
+        test: on its test rows.
+        full: on all rows; for the bootstrap only.
+        info: by name, such as "converged" or "best_epoch".
+    """
 
     train: jax.Array
     test: jax.Array
-    full: jax.Array | None  # On all rows; for the bootstrap only.
+    full: jax.Array | None
     info: dict[str, jax.Array]
 
 

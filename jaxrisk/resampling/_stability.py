@@ -23,16 +23,29 @@ class Stability(Report):
     """The result of `stability`. The first five fields have an entry for each row.
 
     A classifier's predictions are probabilities, or else margins; of two classes, those of the second.
+
+    Attributes:
+        prediction: of the fit on all rows.
+        mean: of the replicates' predictions.
+        spread: their deviation, ddof 1.
+        mape: their mean absolute gap to `prediction`; with several classes or targets, averaged over those.
+        flips: the share of replicates that predict another class; None without classes.
+        data_variance: the part of the variance of a replicate's test risk that comes from its rows.
+        seed_variance: the part that comes from its key. With one seed it is NaN, and `data_variance` holds both.
+        replicates: the seeds of one split lie side by side.
+        used: the number of replicates that ran.
+        failed: of those, the number whose loss is not finite.
+        undefined: the number in which a score is undefined, and which it skips.
     """
 
-    prediction: jax.Array  # Of the fit on all rows.
-    mean: jax.Array  # Of the replicates' predictions.
-    spread: jax.Array  # Their deviation, ddof 1.
-    mape: jax.Array  # Their mean absolute gap to `prediction`; with several classes or targets, averaged over those.
-    flips: jax.Array | None  # The share of replicates that predict another class; None without classes.
-    data_variance: jax.Array  # Of a replicate's test risk: the part that comes from its rows,
-    seed_variance: jax.Array  # and the part that comes from its key. NaN with one seed, when the first holds both.
-    replicates: Replicates  # The seeds of one split lie side by side.
+    prediction: jax.Array
+    mean: jax.Array
+    spread: jax.Array
+    mape: jax.Array
+    flips: jax.Array | None
+    data_variance: jax.Array
+    seed_variance: jax.Array
+    replicates: Replicates
     used: jax.Array
     failed: jax.Array
     undefined: jax.Array

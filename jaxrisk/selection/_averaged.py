@@ -187,11 +187,20 @@ def averaged(
     plan: plans.Plan = FIVE_FOLDS,
     weights: ArrayLike | Sequence[float] | Mapping[Any, float] | None = None,
 ) -> BaseLearner:
-    """A learner that fits every candidate and averages their predictions; class scores as probabilities.
+    """A learner that fits every candidate and averages their predictions; logits as probabilities.
 
-    `weights` is a list, or a dict by name, and is scaled to sum to 1. Without it, `fit` finds the weights (0 or
-    more, summing to 1) that minimise `loss` on predictions held out by `plan`, which works as in `tuned`. A
-    classification loss with no gradient is replaced by `brier` for that. The model has `.weights`.
+    Args:
+        candidates: a dict of name to learner, such as `grid` makes.
+        loss: what the weights minimise on held-out predictions. A classification loss with no gradient is replaced by
+            `brier`, or for margins by `hinge`.
+        plan: holds those predictions out, as in `tuned`.
+        weights: fixed weights in place of that search: a list, or a dict by name. They are scaled to sum to 1.
+
+    Returns:
+        A learner whose model has the `.weights`.
+
+    References:
+        Breiman (1996), "Stacked regressions".
 
     >>> from jaxrisk import learners
     >>> learner = averaged({"mean": learners.constant(), "line": learners.ridge(0.0)}, weights=[3, 1])

@@ -44,15 +44,24 @@ from jaxrisk.resampling._reporting import captioned, reported
 
 @pytree
 class Comparison(Report):
-    """The result of `compare`."""
+    """The result of `compare`.
 
-    difference: jax.Array  # a − b: the mean over splits.
+    Attributes:
+        difference: the risk of `a` less that of `b`. Negative favours `a` for a loss, and `b` for a score such as AUC.
+        standard_error: of that difference.
+        p_value: two-sided. It is 1 if the learners agree on every split.
+        a: the first learner's `CrossValidation`.
+        b: the second one's.
+        monte_carlo_error: the deviation of `difference` over keys.
+    """
+
+    difference: jax.Array
     standard_error: jax.Array
-    p_value: jax.Array  # Two-sided.
+    p_value: jax.Array
     a: CrossValidation
     b: CrossValidation
     _freedom: jax.Array
-    monte_carlo_error: jax.Array | None = None  # The deviation of `difference` over keys.
+    monte_carlo_error: jax.Array | None = None
     _span: jax.Array | float = np.inf  # Of the loss's range.
     _caption: Caption = static(default=Caption())
 
@@ -62,11 +71,19 @@ class Comparison(Report):
 
     @property
     def failed(self) -> jax.Array:
+        """The number of fits whose loss is not finite."""
         return self.a.failed + self.b.failed
 
     @public
     def interval(self, level: float = 0.95) -> Interval:
-        """For the difference of the learners' average risks, on as many training rows as the splits have."""
+        """The interval for the difference of the learners' average risks, on as many rows as a split trains on.
+
+        Args:
+            level: the confidence level, between 0 and 1.
+
+        Returns:
+            Its `.low` and `.high`.
+        """
         limits = t_interval(self.difference, self.standard_error, self._freedom, level)
         return Interval(*(jnp.clip(limit, -self._span, self._span) for limit in limits))
 
@@ -160,18 +177,35 @@ def compare(
     run: Run = Run(),
     plan: plans.Plan | None = None,
 ) -> Comparison | dict[Any, Comparison]:
-    """Whether two learners differ in average risk, by the corrected t test, as a `Comparison`.
+    """Whether two learners differ in average risk, by the corrected t test.
 
-    Both train on the same splits, which test a tenth of the rows, or of the `groups`: 20 passes of ten folds, or in
-    their place `repeats` random splits, which vary more with the key. The variance of the paired differences is
-    widened for the overlap of the training sets.
+    Both train on the same 20 passes of ten folds. The variance of the paired differences is widened for the overlap of
+    the training sets.
 
     Args:
-        plan: splits of your own, in place of `groups`, `strata` and `repeats`. For a backtest such as `TimeSeries`,
-            the test is Diebold and Mariano's on the rows' differences; for a score, it is on those of the folds. A
-            single split compares the two fitted models, not the learners.
+        key: a JAX key, or an integer seed.
+        a: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
+        b: the other.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
+        groups: `(n,)` ids of rows that belong together, which no split parts.
+        strata: `(n,)` classes or a quantity, of which each part of a split gets its share.
+        repeats: take this many random splits in place of the folds. Their answer varies more with the key.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' losses; by default `weight`.
+        on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
+        run: the batch size, devices, progress bar, checkpoint and workers.
+        plan: splits of your own, in place of `groups`, `strata` and `repeats`. For a backtest such as `TimeSeries`, the
+            test is Diebold and Mariano's on the rows' differences; for a score, it is on those of the folds. A single
+            split compares the two fitted models, not the learners.
 
-    The other arguments are those of `cross_validate`.
+    Returns:
+        A `Comparison`, with `.difference`, `.interval(level)` and `.p_value`.
+
+    References:
+        - Nadeau and Bengio (2003), "Inference for the generalization error".
+        - Diebold and Mariano (1995), "Comparing predictive accuracy".
 
     >>> from jaxrisk import learners, losses
     >>> x = np.arange(20.0)

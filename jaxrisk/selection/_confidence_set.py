@@ -37,7 +37,11 @@ _DRAWS = 10_000
 
 @pytree
 class ConfidenceSet(Report):
-    """The result of `confidence_set`."""
+    """The result of `confidence_set`.
+
+    Attributes:
+        level: of `members`.
+    """
 
     level: jax.Array
     _p_values: jax.Array
@@ -55,6 +59,7 @@ class ConfidenceSet(Report):
 
     @property
     def risks(self) -> OrderedDict[Any, Any]:
+        """By name: each candidate's mean risk over the splits."""
         return by_name(self._names, self._found.risk)
 
     @property
@@ -132,16 +137,30 @@ def confidence_set(
     on_failure: str = "nan",
     run: Run = Run(),
 ) -> ConfidenceSet:
-    """The candidates among which the one with the best average risk lies, with at least the chance `level`.
+    """The candidates that cannot be told from the best.
 
     It is one statement about all of them at once. The splits and the variance of each pair's difference are those of
-    `compare`, whose arguments these are.
+    `compare`.
 
     Args:
-        candidates: a dict of name to learner; see `grid`.
+        key: a JAX key, or an integer seed.
+        candidates: a dict of name to learner, such as `grid` makes.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        loss: a loss or a score, such as those in `jaxrisk.losses`.
+        level: the least chance that the candidate with the best average risk is among them.
+        groups: `(n,)` ids of rows that belong together, which no split parts.
+        strata: `(n,)` classes or a quantity, of which each part of a split gets its share.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' losses; by default `weight`.
+        on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
+        run: the batch size, devices, progress bar, checkpoint and workers.
 
     Returns:
         A `ConfidenceSet`, with the names of its `.members`, and `.p_values` and `.risks` by name.
+
+    References:
+        Hansen, Lunde and Nason (2011), "The model confidence set".
 
     >>> from jaxrisk import grid, learners, losses
     >>> x = np.arange(40.0)

@@ -114,11 +114,28 @@ def information_criteria(
     weight: ArrayLike | None = None,
     run: Run = Run(),
 ) -> InformationCriteria:
-    """AIC, AICc, BIC, MDL and Akaike weights of linear regressions, logistic, glm or cox, as `InformationCriteria`.
+    """AIC, AICc, BIC, MDL and Akaike weights, from one fit of each candidate.
 
     The parameters `k` are the effective degrees of freedom, with the intercept and, for regression, the fitted
-    variance. `penalty(k, n)` adds the criterion `.custom`, in which it stands where AIC has `2 * k`. A
-    likelihood needs counts, so here `weight` is how often each row occurs, and `n` is its sum.
+    variance.
+
+    Args:
+        key: a JAX key, or an integer seed.
+        candidates: a dict of name to `ridge`, `lasso`, `elastic_net`, `logistic`, `glm` or `cox`, alone or after steps
+            that do not learn from `y`.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        penalty: `penalty(k, n)` adds the criterion `.custom`, in which it stands where AIC has `2 * k`.
+        weight: how often each row occurs, since a likelihood needs counts. `n` is then its sum.
+        run: the batch size, devices, progress bar, checkpoint and workers.
+
+    Returns:
+        An `InformationCriteria`, in which each criterion is a dict by name.
+
+    References:
+        - Akaike (1974), "A new look at the statistical model identification".
+        - Schwarz (1978), "Estimating the dimension of a model".
+        - Hastie, Tibshirani and Friedman (2009), "The Elements of Statistical Learning", chapter 7.
 
     >>> from jaxrisk import learners
     >>> x = jnp.arange(20.0)

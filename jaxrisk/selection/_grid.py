@@ -72,10 +72,16 @@ class Grid(OrderedDict[Any, BaseLearner]):
 
 
 def grid(make_learner: Callable[..., Any], /, **settings: Any) -> OrderedDict[str, BaseLearner]:
-    """`make_learner` for every combination of the settings, by name. The last setting varies fastest.
+    """Named candidates, for every combination of some settings. The last setting varies fastest.
 
-    Names show six digits. A value that cannot be shown, such as a traced one, goes by its position: `alpha=#0`.
-    Join grids with `|`, which loses no candidate: a name that is taken gets a number, as in `C=1.0 (2)`.
+    Args:
+        make_learner: takes one value of each setting by name, and gives a learner.
+        **settings: the values to try of each.
+
+    Returns:
+        An `OrderedDict` of name to learner. Names show six digits; a value that cannot be shown, such as a traced one,
+        goes by its position: `alpha=#0`. Join grids with `|`, which loses no candidate: a name that is taken gets a
+        number, as in `C=1.0 (2)`.
 
     >>> from jaxrisk import learners
     >>> list(grid(learners.logistic, C=[0.1, 1.0], classes=[3]))

@@ -40,10 +40,15 @@ from jaxrisk.selection._tuned import Choice, refitted
 
 @pytree
 class Holdout(Report):
-    """The result of `holdout`."""
+    """The result of `holdout`.
+
+    Attributes:
+        best_index: the winner's position among the candidates.
+        parts: for each row: 0 if it trains, 1 if it chooses and 2 if it assesses.
+    """
 
     best_index: jax.Array
-    parts: jax.Array  # For each row: 0 trains, 1 chooses, 2 assesses.
+    parts: jax.Array
     _evaluation: Evaluation
     _found: Assessment
     _choice: Choice
@@ -59,15 +64,23 @@ class Holdout(Report):
 
     @property
     def risk(self) -> jax.Array:
-        """Of `model`, on the third part."""
+        """The risk of `model`, on the third part."""
         return self._evaluation.risk
 
     @property
     def standard_error(self) -> jax.Array:
+        """That of `risk`."""
         return self._evaluation.standard_error
 
     def interval(self, level: float = 0.95) -> Interval:
-        """For the risk of `model`, as `evaluate` gives it."""
+        """The interval for the risk of `model`, as `evaluate` gives it.
+
+        Args:
+            level: the confidence level, between 0 and 1.
+
+        Returns:
+            Its `.low` and `.high`.
+        """
         return self._evaluation.interval(level)
 
     @property
@@ -82,6 +95,7 @@ class Holdout(Report):
 
     @property
     def learner(self) -> BaseLearner:
+        """The winner."""
         return self._candidates.member(concrete_index(self.best_index, "learner"))
 
     @property
@@ -158,8 +172,24 @@ def holdout(
 ) -> Holdout:
     """Train on one random part, choose on a second, refit the winner on both, and assess it on a third.
 
-    The `Holdout`'s `.risk` and `.interval()` are for its `.model`. `groups` and `strata` are `(n,)` ids, as for a
-    plan; with groups, `fractions` are shares of the groups.
+    Args:
+        key: a JAX key, or an integer seed.
+        candidates: a dict of name to learner, such as `grid` makes.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        loss: a loss or a score, such as those in `jaxrisk.losses`.
+        fractions: the shares of the three parts; with groups, shares of the groups.
+        groups: `(n,)` ids of rows that belong together, which no split parts.
+        strata: `(n,)` classes or a quantity, of which each part of a split gets its share.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' losses; by default `weight`.
+        run: the batch size, devices, progress bar, checkpoint and workers.
+
+    Returns:
+        A `Holdout`, with the `.best` name and its `.model`, and the `.risk` and `.interval(level)` of that model.
+
+    References:
+        Hastie, Tibshirani and Friedman (2009), "The Elements of Statistical Learning", chapter 7.
 
     >>> from jaxrisk import grid, learners, losses
     >>> x = np.arange(20.0)

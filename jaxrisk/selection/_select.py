@@ -46,11 +46,20 @@ from jaxrisk.selection._correction import corrected
 
 @pytree
 class Selection(Report):
-    """The result of `select`. It keeps the data, and refits the winner when `model` is first read."""
+    """The result of `select`.
+
+    It keeps the data, and refits the winner when `model` is first read. Read `best`, `learner` and `model` outside
+    `jit`.
+
+    Attributes:
+        best_index: the winner's position among the candidates.
+        risk: the winner's risk, corrected for having picked it.
+        replicates: of shape `(candidates, replicates)`.
+    """
 
     best_index: jax.Array
-    risk: jax.Array  # Corrected for having picked the winner.
-    replicates: Replicates  # Of shape (candidates, replicates).
+    risk: jax.Array
+    replicates: Replicates
     _risks: jax.Array
     _errors: jax.Array
     _failed: jax.Array
@@ -90,6 +99,7 @@ class Selection(Report):
 
     @cached_property
     def learner(self) -> BaseLearner:
+        """The winner."""
         return self._candidates.member(concrete_index(self.best_index, "learner"))
 
     @cached_property
@@ -157,16 +167,30 @@ def select(
     on_failure: str = "nan",
     run: Run = Run(),
 ) -> Selection:
-    """Pick a candidate by its resampled risk, and estimate the risk of that pick, as a `Selection`.
-
-    Each of `.risks` is what `cross_validate` gives with this key, or under a bootstrap plan `bootstrap_risk`.
+    """Pick a candidate by its resampled risk, and estimate the risk of that pick.
 
     Args:
-        candidates: a dict of name to learner; see `grid`. Those that differ only in leaves train as one batch.
-        rule: "best" takes the best risk, and the first of equals. "one_se" takes the first candidate within
-            one standard error of the best, so list them simplest first.
+        key: a JAX key, or an integer seed.
+        candidates: a dict of name to learner, such as `grid` makes. Those that differ only in penalties, rates and
+            other floats train as one batch.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        loss: a loss or a score, such as those in `jaxrisk.losses`.
+        plan: the splits, which all candidates share.
+        rule: "best" takes the best risk, and the first of equals. "one_se" takes the first candidate within one
+            standard error of the best, so list them simplest first.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' losses; by default `weight`.
+        on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
+        run: the batch size, devices, progress bar, checkpoint and workers.
 
-    The other arguments are those of `cross_validate`, but for a dict of losses.
+    Returns:
+        A `Selection`, with the `.best` name, its `.model` and its corrected `.risk`. Each of `.risks` is what
+        `cross_validate` gives with this key, or under a bootstrap plan `bootstrap_risk`.
+
+    References:
+        Tsamardinos, Greasidou and Borboudakis (2018), "Bootstrapping the out-of-sample predictions for efficient and
+        accurate cross-validation".
 
     >>> from jaxrisk import grid, learners, losses
     >>> x = np.arange(20.0)

@@ -132,12 +132,19 @@ def _step(descent: _Descent, key: jax.Array, problem: Problem, run: Run, state: 
 
 @pytree
 class Tuning(Report):
-    """The result of `tune`."""
+    """The result of `tune`.
+
+    Attributes:
+        params: the parameters after the last step.
+        learner: `make_learner(params)`.
+        history: the resampled risk before each step. It is optimistic, since the descent minimised it.
+        failed: the steps lost because the risk or its gradient was no longer finite.
+    """
 
     params: Tree
-    learner: BaseLearner  # `make_learner(params)`.
-    history: jax.Array  # The resampled risk before each step. Optimistic: it is what the descent minimised.
-    failed: jax.Array  # Steps lost because the risk or its gradient was no longer finite.
+    learner: BaseLearner
+    history: jax.Array
+    failed: jax.Array
     _flat: jax.Array
     _flags: dict[str, jax.Array]
     _caption: Caption = static(default=Caption())
@@ -173,10 +180,27 @@ def tune(
     test_weight: ArrayLike | None = None,
     run: Run = Run(),
 ) -> Tuning:
-    """Descend the resampled risk of `make_learner(params)` from `start`, any tree of numbers, as a `Tuning`.
+    """Descend the resampled risk by its gradient with respect to hyperparameters.
 
-    Every step uses the same splits; under a bootstrap plan the risk is .632+. The default optimizer is Adam at
-    rate 0.1, which suits logarithms of penalties. A new function or optimizer object compiles anew.
+    Args:
+        key: a JAX key, or an integer seed.
+        make_learner: makes a learner from the parameters. A new function object compiles anew.
+        start: the first parameters: any tree of numbers.
+        x: the features: an array, a frame or a tree of them, with `n` rows.
+        y: the targets or class labels, one for each row.
+        loss: a loss or a score that has a gradient, unlike `zero_one` and `auc`.
+        plan: the splits, which are the same in every step. Under a bootstrap plan the risk is .632+.
+        optimizer: one of optax's; by default Adam at rate 0.1, which suits logarithms of penalties.
+        steps: of the descent.
+        weight: `(n,)` weights of the rows in training.
+        test_weight: those of the rows' losses; by default `weight`.
+        run: the batch size, devices, progress bar, checkpoint and workers.
+
+    Returns:
+        A `Tuning`, with the last `.params`, their `.learner` and the `.history` of the risk.
+
+    References:
+        Bengio (2000), "Gradient-based optimization of hyperparameters".
 
     >>> from jaxrisk import learners, losses
     >>> x = jnp.arange(20.0)
@@ -246,7 +270,19 @@ def gradient_tuned(
 ) -> BaseLearner:
     """A learner that runs `tune` on its training rows, and refits on them. Resample it for an honest risk.
 
-    The model has `.params` and `.model`. `plan` works as in `tuned`.
+    Args:
+        make_learner: makes a learner from the parameters. A new function object compiles anew.
+        start: the first parameters: any tree of numbers.
+        loss: a loss or a score that has a gradient, unlike `zero_one` and `auc`.
+        plan: splits the training rows again, as in `tuned`.
+        optimizer: one of optax's; by default Adam at rate 0.1, which suits logarithms of penalties.
+        steps: of the descent.
+
+    Returns:
+        A learner whose model has the `.params` and their `.model`.
+
+    References:
+        Bengio (2000), "Gradient-based optimization of hyperparameters".
 
     >>> from jaxrisk import learners, losses
     >>> learner = gradient_tuned(lambda p: learners.ridge(jnp.exp(p)), 5.0, loss=losses.squared, steps=10)

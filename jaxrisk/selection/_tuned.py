@@ -124,10 +124,21 @@ def tuned(
 ) -> BaseLearner:
     """A learner that selects a candidate on its training rows, and refits it on them.
 
-    Resampling it is nested resampling: the risk is that of the whole procedure. `plan` keeps copies of a row
-    together, and takes the outer plan's groups if it has none. If the outer plan is in time order, the default
-    is `TimeSeries(5)`. The model has `.chosen`, the winner's index, and `.model`.
-    Each replicate's info has "chosen" and "failed_candidates", those without a finite risk.
+    Resampling it is nested resampling: the risk is that of the whole procedure.
+
+    Args:
+        candidates: a dict of name to learner, such as `grid` makes.
+        loss: a loss or a score, such as those in `jaxrisk.losses`.
+        plan: splits the training rows again. It keeps copies of a row together, and takes the outer plan's groups if it
+            has none. If the outer plan is in time order, the default is `TimeSeries(5)`.
+        rule: "best" or "one_se", as for `select`.
+
+    Returns:
+        A learner whose model has `.chosen`, the winner's index, and `.model`. Each replicate's info has "chosen" and
+        "failed_candidates", the number of those without a finite risk.
+
+    References:
+        Varma and Simon (2006), "Bias in error estimation when using cross-validation for model selection".
 
     >>> from jaxrisk import learners, losses
     >>> x = jnp.arange(20.0)

@@ -32,13 +32,16 @@ def check_stackable(model: Tree) -> Tree:
 
 @pytree
 class Learner(BaseLearner):
-    """A learner from two pure functions: `fit(key, x, y, weight) -> model` and `predict(model, x)`.
+    """A learner from two pure functions.
 
-    `fit` sees all rows. Those of weight 0 are test rows and must not change the model; `check_learner`
-    tests that. Pass hyperparameters with `jax.tree_util.Partial`, so that new values compile nothing.
+    Pass hyperparameters with `jax.tree_util.Partial`, so that new values compile nothing.
 
-    `info(model)` may give a dict of arrays, which results stack in `replicates.info`. They warn if its "converged"
-    is false or its "diverged" true.
+    Args:
+        fit: `fit(key, x, y, weight)` gives the model, any pytree. It sees all rows. Those of weight 0 are test rows and
+            must not change the model; `check_learner` tests that.
+        predict: `predict(model, x)` gives a prediction for each row; for classes, logits `(rows, classes)`.
+        info: `info(model)` gives a dict of arrays, which results stack in `replicates.info`. They warn if its
+            "converged" is false or its "diverged" true.
 
     >>> mean = Learner(lambda key, x, y, w: w @ y / w.sum(), lambda model, x: jnp.full(len(x), model))
     >>> float(mean.fit(jax.random.key(0), [0, 0, 0], [1.0, 3.0, 50.0], [1, 1, 0]))
@@ -61,9 +64,17 @@ class Learner(BaseLearner):
     def from_rows(
         fit: Callable[..., Tree], predict: Callable[..., Tree], *, info: Callable[..., Tree] | None = None
     ) -> "Learner":
-        """From existing training code, `fit(key, x, y)`, which is handed the training rows alone.
+        """A learner from existing training code, which is handed the training rows alone.
 
-        It must be traceable, and the plan's training sizes must be known in advance.
+        The plan's training sizes must be known in advance.
+
+        Args:
+            fit: `fit(key, x, y)` gives the model. It must be traceable.
+            predict: as for `Learner`.
+            info: as for `Learner`.
+
+        Returns:
+            The learner.
         """
         learner = Learner(fit, predict, info=info)
         assign(learner, _takes_rows=True)

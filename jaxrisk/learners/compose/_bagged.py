@@ -71,6 +71,9 @@ def bagged(learner: LearnerLike, plan: plans.Plan = plans.Bootstrap(25)) -> Base
     Returns:
         A learner whose model is that of `learner`, stacked along a first axis.
 
+    References:
+        Breiman (1996), "Bagging predictors".
+
     >>> from jaxrisk.learners import ridge
     >>> bagged(ridge(), plans.Bootstrap(5)).fit(0, [0.0, 1.0, 2.0, 3.0], [0.0, 1.0, 2.0, 4.0]).coef.shape
     (5, 1)

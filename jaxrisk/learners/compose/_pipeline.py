@@ -118,7 +118,13 @@ def _is_host(node: object) -> bool:
 
 
 def pipeline(*steps: LearnerLike) -> BaseLearner:
-    """Each step's prediction is the next step's `x`. The model is a tuple with one entry for each step.
+    """Steps and a last learner, fitted one after another inside each replicate, so that no test row shapes any.
+
+    Args:
+        *steps: each one's prediction is the next one's `x`. The last may be a scikit-learn estimator.
+
+    Returns:
+        A learner whose model is a tuple with one entry for each step.
 
     >>> from jaxrisk.learners import ridge, standardize
     >>> scaler, linear = pipeline(standardize(), ridge(0.0)).fit(jax.random.key(0), [[0], [4]], [0, 2])

@@ -162,8 +162,20 @@ def kernel_ridge(
 ) -> BaseLearner:
     """Minimise `sum(weight * residual**2) + alpha * norm(f)**2` over the kernel's functions, with no intercept.
 
-    `kernel` is "linear", "rbf" or "poly"; `gamma=None` is 1/features. `y` may have several columns. The model
-    has `.coef` (linear kernel), or `.dual_coef` for its `.rows`. Leave-one-out takes one fit.
+    `y` may have several columns. Leave-one-out takes one fit.
+
+    Args:
+        alpha: the strength of the penalty.
+        kernel: "linear", "rbf" or "poly".
+        gamma: the scale of the last two; by default 1 / features.
+        degree: of "poly".
+        coef0: the constant in "poly", 0 or more.
+
+    Returns:
+        A learner whose model has `.dual_coef` for its `.rows`, or with the linear kernel `.coef`.
+
+    References:
+        Saunders, Gammerman and Vovk (1998), "Ridge regression learning algorithm in dual variables".
 
     >>> round(float(kernel_ridge(1.0).fit(jax.random.key(0), [[0], [100]], [4.0, 6.0]).dual_coef[0]), 4)
     2.0

@@ -171,8 +171,18 @@ class Knn(BaseLearner):
 def knn(k: int = 5, classes: Classes | None = None) -> BaseLearner:
     """The mean of `y` over the `k` nearest training rows; with `classes`, the logarithms of their class shares.
 
-    Rows are taken by Euclidean distance until their weights sum to `k`, the last one in part. Of rows at the
-    same distance the earlier comes first.
+    Rows are taken by Euclidean distance until their weights sum to `k`, the last one in part. Of rows at the same
+    distance the earlier comes first.
+
+    Args:
+        k: the number of neighbours.
+        classes: their number, or their labels; None for regression.
+
+    Returns:
+        A learner that predicts values or logits. Its model has all `.rows`, with their `.responses` and `.weight`.
+
+    References:
+        Cover and Hart (1967), "Nearest neighbor pattern classification".
 
     >>> model = knn(2).fit(jax.random.key(0), [[0], [1], [9]], [2.0, 4.0, 50.0])
     >>> knn(2).predict(model, [[0.2]]).tolist()

@@ -159,9 +159,22 @@ def svm(
 ) -> BaseLearner:
     """For each pair of classes, minimise `C * sum(weight * hinge) + norm(f)**2 / 2`, with a free intercept.
 
-    `kernel` is "linear", "rbf" or "poly"; `gamma=None` is 1/features. Scores are margins and no logits: for two
-    classes `[-f/2, f/2]`, for more scikit-learn's `decision_function`. The model has `.intercept` and, with a
-    column for each pair, `.coef` (linear kernel) or `.dual_coef` for its `.rows`.
+    Args:
+        C: the inverse strength of the penalty.
+        kernel: "linear", "rbf" or "poly".
+        gamma: the scale of the last two; by default 1 / features.
+        classes: their number, or their labels.
+        degree: of "poly".
+        coef0: the constant in "poly", 0 or more.
+
+    Returns:
+        A learner that predicts margins, which are no logits: for two classes `[-f/2, f/2]`, and for more scikit-learn's
+        `decision_function`. Its model has `.intercept` and, with a column for each pair, `.dual_coef` for its `.rows`,
+        or with the linear kernel `.coef`.
+
+    References:
+        - Cortes and Vapnik (1995), "Support-vector networks".
+        - Chang and Lin (2011), "LIBSVM: a library for support vector machines".
 
     >>> model = svm(kernel="linear").fit(jax.random.key(0), [[0], [4]], [0, 1])
     >>> model.coef.tolist(), model.intercept.tolist()

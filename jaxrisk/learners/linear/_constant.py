@@ -32,7 +32,14 @@ class Constant(BaseLearner):
 
 
 def constant(classes: Classes | None = None) -> BaseLearner:
-    """The mean of `y`, or with `classes` the class shares, so that the majority wins.
+    """The baseline that ignores `x`.
+
+    Args:
+        classes: their number, or their labels; None for regression.
+
+    Returns:
+        A learner that predicts the mean of `y`, or the logarithms of the class shares, so that the majority wins. Its
+        model is that one prediction.
 
     >>> float(constant().fit(jax.random.key(0), [0, 0], [1.0, 2.0]))
     1.5

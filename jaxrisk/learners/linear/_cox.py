@@ -104,6 +104,9 @@ def cox(alpha: ArrayLike | Sequence[float] = 0.0) -> BaseLearner:
     Returns:
         A learner that predicts the log hazard ratio `x @ coef`. Score it with `losses.concordance`.
 
+    References:
+        Cox (1972), "Regression models and life-tables".
+
     >>> model = cox().fit(0, [1, 0, 1, 0], [[1, 1], [2, 1], [3, 1], [4, 0]])
     >>> round(float(model.coef[0]), 3)
     0.941

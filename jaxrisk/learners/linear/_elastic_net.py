@@ -82,6 +82,9 @@ def elastic_net(alpha: ArrayLike | Sequence[float] = 1.0, l1_ratio: ArrayLike = 
     Returns:
         A learner whose model has `.coef` and `.intercept`. Several columns of `y` are fitted one by one.
 
+    References:
+        Zou and Hastie (2005), "Regularization and variable selection via the elastic net".
+
     >>> round(float(elastic_net(1.0, 0.5).fit(0, [[0], [1], [2]], [1, 3, 5]).coef[0]), 4)
     0.7143
     """

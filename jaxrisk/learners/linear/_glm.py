@@ -125,12 +125,15 @@ def glm(family: str = "poisson", alpha: ArrayLike | Sequence[float] = 1.0) -> Ba
     """Minimise `sum(weight * deviance) / (2 * sum(weight)) + sum(alpha * coef**2) / 2`, with a free intercept.
 
     Args:
-        family: "poisson" for counts or rates, or "gamma" for positive amounts. For counts over unequal exposures,
-            pass the rates as `y` and the exposures as `weight=`.
+        family: "poisson" for counts or rates, or "gamma" for positive amounts. For counts over unequal exposures, pass
+            the rates as `y` and the exposures as `weight=`.
         alpha: a number or one penalty for each feature; 0 gives maximum likelihood.
 
     Returns:
         A learner that predicts the mean, `exp(x @ coef + intercept)`. Its model has `.coef` and `.intercept`.
+
+    References:
+        Nelder and Wedderburn (1972), "Generalized linear models".
 
     >>> round(float(jnp.exp(glm(alpha=0.0).fit(0, [0, 0, 1, 1], [1, 3, 5, 7]).coef[0])), 3)
     3.0

@@ -194,8 +194,16 @@ class Lasso(BaseLearner):
 def lasso(alpha: ArrayLike | Sequence[float] = 1.0) -> BaseLearner:
     """Minimise `sum(weight * residual**2) / (2 * sum(weight)) + sum(alpha * abs(coef))`, with a free intercept.
 
-    `alpha` is a number or one penalty for each feature. Several columns of `y` are fitted one by one. The
-    model has `.coef` of shape `(features,)` or `(features, targets)`, and `.intercept`.
+    Several columns of `y` are fitted one by one.
+
+    Args:
+        alpha: a number or one penalty for each feature.
+
+    Returns:
+        A learner whose model has `.coef`, of shape `(features,)` or `(features, targets)`, and `.intercept`.
+
+    References:
+        Tibshirani (1996), "Regression shrinkage and selection via the lasso".
 
     >>> round(float(lasso(1.0).fit(jax.random.key(0), [[0], [1], [2]], [1, 3, 5]).coef[0]), 4)
     0.5

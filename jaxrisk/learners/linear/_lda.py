@@ -145,10 +145,18 @@ class Lda(BaseLearner):
 
 
 def lda(classes: Classes = 2) -> BaseLearner:
-    """Gaussian classes with one covariance, and the class shares for priors. Scores are logits.
+    """Linear discriminant analysis: Gaussian classes with one covariance, and the class shares for priors.
 
-    Directions with no variance within classes are ignored. The model has `.coef` of shape
-    `(features, classes)` and `.intercept`.
+    Directions with no variance within classes are ignored.
+
+    Args:
+        classes: their number, or their labels.
+
+    Returns:
+        A learner that predicts logits. Its model has `.coef` of shape `(features, classes)` and `.intercept`.
+
+    References:
+        Fisher (1936), "The use of multiple measurements in taxonomic problems".
 
     >>> model = lda().fit(jax.random.key(0), [[0], [1], [4], [5]], [0, 0, 1, 1])
     >>> int(lda().predict(model, [[3]]).argmax())

@@ -187,8 +187,11 @@ def logistic(C: ArrayLike = 1.0, classes: Classes = 2, l1_ratio: ArrayLike = 0.0
         l1_ratio: from 0 to 1. Above 0, some coefficients become exactly 0.
 
     Returns:
-        A learner that predicts logits. Its model has `.coef` of shape `(features, classes)` and `.intercept`. With
-        two classes, the difference of the two columns is scikit-learn's one.
+        A learner that predicts logits. Its model has `.coef` of shape `(features, classes)` and `.intercept`. With two
+        classes, the difference of the two columns is scikit-learn's one.
+
+    References:
+        Cox (1958), "The regression analysis of binary sequences".
 
     >>> x, y = [[0], [1], [2], [3]], ["no", "no", "yes", "yes"]
     >>> model = logistic().fit(jax.random.key(0), x, y)

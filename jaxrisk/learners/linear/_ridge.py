@@ -222,8 +222,14 @@ class Ridge(BaseLearner):
 def ridge(alpha: ArrayLike | Sequence[float] = 1.0) -> BaseLearner:
     """Minimise `sum(weight * residual**2) + sum(alpha * coef**2)`, with a free intercept.
 
-    `alpha` is a number or one penalty for each feature; 0 gives least squares. `y` may have several columns.
-    The model has `.coef` of shape `(features,)` or `(features, targets)`, and `.intercept`.
+    Args:
+        alpha: a number or one penalty for each feature; 0 gives least squares.
+
+    Returns:
+        A learner whose model has `.coef`, of shape `(features,)` or `(features, targets)`, and `.intercept`.
+
+    References:
+        Hoerl and Kennard (1970), "Ridge regression: biased estimation for nonorthogonal problems".
 
     >>> round(float(ridge(2.0).fit(jax.random.key(0), [[0], [1], [2]], [1, 3, 5]).coef[0]), 4)
     1.0

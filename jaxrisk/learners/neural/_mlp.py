@@ -156,12 +156,27 @@ def mlp(
     early_stopping: EarlyStopping | None = None,
     history: bool = False,
 ) -> BaseLearner:
-    """A network with layers of `hidden` units, trained with Adam; `classes=None` is regression.
+    """A fully connected network, trained with Adam.
 
-    The initialisation and the objective are scikit-learn's: each step lowers a batch's summed log loss, or half
-    its squared error, plus `alpha / 2` times the squared coefficients. `activation` is a function or one of
-    "relu", "tanh", "logistic" and "identity". The model has `.coefs` and `.intercepts`, one for each layer.
-    `history` is as for `gradient_descent`.
+    The initialisation and the objective are scikit-learn's: each step lowers a batch's summed log loss, or half its
+    squared error, plus `alpha / 2` times the squared coefficients.
+
+    Args:
+        hidden: the units of each hidden layer.
+        classes: their number, or their labels; None for regression.
+        activation: a function, or "relu", "tanh", "logistic" or "identity".
+        learning_rate: Adam's.
+        alpha: the strength of the penalty.
+        epochs: how often each training row is visited; with `early_stopping`, at most.
+        batch_size: the rows in a step, at most; None takes all.
+        early_stopping: an `EarlyStopping`.
+        history: put the "train_loss" and the "validation_loss" after each epoch in `replicates.info`.
+
+    Returns:
+        A learner that predicts values or logits. Its model has `.coefs` and `.intercepts`, one for each layer.
+
+    References:
+        Kingma and Ba (2015), "Adam: a method for stochastic optimization".
 
     >>> x, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
     >>> xor = mlp(16, classes=2, learning_rate=0.05)

@@ -161,8 +161,11 @@ def pca(k: int, *, columns: Chosen = None) -> BaseLearner:
         columns: names or positions; by default all numbers. The others are passed on.
 
     Returns:
-        A step for `pipeline`. Its model has `.mean`, `.components`, their `.variance`, and the `.names` of the
-        columns that it passes on.
+        A step for `pipeline`. Its model has `.mean`, `.components`, their `.variance`, and the `.names` of the columns
+        that it passes on.
+
+    References:
+        Hotelling (1933), "Analysis of a complex of statistical variables into principal components".
 
     >>> model = pca(1).fit(0, [[0, 0], [3, 4], [6, 8]], [0, 0, 0])
     >>> [round(float(entry), 3) for entry in model.components[0]]

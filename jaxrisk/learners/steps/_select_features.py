@@ -108,6 +108,16 @@ def select_features(k: int) -> BaseLearner:
 
     Before `cox`, that is with the martingale residuals of the model without features.
 
+    Args:
+        k: their number.
+
+    Returns:
+        A step for `pipeline`. Its model is the kept columns' numbers.
+
+    References:
+        Ambroise and McLachlan (2002), "Selection bias in gene extraction on the basis of microarray gene-expression
+        data".
+
     >>> select_features(1).fit(jax.random.key(0), [[5, 1], [3, 2], [4, 3]], [1.0, 2.0, 3.0]).tolist()
     [1]
     """

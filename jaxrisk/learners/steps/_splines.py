@@ -84,12 +84,15 @@ def splines(knots: int | ArrayLike | Sequence[float] = 4, *, columns: Chosen = N
     The `knots - 2` curves are those of R's `rms::rcs`, in the column's own units.
 
     Args:
-        knots: three or more places, or their number. They are then equally spaced quantiles of the training
-            rows: from 10% to 90% for three, from 5% to 95% for four to six, and from 2.5% to 97.5% for more.
+        knots: three or more places, or their number. They are then equally spaced quantiles of the training rows: from
+            10% to 90% for three, from 5% to 95% for four to six, and from 2.5% to 97.5% for more.
         columns: names or positions; by default all numbers with more than two values. The others are passed on.
 
     Returns:
         A step for `pipeline`. Its model has `.knots`, and the `.names` of the columns that it passes on.
+
+    References:
+        Harrell (2015), "Regression Modeling Strategies", section 2.4.5.
 
     >>> model = splines(3).fit(0, {"age": np.arange(11.0)}, np.zeros(11))
     >>> model.names, np.round(model.knots).tolist()

@@ -161,6 +161,10 @@ def boosting(
     Returns:
         A learner that predicts values or logits.
 
+    References:
+        - Friedman (2001), "Greedy function approximation: a gradient boosting machine".
+        - Chen and Guestrin (2016), "XGBoost: a scalable tree boosting system".
+
     >>> learner, x = boosting(50, 1, 0.5), [0.0, 1.0, 2.0, float("nan")]
     >>> jnp.round(learner.predict(learner.fit(0, x, [1, 5, 5, 1]), x)).tolist()
     [1.0, 5.0, 5.0, 1.0]
