@@ -13,8 +13,10 @@ html_theme, html_title = "furo", f"jaxrisk {release}"
 myst_heading_anchors = 3
 default_role = "literal"
 autodoc_typehints, autodoc_preserve_defaults, autodoc_member_order = "none", True, "bysource"
-napoleon_use_ivar, toc_object_entries_show_parents = True, "hide"
+napoleon_use_ivar, napoleon_attr_annotations = True, False
+toc_object_entries_show_parents = "hide"
 
+COLON = "<colon> "
 MODULES = (learners, plans, losses, statistics, plot)
 OWN = {name: getattr(jaxrisk, name) for name in jaxrisk.__all__}
 FUNCTIONS, TYPES = ([name for name in OWN if kind(OWN[name])] for kind in (inspect.isfunction, inspect.isclass))
@@ -39,15 +41,23 @@ for module in MODULES:
     write_reference(module.__name__.split(".")[1], module.__name__, module, module.__all__)
 
 
+def hide_colons(app, what, name, thing, options, lines):
+    """Napoleon takes what stands before a colon in a summary or a result for a type."""
+    lines[:] = [line if re.match(r"    \**\w+: ", line) else line.replace(": ", COLON) for line in lines]
+
+
 def link_types(app, what, name, thing, options, lines):
-    lines[:] = [re.sub(rf"`({'|'.join(TYPES)})`", r":class:`~jaxrisk.\1`", line) for line in lines]
+    names = "|".join(TYPES)
+    lines[:] = [re.sub(rf"`({names})`", r":class:`~jaxrisk.\1`", line.replace(COLON, ": ")) for line in lines]
 
 
-def hide_constructor(app, what, name, thing, options, signature, annotation):
-    """Only the calls make a result."""
-    return ("", None) if what == "class" and signature and "Args:" not in thing.__doc__ else None
+def hide_private_arguments(app, what, name, thing, options, signature, annotation):
+    """Only the calls make a result, so it shows none."""
+    if what == "class" and signature:
+        return re.sub(r", \*, _.*", ")", signature) if "Args:" in thing.__doc__ else "", None
 
 
 def setup(app):
+    app.connect("autodoc-process-docstring", hide_colons, priority=0)
     app.connect("autodoc-process-docstring", link_types)
-    app.connect("autodoc-process-signature", hide_constructor)
+    app.connect("autodoc-process-signature", hide_private_arguments)

@@ -6,7 +6,7 @@ import jaxrisk
 from jaxrisk import learners, plot
 
 x, progression = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
-learner = learners.tabular(learners.logistic())  # It fills gaps, scales numbers and encodes text, in each refit.
+learner = learners.tabular(learners.logistic())  # Imputes, scales and encodes.
 result = jaxrisk.validate(0, learner, x, progression > 200)
 print(result)
 plot.validation(result).savefig("validation.png")
