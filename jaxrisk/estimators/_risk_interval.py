@@ -90,7 +90,7 @@ class RiskInterval(Report):
             Its `.low` and `.high`.
         """
         if self._shape is None or self._freedom is None:
-            raise ValueError("This result was stored by an earlier release. Call risk_interval again.")
+            raise ValueError("Version 0.1.0 stored only .low and .high. For another level, call risk_interval again.")
         return _limits(replace(self, replicates=None), fraction(level, "level"))
 
 

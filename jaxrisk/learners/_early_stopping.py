@@ -86,13 +86,13 @@ def stop_early(
 
     With `watched`, the info also has what that gives of the kept part and the "validation_loss", for each epoch.
     """
-    step = jax.jit(step)  # Both loops below then share one trace.
+    traced = jax.jit(step)  # Both loops below then share one trace.
 
     def seen(state: Tree, loss: jax.Array) -> Info:
         return {} if watched is None else watched(kept(state)) | {"validation_loss": loss}
 
     def advance(old: _Progress, epoch: jax.Array) -> _Progress:
-        state = step(old.state, epoch)
+        state = traced(old.state, epoch)
         loss = lax.stop_gradient(jnp.asarray(validate(kept(state)), float_type()))
         if loss.shape != ():
             raise ValueError(f"validate must return one number, but returned shape {loss.shape}.")
@@ -108,15 +108,17 @@ def stop_early(
 
     def again(old: tuple[Tree, jax.Array], epoch: jax.Array) -> tuple[Tree, jax.Array]:
         """While others of the batch go on, a finished member repeats its first step, which is known to be finite."""
-        return step(*choose(epoch < end.best_epoch, (old[0], epoch), (state, zero))), epoch + 1
+        return traced(*choose(epoch < end.best_epoch, (old[0], epoch), (state, zero))), epoch + 1
 
     zero, lowest = jnp.int32(0), jnp.array(jnp.inf, float_type())
     history = blank_history(jax.eval_shape(seen, state, lowest), epochs)
     end = repeat(advance, _Progress(state, kept(state), lowest, zero, zero, jnp.array(False), history), epochs, running)
-    # The later epochs play no part in the derivative, and may have diverged.
-    best = with_derivative_of(
-        end.best, kept(repeat(again, (state, zero), epochs, lambda now: now[1] < end.best_epoch)[0])
-    )
+    # The later epochs play no part in the derivative, and may have diverged. So it comes from a second loop, which
+    # XLA drops if nothing is differentiated. That of a step with effects, such as printing, would stay and repeat them.
+    best = end.best
+    if not traced.trace(state, zero).jaxpr.effects:
+        retrained = repeat(again, (state, zero), epochs, lambda now: now[1] < end.best_epoch)[0]
+        best = with_derivative_of(best, kept(retrained))
     info = {"epochs": end.epochs, "best_epoch": end.best_epoch, "diverged": end.diverged}
     return nan_where(end.best_epoch == 0, best), info | end.history
 

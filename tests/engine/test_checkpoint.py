@@ -183,7 +183,7 @@ def network(activation):
         ({"loss": losses.huber(1.0)}, {"loss": losses.huber(1.1)}, "differs in its loss"),
         ({"loss": partial(optax.huber_loss, delta=1)}, {"loss": partial(optax.huber_loss, delta=0.1)}, "code of"),
         ({"loss": jnp.add}, {"loss": jnp.multiply}, "code of a learner, loss"),
-        ({"learner": network(jax.nn.relu)}, {"learner": network(jax.nn.relu6)}, "code of a learner, loss"),
+        ({"learner": network(jax.nn.relu)}, {"learner": network(jax.nn.relu6)}, "differs in its learner"),
     ],
 )
 def test_another_job_is_refused_by_name(path, first, second, cause):

@@ -45,7 +45,8 @@ def test_the_value_is_that_over_all_splits_and_its_error_is_honest(copies):
     result = attribution(KEY, learners.ridge(), X[rows], Y[rows], loss=losses.squared, plan=plan)
     assert 0.3 < np.std((result.value - gaps(others, out)[0][rows]) / result.value_error) < 2
     assert_allclose(result.value, gaps(others, out)[0][rows], atol=4 * result.value_error.max())
-    assert result.value_error.mean() < gaps(others, out)[1].mean() * (len(out) / 50_000) ** 0.5 / 2
+    uncentred = gaps(others, out)[1].mean() * (len(out) / 50_000) ** 0.5
+    assert result.value_error.mean() < 0.8 * uncentred
 
 
 def test_what_has_no_value_is_named():

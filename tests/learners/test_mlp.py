@@ -79,11 +79,8 @@ def test_known_training_sizes_change_nothing():
 def test_replicates_share_their_minibatches():
     x, y = regression(n=42, d=11)
     learner = learners.mlp(5, epochs=3, batch_size=14, early_stopping=learners.EarlyStopping())
-    program = str(
-        jax.make_jaxpr(
-            lambda: jaxrisk.cross_validate(KEY, learner, x, y, loss=losses.squared, plan=plans.Bootstrap(7)).risk
-        )()
-    )
+    risk = jax.jit(lambda x: jaxrisk.cross_validate(KEY, learner, x, y, loss=losses.squared, plan=plans.Bootstrap(7)))
+    program = risk.lower(x).compile().as_text()
     assert "f32[14,11]" in program and "f32[7,14,11]" not in program
 
 

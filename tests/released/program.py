@@ -206,7 +206,7 @@ def readings(value, path="", found=None):
             readings(part, f"{path}[{name}]", found)
     else:
         for name in dir(value):
-            if name in ("interval", "optimism_interval"):
+            if name in ("interval", "optimism_interval") and type(value).__name__ != "RiskInterval":  # It had none.
                 readings(getattr(value, name)(0.9), f"{path}.{name}", found)
             elif name == "to_dict":
                 readings(value.to_dict(), f"{path}.{name}", found)
