@@ -5,17 +5,20 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(TESTS)
 unexport PYTHONDONTWRITEBYTECODE  # Tests and benchmarks start many processes, which would each compile JAX's source.
 
-.PHONY: demo test test-slow lint docs pictures benchmark benchmark-release gpu-check
+.PHONY: demo test test-slow test-all lint docs pictures benchmark benchmark-release gpu-check
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not exhaustive"
 
 test-slow: $(VENV)/.has-test
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not exhaustive"
+
+test-all: $(VENV)/.has-test
+	$(PYTEST)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -340,6 +340,11 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         lambda r: not int(r.failed) and int(r._one_sided),
         "{found} rows were in every training set or in none, so they have no value. Use more replicates.",
     ),
+    "values_are_noise": Diagnostic(
+        lambda r: np.var(np.asarray(r.value)) < 2 * np.mean(np.square(r.value_error)),
+        "The values differ by little more than their standard errors, so their order is mostly noise. Use more "
+        "replicates, pass trusted rows as at=, or read memorization.",
+    ),
     "errors_not_finite": Diagnostic(
         lambda r: not np.isfinite(np.asarray(r.errors)[np.asarray(r._mass) > 0]).all(),
         "Some held-out predictions are not finite, so intervals are NaN and sets hold every class.",

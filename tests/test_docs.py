@@ -21,7 +21,11 @@ PUBLIC = {
 CLASSES = {name: thing for name, thing in PUBLIC.items() if inspect.isclass(thing)}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def as_case(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.nnx] if "import nnx" in page.read_text() else [])
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if blocks(page, "python")])
 @pytest.mark.slow
 def test_the_code_of_a_page_runs_and_prints_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

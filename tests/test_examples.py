@@ -17,10 +17,12 @@ def test_flax_model():
     assert run("flax_model", rows=500, folds=3, epochs=8).risk < 0.15  # Guessing gives 0.9.
 
 
+@pytest.mark.nnx
 def test_nnx_cnn():
     assert run("nnx_cnn", rows=500, folds=2, epochs=15).risk < 0.1
 
 
+@pytest.mark.nnx
 def test_sequence_model():
     assert 1 < run("sequence_model", count=600, folds=2, epochs=6).risk < 2.75  # The letters' shares alone give 2.85.
 

@@ -1,8 +1,12 @@
 """Values whose derivative comes from another computation. Where nothing is differentiated, that one is dead code."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
 from jaxrisk._pytree import Tree, by_row
 
@@ -33,3 +37,22 @@ def fixed_unless(matters: jax.Array, tree: Tree) -> Tree:
         return jnp.where(by_row(matters, leaf), leaf, lax.stop_gradient(leaf)) if _has_derivative(leaf) else leaf
 
     return jax.tree.map(fixed, tree)
+
+
+def _unstopped(part: Any) -> Any:
+    """A program, or any parameter of one of its operations, with a copy in place of each `stop_gradient`."""
+    if isinstance(part, Jaxpr):
+        equations = [
+            each.replace(primitive=lax.copy_p)
+            if each.primitive.name == "stop_gradient"
+            else each.replace(params={name: _unstopped(value) for name, value in each.params.items()})
+            for each in part.eqns
+        ]
+        return part.replace(eqns=equations)
+    return part.replace(jaxpr=_unstopped(part.jaxpr)) if isinstance(part, ClosedJaxpr) else part
+
+
+def past_stops(fn: Callable[[], Tree]) -> Tree:
+    """`fn()`, with the derivative that it would have if it never called `stop_gradient`."""
+    program, shapes = jax.make_jaxpr(fn, return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(_unstopped(program))())

@@ -44,7 +44,7 @@ class Attribution(Report):
     For each row, a figure is a mean over the fits without the row, less that over the fits with it.
 
     Attributes:
-        value: of the mean loss on other rows. A helpful row has a positive value.
+        value: of the mean loss on other rows, each counted from its usual loss. A helpful row has a positive value.
         value_error: its standard error, which more replicates would shrink.
         memorization: of the row's own loss.
         memorization_error: its standard error.
@@ -69,7 +69,7 @@ class Attribution(Report):
 
     _title = "Attribution, for the rows of lowest value"
     _shown = ("value", "value_error", "memorization", "memorization_error")
-    _checks = (*SPLIT_CHECKS, "rows_one_sided")
+    _checks = (*SPLIT_CHECKS, "rows_one_sided", "values_are_noise")
 
     def _of_rows(self, rows: np.ndarray) -> Columns:
         return {"row": rows.tolist(), **{name: list(np.asarray(getattr(self, name))[rows]) for name in self._shown}}

@@ -36,7 +36,7 @@ class Model:
 
     @property
     def value(self) -> Tree:
-        """The learner's bare model."""
+        """The learner's bare model, built anew at each reading. Keep it in a variable to change it."""
         leaves = [other if array is None else array for array, other in zip(self._arrays, self._others, strict=True)]
         return jax.tree.unflatten(self._structure, leaves)
 

@@ -89,7 +89,7 @@ def stopping_epochs(result: _Resampled | dict[str, jax.Array], *, ax: Axes | Non
     A heap at the right edge means that the cap on epochs, and not the validation loss, ended training.
 
     Args:
-        result: any result with `.replicates`, or the info of `early_stop`.
+        result: of resampling one learner that has `early_stopping`, or the info of `early_stop`.
         ax: the axes to draw on; by default those of a new figure.
 
     Returns:

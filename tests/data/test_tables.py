@@ -155,3 +155,10 @@ def test_dates_and_thousands_of_levels_are_refused_by_name():
 def test_a_learner_without_steps_names_the_one_to_add(name, step):
     with pytest.raises(ValueError, match=f"{name}.*{step}"):
         learners.ridge().fit(KEY, FRAME[[name]].head(2 if name == "city" else None), Y[: 2 if name == "city" else None])
+
+
+def test_the_baseline_stands_beside_a_learner_of_tables():
+    x, y = pd.DataFrame({"ward": list("abca") * 3, "age": [1.0, np.nan, 3.0] * 4}), np.arange(12.0)
+    candidates = {"mean": learners.constant(), "ridge": learners.tabular(learners.ridge())}
+    result = jaxrisk.select(0, candidates, x, y, loss=losses.squared, plan=jaxrisk.plans.LeaveOneOut())
+    assert result.risks["mean"] == pytest.approx(y.var() * (12 / 11) ** 2)

@@ -52,6 +52,10 @@ def test_the_value_is_that_over_all_splits_and_its_error_is_honest(copies):
 def test_what_has_no_value_is_named():
     with pytest.warns(RiskWarning, match="12 rows were in every training set or in none"):
         attribution(KEY, learners.constant(), X, Y, loss=losses.squared, plan=plans.HoldOut())
+    with pytest.warns(RiskWarning, match="mostly noise"):  # Every other row is like this one, so none has any value.
+        ring = np.linspace(0, 2 * np.pi, 30, endpoint=False)
+        y = np.stack([np.sin(ring), np.cos(ring)], 1)
+        attribution(KEY, learners.constant(), ring, y, loss=losses.squared, plan=plans.MonteCarlo(500, 0.3))
     with pytest.raises(ValueError, match="not a score"):
         attribution(KEY, learners.constant(), X, Y, loss=losses.r2)
     with pytest.raises(ValueError, match=r"tuple \(x, y\)"):

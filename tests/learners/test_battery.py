@@ -36,6 +36,7 @@ class Case(NamedTuple):
     pickles: bool = True
     gaps: bool = False
     bins_all_rows: bool = False
+    step: float = 0.01  # Of the finite difference, which must not reach across a change of a split.
 
 
 def zeros(key, x):
@@ -87,7 +88,7 @@ CASES = {
     "standardize logistic l1": Case(pipeline(standardize(), learners.logistic(l1_ratio=0.5)), TWO, losses.log_loss),
     "glm": Case(learners.glm(alpha=0.1), _ranks / 9, losses.poisson_deviance),
     "standardize cox": Case(pipeline(standardize(), learners.cox(1.0)), TIMES, against_time),
-    "boosting": Case(learners.boosting(3, 1, 0.5), bins_all_rows=True),
+    "boosting": Case(learners.boosting(3, 1, 0.5), bins_all_rows=True, step=0.001),
     "bagged": Case(learners.bagged(learners.ridge(), plans.Bootstrap(3)), splits_rows=True),
     "averaged": Case(jaxrisk.averaged({"ridge": learners.ridge(), "mean": learners.constant()}, weights=[2, 1])),
 }
@@ -179,7 +180,7 @@ def test_a_weight_counts_copies_of_a_row(case):
 
 
 def test_jit_vmap_and_grad(case):
-    direction, step = np.random.default_rng(2).normal(size=N), 0.01
+    direction, step = np.random.default_rng(2).normal(size=N), case.step
 
     def risk(distance):
         return estimate(case, weight=WEIGHT + distance * direction).corrected

@@ -4,13 +4,14 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from jax.tree_util import Partial
 from numpy.testing import assert_allclose
 
 import jaxrisk
 from jaxrisk import learners, losses, plans
-from tests.helpers import KEY, member, regression
+from tests.helpers import KEY, finite_difference, member, regression
 
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It may lag behind the newest JAX.
 X, Y = map(np.float32, regression())
 SGD = optax.sgd(0.05)
 
@@ -71,3 +72,14 @@ def test_in_a_dict_with_minibatches_and_early_stopping_it_keeps_to_the_protocol(
     assert (
         model["level"] > 0.5 and model["body"].dropout.rngs.count[...] % 4 == 0 < model["body"].dropout.rngs.count[...]
     )
+
+
+@pytest.mark.parametrize("call", [Network.__call__, nnx.jit(lambda model, x: model(x))], ids=["plain", "jitted"])
+def test_a_hypergradient_follows_the_batch_statistics(call):
+    def risk(rate):
+        options = {"loss": losses.squared, "optimizer": Partial(optax.sgd, rate), "epochs": 8}
+        learner = learners.gradient_descent(lambda key, x: Network(nnx.Rngs(0)), call, **options)
+        return jaxrisk.cross_validate(KEY, learner, X, Y, loss=losses.squared, plan=plans.KFold(2)).risk
+
+    fn = jax.jit(jax.value_and_grad(risk))
+    assert_allclose(fn(0.2)[1], finite_difference(lambda rate: fn(rate)[0], 0.2, step=1e-3), 5e-3)

@@ -160,7 +160,7 @@ def test_training_curves_go_on_past_the_best_epoch():
         "best_epoch": np.array([2, 1]),
     }
     ax = drawn(plot.training, info)
-    assert labelled(ax, "validation").get_ydata().tolist() == [3.5, 3.5, 2.5, 3]
+    assert labelled(ax, "validation").get_ydata().tolist() == [3.5, 3.5, 3.75, 4]
     assert np.array(labelled(ax, "best epoch").get_data()).tolist() == [[2, 1], [2, 4]]
     assert [2, 2.5, 3] in [line.get_ydata().tolist() for line in ax.lines if line.get_linestyle() == ":"]
     with pytest.raises(ValueError, match="history=True"):

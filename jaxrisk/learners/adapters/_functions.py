@@ -93,7 +93,9 @@ class Learner(BaseLearner):
 
     def _info(self, model: Tree) -> dict[str, jax.Array]:
         info = {} if self._info_with is None else self._info_with(unwrapped(model))
-        if not isinstance(info, dict) or not all(isinstance(name, str) for name in info):
+        if not isinstance(info, dict) or not all(
+            isinstance(k, str) and not isinstance(v, dict) for k, v in info.items()
+        ):
             raise ValueError(f"info must return a dict of name to number or array, but it returned {info!r}.")
         return {name: jnp.asarray(value, bool if name in HEALTHY else None) for name, value in info.items()}
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._pytree import Tree, pytree, row_count, static
+from jaxrisk.data._columns import Columns
 from jaxrisk.data._labels import Classes, Target
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import as_prediction, responses
@@ -17,6 +18,9 @@ class Constant(BaseLearner):
     @property
     def _target(self) -> Target:
         return self.classes
+
+    def _passes_on(self, columns: Columns) -> None:
+        """It reads no column, so text and gaps do no harm."""
 
     def _train(self, state: None, key: jax.Array, sample: Sample) -> Fit:
         values = responses(sample, self.classes.classes)

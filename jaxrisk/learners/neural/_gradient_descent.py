@@ -10,7 +10,7 @@ import optax
 from jax import lax
 
 from jaxrisk._numerics.branching import when
-from jaxrisk._numerics.derivatives import with_derivative_of
+from jaxrisk._numerics.derivatives import past_stops, with_derivative_of
 from jaxrisk._numerics.masked import weighted_sum
 from jaxrisk._pytree import Tree, pytree, static, take
 from jaxrisk.data._labels import Target
@@ -21,7 +21,7 @@ from jaxrisk.learners._model import unwrapped
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners.neural._batches import Batch, Batches
 from jaxrisk.learners.neural._optimizer import Optimizer
-from jaxrisk.learners.neural._parameters import after_call, live, merged, parted, trainable
+from jaxrisk.learners.neural._parameters import after_call, has_statistics, live, merged, parted, trainable
 from jaxrisk.learners.neural._training import Schedule, State, checked_stopping
 from jaxrisk.losses._measure import Loss, as_measure
 
@@ -91,6 +91,8 @@ class GradientDescent(BaseLearner):
             return weighted_sum(self.loss(out, y), batch.weight), model
 
         (value, model), grad = jax.value_and_grad(objective, has_aux=True)(values := trainable(params))
+        if has_statistics(params):  # Flax cuts their derivative, but predictions depend on them.
+            model = with_derivative_of(model, past_stops(lambda: objective(values)[1]))
         if absent is not None:
             pull = self._pull_of_absent(carry[0], sample, absent, batch.rows[0])
             grad = with_derivative_of(grad, jax.tree.map(jnp.add, grad, pull))

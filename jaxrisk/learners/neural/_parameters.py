@@ -65,6 +65,12 @@ def after_call(params: Tree, called: Tree) -> Tree:
     return _of_parted(changed, lambda leaf, _: leaf, params, called)
 
 
+def has_statistics(params: Tree) -> bool:
+    """Whether a module holds floats that do not train, as BatchNorm does."""
+    parts = filter(_is_parted, jax.tree.leaves(params, is_leaf=_is_parted))
+    return any(map(is_float, jax.tree.leaves([part.rest for part in parts])))
+
+
 def trainable(params: Tree) -> Tree:
     """In the user's own structure, which optax's masks and labels refer to."""
     return _of_parted(lambda part: trainable(part.params), lambda leaf: leaf if is_float(leaf) else None, params)
