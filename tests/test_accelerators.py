@@ -123,6 +123,7 @@ def test_every_learner_is_lowered_and_checked():
         assert set(learners.__all__) - others <= words | ({"pca"} if names is REALISTIC else set())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ridge, many rows", "lda, from scratch", "knn, scaled", "svm, classes"])
 def test_an_accelerators_sizes_and_solvers_give_the_cpus_results(name):
@@ -131,6 +132,7 @@ def test_an_accelerators_sizes_and_solvers_give_the_cpus_results(name):
         assert_allclose(CHECK["risks"](name, "cpu"), expected, rtol=0.02 if "svm" in name else 2e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_inexact_fits_are_refitted_in_groups():
     x, y = regression(30, 3)
@@ -189,6 +191,7 @@ def test_counters_reach_the_last_replicate():
         replicate(score, 2**31, jaxrisk.Run())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_gpu_check_needs_no_other_package(tmp_path):
     for name in ("narwhals", "tqdm", "threadpoolctl", "sklearn", "pandas", "matplotlib"):

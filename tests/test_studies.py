@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import jaxrisk
 from tests.helpers import KEY
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 
 STUDIES = Path(__file__).parent.parent / "examples" / "studies"
 

@@ -76,6 +76,7 @@ def test_evaluate_lines_up_x_and_y():
     assert_allclose(result.risk, 5 * np.mean((Y - EXPECTED) ** 2), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_every_model_that_a_result_holds_remembers():
     options, one = {"loss": losses.squared}, {"ridge": RIDGE}
     result = jaxrisk.bootstrap_risk(KEY, RIDGE, FRAME, Y, plan=plans.Bootstrap(3), keep="models", **options)

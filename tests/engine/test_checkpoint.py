@@ -64,6 +64,7 @@ jaxrisk.bootstrap_risk(KEY, jaxrisk.learners.ridge(), *regression(), loss=jaxris
 """
 
 
+@pytest.mark.slow
 def test_after_a_kill_the_same_call_gives_the_uninterrupted_result(path, worked):
     process = subprocess.Popen([sys.executable, "-c", JOB, path], cwd=Path(__file__).parents[2])
     try:
@@ -276,6 +277,7 @@ def test_what_cannot_be_saved(path, tmp_path):
     assert not path.exists()
 
 
+@pytest.mark.slow
 def test_a_stored_file_of_version_1_resumes(path, worked):
     """`version_1.ckpt` holds 137 replicates of this call. Once released, it is never recorded again."""
     x = np.arange(60).reshape(30, 2) ** 2 % 17

@@ -48,6 +48,7 @@ def risks(alpha, run):
     return result.risk, (result.monte_carlo_error, result.replicates.test)
 
 
+@pytest.mark.slow
 def test_batch_size_and_devices_change_rounding_only():
     expected = risks(2.0, jaxrisk.Run(1))
     spread = jaxrisk.Run(7, jax.devices())
@@ -83,6 +84,7 @@ print("result", jax.device_count(), risk(0.5, jax.devices()), risk(0.5, None), s
 """
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one_device():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -137,6 +139,7 @@ def test_work_that_cannot_fit_is_refused_with_its_size():
         jaxrisk.resample(KEY, count_tests, 10**6, plan=plans.Bootstrap(10**6), run=jaxrisk.Run(10**6))
 
 
+@pytest.mark.slow
 def test_the_cuda_program_is_batched_precise_and_stays_on_the_device():
     def both(x, y):
         options = {"plan": plans.Bootstrap(64), "run": jaxrisk.Run(16)}

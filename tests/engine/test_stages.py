@@ -25,6 +25,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("call", CALLS.values(), ids=list(CALLS))
 def test_a_new_count_compiles_nothing(call):
     call(1000)
@@ -50,6 +51,7 @@ def out_of_bag_losses(estimator, x, y, plan):
     return [np.average((fit.predict(x) - y) ** 2, weights=test) for fit, test in fits]
 
 
+@pytest.mark.slow
 def test_the_plain_path_is_compiled_when_a_replicate_first_needs_it():
     plan, rare = plans.Bootstrap(150), X.copy()
     rare[1:, 2] = 0  # Replicates without row 0 lose a direction of the shared basis.
@@ -102,6 +104,7 @@ def test_leave_one_out_from_one_fit_obeys_the_run(loss, capsys):
     assert "40/40" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_tune_shows_its_steps(capsys):
     jaxrisk.tune(KEY, penalised, 0.0, steps=7, run=jaxrisk.Run(progress=True), **SQUARED)
     assert "7/7" in capsys.readouterr().err

@@ -38,7 +38,8 @@ def test_the_derivative_by_a_weight_of_0_is_the_one_sided_one(name):
 
     fn = jax.jit(jax.value_and_grad(of))
     values = [[fn(weight + size * row)[0] for size in (0, 0.01, 0.02)] for row in np.eye(30)[:4]]
-    assert_allclose(fn(weight)[1][:4], np.array(values, float) @ [-150, 200, -50], 0.03, 2e-4)
+    noise = 3e-3 if name == "svm" else 2e-4  # The difference magnifies the solver's tolerance.
+    assert_allclose(fn(weight)[1][:4], np.array(values, float) @ [-150, 200, -50], 0.03, noise)
 
 
 @slow
@@ -69,6 +70,7 @@ def test_a_dropped_fold_leaves_the_gradient_of_the_others(batch_size):
     assert_allclose(*(np.hstack(jax.grad(fn, (0, 1))(2.0, Y)) for fn in (risk, by_hand)), 1e-4, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [jaxrisk.cross_validate, pytest.param(jaxrisk.bootstrap_risk, marks=slow)])
 def test_a_row_of_weight_0_on_which_the_loss_is_nan(method):
     def risk(alpha, first):

@@ -22,6 +22,7 @@ def test_least_squares_matches_r_ipred():
     np.testing.assert_allclose([result.apparent, result.out_of_bag], [2859.6963475868, 3079.1391710528], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_optimism_matches_r_rms_and_the_monte_carlo_error_is_the_spread_over_keys():
     x, y = load("diabetes")
 
@@ -77,6 +78,7 @@ def test_every_field_against_the_formulas_with_weights():
     assert f"{result.e632:.5g}" in str(result) and f"<td>{result.e632:.5g}</td>" in result._repr_html_()
 
 
+@pytest.mark.slow
 def test_scores_and_class_losses_from_one_pass():
     (x, y), plan = classification(50, 8), plans.Bootstrap(12)
     slope = losses.Score(lambda p, y, w: w @ (p[:, 1] * y) / w.sum(), higher_is_better=None)

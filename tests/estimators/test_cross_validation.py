@@ -135,6 +135,7 @@ def impatient_solver(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.slow
 def test_an_unconverged_fit_is_reported(impatient_solver):
     with pytest.warns(jaxrisk.RiskWarning, match="3 of 3 replicates did not converge"):
         result = jaxrisk.cross_validate(
@@ -143,6 +144,7 @@ def test_an_unconverged_fit_is_reported(impatient_solver):
     assert not result.replicates.info["converged"].any() and "did not converge" in str(result)
 
 
+@pytest.mark.slow
 def test_float64_agrees_with_scikit_learn_to_many_digits():
     x, y = load("breast_cancer")
     with jax.enable_x64():

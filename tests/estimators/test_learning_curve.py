@@ -46,6 +46,7 @@ def test_the_last_point_is_cross_validation_and_compiles_once():
     assert_allclose(jax.jit(jax.grad(lambda scale: run(scale * Y).risk[0]))(1.0), 2 * result.risk[0], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_parts_keep_groups_whole_and_follow_strata():
     groups = np.arange(N) // 2
     half = trained(plans.MonteCarlo(30, test=2, groups=groups, strata=groups % 2))

@@ -25,6 +25,7 @@ def assert_replicates(train, test, values, weight, rows, rtol):
     assert_allclose(np.asarray(train)[rows], np.average(values, 1, others), rtol=rtol)
 
 
+@pytest.mark.slow
 def test_other_losses_on_many_rows():
     (x, y), rows = regression(4000, 3), [0, 1, 2, 3]
     x[0], y[1], weight = 40, 300, np.random.default_rng(0).uniform(0.5, 2, 4000)  # Those two do move the fit.
@@ -49,6 +50,7 @@ def test_wide_data(correlation):
     assert_replicates(found.train, found.test, abs(residuals(3.0, x, y, weight, rows)[..., 0]), np.ones(20), rows, 1e-3)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("kind", ["units", "dummies", "far apart", "leverage"])
 def test_a_grid(kind, monkeypatch):
     x, y = (part[:60] for part in load("diabetes"))

@@ -34,6 +34,7 @@ def rare(x, row=5):
     return np.c_[x, np.arange(N) == row, x[:, 0] * 2]
 
 
+@pytest.mark.exhaustive_after(3)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("learner", "estimator", "x", "y"),
@@ -86,6 +87,7 @@ def test_the_bootstrap(learner, estimator, x, y):
     assert_allclose(result.monte_carlo_error, np.std(jackknife) * 19**0.5, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_folds_with_several_losses_and_targets_under_grad():
     x, y, plan = _x[:, :3], np.c_[VALUES, _x[:, 1] ** 2], plans.KFold(3)
 

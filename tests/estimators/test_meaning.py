@@ -43,6 +43,7 @@ def test_a_named_class_reaches_the_loss_inside_a_learner():
     assert learner.fit(KEY, X, FRAUD).chosen == 1
 
 
+@pytest.mark.slow
 def test_using_matches_scikit_learn_for_one_class_of_three():
     x, y = classification(classes=3)
     logits = LogisticRegression().fit(x, y).decision_function(x)
@@ -76,6 +77,7 @@ def test_a_weighted_auc_of_separable_rows_is_exactly_one():
     }
 
 
+@pytest.mark.slow
 def test_every_result_and_axis_names_its_loss():
     def miss(prediction, y):
         return abs(prediction - y)
@@ -144,6 +146,7 @@ def test_kept_labels_are_voted_on(traced):
     assert set(expected) == {0, 2} and (jax.jit(kept) if traced else kept)(y).tolist() == expected.tolist()
 
 
+@pytest.mark.slow
 def test_one_se_warns_of_a_grid_that_starts_with_the_weakest_penalty():
     (x, y), options = regression(), {"loss": losses.squared, "rule": "one_se", "plan": plans.KFold(4)}
     rising, falling = (grid(learners.ridge, alpha=alphas) for alphas in ([0.01, 1.0, 10.0], [10.0, 1.0, 0.01]))

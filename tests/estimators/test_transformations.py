@@ -16,6 +16,8 @@ def standardised_logistic(strength):
     return learners.pipeline(learners.standardize(), learners.logistic(strength))
 
 
+@pytest.mark.exhaustive_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("estimator", "plan", "make", "loss"),
     [
@@ -49,6 +51,7 @@ def test_gradients_match_finite_differences(estimator, plan, make, loss):
             assert np.sum(gradient[i] * direction) == near(expected, rel=0.02, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_vmapped_simulation_with_traced_labels_and_strata_equals_single_runs():
     def run(key, x, y):
         plan = plans.Bootstrap(8, strata=y)
@@ -60,6 +63,7 @@ def test_a_vmapped_simulation_with_traced_labels_and_strata_equals_single_runs()
     assert "e632_plus" in str(together)
 
 
+@pytest.mark.slow
 def test_plain_grad_through_a_closure_and_through_a_partial():
     x, y = regression()
 
@@ -83,6 +87,7 @@ def test_plain_grad_through_a_closure_and_through_a_partial():
     assert not seen
 
 
+@pytest.mark.slow
 def test_gradient_memory_does_not_grow_with_replicates_times_rows():
     x, y = regression(442, 10)
 

@@ -19,6 +19,7 @@ def gaps(values, out):
     return np.array([sides[0].mean(axis=0) - sides[1].mean(axis=0), error])
 
 
+@pytest.mark.slow
 def test_on_given_rows_against_a_loop():
     (x, y), (at, truth) = classification(30), classification(5, seed=1)
     plan, names = plans.MonteCarlo(250, 0.3), np.array(["a", "b"])
@@ -35,6 +36,7 @@ def test_on_given_rows_against_a_loop():
     assert int(repr(result).splitlines()[2].split()[0]) == result.value.argmin()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("copies", [1, 2])
 def test_the_value_is_that_over_all_splits_and_its_error_is_honest(copies):
     out = np.array([np.isin(np.arange(12), test) for test in itertools.combinations(range(12), 3)])

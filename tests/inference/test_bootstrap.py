@@ -59,6 +59,7 @@ def test_strata_give_scipys_two_sample_bca():
     assert_allclose(result.interval(0.9), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_groups_are_drawn_and_deleted_whole():
     plan = plans.Bootstrap(2000, groups=GROUPS)
     weighted = bootstrap(KEY, statistics.mean, DATA, plan=plan)

@@ -45,6 +45,7 @@ def test_after_the_bootstrap_each_row_has_the_mean_of_the_models_that_lack_it():
     assert_allclose(conformal(KEY, learners.ridge(), X, Y, plan=plan).interval(NEW), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_sets_are_mapies():
     x, y = classification(60, classes=3)
     theirs = CrossConformalClassifier(LogisticRegression(tol=1e-8), 0.8, cv=KFold(5)).fit_conformalize(x, y)

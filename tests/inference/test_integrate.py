@@ -35,6 +35,7 @@ def test_mean_error_and_interval_are_those_of_the_draws():
     assert "estimate['log']" in repr(result)
 
 
+@pytest.mark.slow
 def test_float32_survives_1e8_draws_at_any_offset_and_scale():
     offset, slope = np.float32([0, 1000, 0]), np.float32([1, 1, 1e-25])
     result = integrate(KEY, Partial(line, offset, slope), uniform, draws=10**8)
@@ -43,6 +44,7 @@ def test_float32_survives_1e8_draws_at_any_offset_and_scale():
     assert np.all(abs(result.estimate - (offset + slope / 2)) < 4 * error)
 
 
+@pytest.mark.slow
 def test_intervals_cover_and_gradients_pass_under_jit_and_vmap():
     def run(slope, key):
         result = integrate(key, Partial(line, 0.0, slope), uniform, draws=30)

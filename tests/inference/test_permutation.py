@@ -31,6 +31,7 @@ def test_every_permutation_is_a_whole_cross_validation_and_all_are_equally_likel
     assert_allclose(result.p_value, (1 + np.sum(result.null <= result.risk + 1e-6)) / 2401, 1e-5)
 
 
+@pytest.mark.slow
 def test_the_null_of_a_score_is_scikit_learns():
     x, y = classification(60)
     plan = plans.KFold(3, shuffle=False)
@@ -55,6 +56,7 @@ LEARNERS = {
 }
 
 
+@pytest.mark.exhaustive_after(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LEARNERS)
 def test_no_shared_work_remembers_the_true_labels(name):
@@ -98,6 +100,7 @@ def test_exposures_stay_with_their_rates():
     assert_allclose(result.null, np.average(rates, weights=exposure), 1e-5)
 
 
+@pytest.mark.slow
 def test_its_size_is_exact():
     def p_value(key, y):
         return permutation_test(key, learners.ridge(), X, y, loss=losses.squared, permutations=9).p_value

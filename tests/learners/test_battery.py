@@ -93,10 +93,17 @@ CASES = {
     "averaged": Case(jaxrisk.averaged({"ridge": learners.ridge(), "mean": learners.constant()}, weights=[2, 1])),
 }
 
+
 # Every check of one learner runs before the next learner's, and reuses its programs.
-case = pytest.fixture(params=CASES.values(), ids=list(CASES), scope="module", name="case")(
-    lambda request: request.param
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(case, id=name, marks=[pytest.mark.exhaustive] * name.startswith("standardize"))
+        for name, case in CASES.items()
+    ],
 )
+def case(request):
+    return request.param
 
 
 def table(case, x):
@@ -162,6 +169,7 @@ def test_test_rows_do_not_leak_into_a_fit(case, value):
     assert not np.allclose(after[1:], before[1:], atol=1e-2)
 
 
+@pytest.mark.exhaustive_after(4)
 def test_a_weight_counts_copies_of_a_row(case):
     """Row 1 is absent under weight 0, which frees its place for a copy of row 0."""
     samples = [np.r_[0, 1, np.arange(2 + b, N)] for b in range(len(TRAIN))]
@@ -179,6 +187,7 @@ def test_a_weight_counts_copies_of_a_row(case):
     assert not np.allclose(twice, models(np.arange(N), [1, 0]), atol=1e-3)
 
 
+@pytest.mark.exhaustive_after(3)
 def test_jit_vmap_and_grad(case):
     direction, step = np.random.default_rng(2).normal(size=N), case.step
 

@@ -41,6 +41,7 @@ BUILT_IN = {
 }
 
 
+@pytest.mark.exhaustive_after(2)
 @pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.slow
 def test_built_in_learners_pass(name):

@@ -108,6 +108,7 @@ def expected(estimator, x, y, weight):
     return scores - scores.mean(axis=1, keepdims=True) if scores.ndim == 2 else np.outer(scores, [-0.5, 0.5])
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize("name", CASES)
 def test_the_fast_path_is_taken_and_right(name):
     learner, estimator, (x, y) = CASES[name]
@@ -123,12 +124,15 @@ def test_the_fast_path_is_taken_and_right(name):
     assert_allclose(learner.predict(last(fits.model), x), found[-1], atol=1e-3 * wanted.std(axis=1).max())
 
 
+@pytest.mark.exhaustive_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wide collinear ridge", "wide logistic", "wide lasso", "screened ridge"])
 def test_a_wild_test_row_changes_no_fit(name):
     learner, _, (x, y) = CASES[name]
     oracles.assert_ignores_held_out_row(learner, x, y, atol=2e-3 * y.std())
 
 
+@pytest.mark.slow
 def test_the_gradient_of_wide_ridge_after_scaling():
     x, y = regression(8, 20)
 
@@ -139,6 +143,8 @@ def test_the_gradient_of_wide_ridge_after_scaling():
     oracles.assert_gradient(lambda setting: pipeline(standardize(), learners.ridge(2 * setting)), x, y, oracle)
 
 
+@pytest.mark.exhaustive_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "d"), [((), 30), ((select_features(3),), 3)], ids=["wide", "screened"])
 def test_the_gradient_of_logistic_by_newton(steps, d):
     x, y = classification(20, d)
@@ -166,6 +172,7 @@ def test_scaled_neighbours_at_equal_distances_go_by_row():
     assert_allclose(fits.prediction, oracles.plain_predictions(learner, x, y, weights), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_svm_of_unequal_classes_solves_each_pair_on_its_own_rows():
     x, _ = regression(200, 4)
     y, plan = np.digitize(x[:, 0] + x[:, 1] ** 2, [-0.7, 0, 0.5, 1, 2, 3.5]), plans.Bootstrap(4)

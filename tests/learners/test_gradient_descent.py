@@ -109,12 +109,14 @@ def test_an_epoch_visits_each_drawn_copy_once_and_no_other_row():
     assert len(set(state["noise"].ravel().tolist()) - {0}) == state["steps"].sum()
 
 
+@pytest.mark.slow
 def test_the_steps_follow_the_drawn_rows_whatever_their_groups_and_weights():
     (_, state), train = spied(plans.Bootstrap(20, groups=np.arange(24) ** 2 // 100), weight=np.linspace(0.01, 0.1, 24))
     np.testing.assert_array_equal(state["steps"], 2 * np.ceil(train.sum(axis=1) / 5))
     assert train.sum(axis=1).min() < 24 < train.sum(axis=1).max()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("batch_size", [None, 8])
 def test_a_replicate_is_the_fit_to_its_written_out_sample(batch_size):
     """Under a falling rate, a slope that is the same for all rows shows every step."""
@@ -128,6 +130,7 @@ def test_a_replicate_is_the_fit_to_its_written_out_sample(batch_size):
     np.testing.assert_allclose(found, 1 - np.prod(1 - 2 * rates), 1e-5)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("plan", "weight"), [(plans.Bootstrap(400), None), (plans.MonteCarlo(400, 0.3), np.ones(100))])
 def test_batch_statistics_are_unbiased(plan, weight):
     def remember(params, state, x, key, training):
@@ -163,6 +166,7 @@ def test_the_history_has_both_losses_until_the_stop():
     assert info["best_epoch"] < info["epochs"] < 60
 
 
+@pytest.mark.slow
 def test_validation_takes_whole_groups_from_the_training_rows():
     groups = np.arange(24) // 3
     stopping = learners.EarlyStopping(plans.HoldOut(2))
@@ -176,6 +180,7 @@ def test_validation_takes_whole_groups_from_the_training_rows():
     )  # Of the best epoch.
 
 
+@pytest.mark.slow
 def test_a_held_out_row_moves_neither_fit_nor_scaler_nor_stopping_epoch():
     trainer = linear(batch_size=4, early_stopping=learners.EarlyStopping(patience=2))
     learner, plan = learners.pipeline(learners.standardize(), trainer), plans.KFold(3, shuffle=False)
@@ -193,6 +198,7 @@ def test_no_rows_left_to_train_on_is_a_failure():
         assert np.isnan(jax.jit(learner.fit)(KEY, X, Y, weight)["coef"]).all()
 
 
+@pytest.mark.slow
 def test_risk_has_a_gradient_in_the_learning_rate_and_in_leaves_of_apply():
     def risk(at):
         scaled = Partial(lambda scale, params, x: apply(params, scale * x), at[1])

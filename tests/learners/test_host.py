@@ -78,6 +78,7 @@ def looped(estimator, x, y):
     return np.average([(fit.predict(x) - y) ** 2 for fit in sklearn_fits(estimator, x, y, splits)], 1, splits.test)
 
 
+@pytest.mark.slow
 def test_a_forest_on_a_frame_with_text_and_gaps():
     result = jaxrisk.bootstrap_risk(KEY, FOREST, FRAME, DIED, loss=losses.auc, plan=PLAN, keep="models")
     splits = PLAN.splits(KEY, len(DIED))
@@ -197,6 +198,7 @@ def test_estimators_that_differ_only_in_a_closure_are_told_apart():
         assert_allclose(estimate(estimator).replicates.test, looped(estimator, X, Y), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_after_jax_steps():
     theirs, ours = learners.tabular(Ridge(3.0)), learners.tabular(learners.ridge(3.0))
     assert_allclose(
@@ -207,6 +209,7 @@ def test_after_jax_steps():
         estimate(learners.pipeline(learners.impute(), Ridge()), FRAME, VALUES)
 
 
+@pytest.mark.slow
 def test_select_beside_jax_learners():
     candidates = jaxrisk.grid(Ridge, alpha=[1e3, 1.0]) | {"mean": learners.constant()}
     result = jaxrisk.select(KEY, candidates, X, Y, loss=losses.squared, run=HERE)
@@ -241,6 +244,7 @@ METHODS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (name != "tuned")) for name in METHODS])
 def test_every_method_gives_what_it_gives_for_the_same_jax_learner(name):
     assert_allclose(METHODS[name](Ridge), METHODS[name](learners.ridge), rtol=2e-3, atol=1e-4)

@@ -30,6 +30,7 @@ def test_regression_equals_scikit_learn(offset):
     oracles.assert_both_paths(KNN, x, Y, oracles.counts(len(Y)), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_class_shares_equal_scikit_learn():
     x, y = load("wine")
 

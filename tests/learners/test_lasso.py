@@ -42,6 +42,7 @@ def test_wide_data_with_two_targets_and_a_penalty_for_each_feature():
     assert np.array_equal(model.coef != 0, expected.coef_.T != 0)
 
 
+@pytest.mark.slow
 def test_standardising_through_the_penalty():
     weights = oracles.counts(len(Y))
     fits = oracles.shared_fits(learners.pipeline(learners.standardize(), learners.lasso(2)), X, Y, weights)
@@ -55,6 +56,8 @@ def test_held_out_row():
     oracles.assert_ignores_held_out_row(learners.lasso(), X, Y, atol=0.02)
 
 
+@pytest.mark.exhaustive_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(40, 6), (20, 30)])
 def test_gradient(shape):
     x, y = regression(*shape)

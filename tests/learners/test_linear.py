@@ -96,6 +96,7 @@ def test_least_squares_on_longley():
     assert_like(run(learners.ridge(0.0), x, y, plan=plans.KFold(8)), ridge(0), x, y, plans.KFold(8))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("alpha", [0.0, 0.1, 100.0])
 def test_ridge_with_more_features_than_rows_and_two_targets(alpha):
     x, y = regression(20, 50)
@@ -110,6 +111,8 @@ def test_logistic_with_more_features_than_rows():
     assert_like(run(learners.logistic(), x, y, losses.log_loss), logistic(1.0), x, y)
 
 
+@pytest.mark.exhaustive_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["breast_cancer", "wine"])
 def test_logistic_on_unscaled_data(name):
     x, y = load(name)
@@ -117,6 +120,7 @@ def test_logistic_on_unscaled_data(name):
         assert_like(run(learners.logistic(C, classes=y.max() + 1), x, y, losses.log_loss), logistic(C), x, y)
 
 
+@pytest.mark.slow
 def test_standardised_logistic():
     x, y = load("breast_cancer")
     result = run(learners.pipeline(learners.standardize(), learners.logistic()), x, y, losses.log_loss)
@@ -157,6 +161,7 @@ def test_one_fit_with_weights_and_a_penalty_for_each_feature():
     assert model.labels == (False, True)
 
 
+@pytest.mark.slow
 def test_a_class_missing_from_a_fold():
     x, y = regression(10)[0], [1] * 5 + [2] * 4 + [3]
     result = run(learners.logistic(classes=3), x, y, losses.zero_one, plans.KFold(5))
@@ -196,6 +201,7 @@ def test_a_constant_column_stays_constant_when_it_is_computed_under_a_trace():
     np.testing.assert_allclose(linear.coef / scaler.scale, [*theirs.coef_, 0], atol=1e-5)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("rare", [False, True])
 def test_least_squares_with_many_features_iterates_to_the_same_answer(rare):
     x, y = regression(800, 70)

@@ -46,6 +46,7 @@ def digits(**options):
     return jaxrisk.cross_validate(KEY, learner, x[:800] / 16, y[:800], loss=losses.log_loss, plan=plan, keep="models")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_replicates_with_few_rows_take_as_many_steps_as_scikit_learn():
     x, y = load("digits")
@@ -76,6 +77,7 @@ def test_known_training_sizes_change_nothing():
     np.testing.assert_allclose(fit((40,)), fit(None), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_replicates_share_their_minibatches():
     x, y = regression(n=42, d=11)
     learner = learners.mlp(5, epochs=3, batch_size=14, early_stopping=learners.EarlyStopping())
@@ -84,6 +86,7 @@ def test_replicates_share_their_minibatches():
     assert "f32[14,11]" in program and "f32[7,14,11]" not in program
 
 
+@pytest.mark.slow
 def test_risk_has_a_gradient_through_adam_and_early_stopping():
     x, y = regression()
     x[:, 0] = 0  # Its coefficients get no gradient from the data.

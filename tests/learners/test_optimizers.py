@@ -30,6 +30,7 @@ def decayed(rate, decay):
     return linear(optimizer=Partial(optax.adamw, rate, weight_decay=decay), epochs=6)
 
 
+@pytest.mark.slow
 def test_a_sweep_is_one_batch_and_the_next_compiles_nothing():
     def sweep(**settings):
         return jaxrisk.select(KEY, jaxrisk.grid(decayed, **settings), X, Y, loss=losses.squared, plan=HALVES)
@@ -43,6 +44,7 @@ def test_a_sweep_is_one_batch_and_the_next_compiles_nothing():
     assert_allclose(pickle.loads(pickle.dumps(result)).model["coef"], result.model["coef"])
 
 
+@pytest.mark.slow
 def test_its_settings_have_a_gradient_even_beside_a_parameter_that_has_none():
     x = X * (np.arange(6) > 0)
     fn = jax.jit(jax.value_and_grad(lambda at: resampled(decayed(at[0] / 10, at[1]), x, plan=HALVES).risk))

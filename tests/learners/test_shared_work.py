@@ -58,6 +58,7 @@ SQUARES = preprocessing.FunctionTransformer(lambda x: np.c_[x, x**2])
 SCALER = preprocessing.StandardScaler()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("ours", "theirs", "shared"),
     [
@@ -85,6 +86,8 @@ def test_a_fixed_step_runs_once_for_all_replicates():
     assert len(RUNS) == 1
 
 
+@pytest.mark.exhaustive_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [(), (standardize(),)], ids=["alone", "after standardize"])
 def test_tuned_keeps_its_candidates_shared_work(steps):
     tuned = jaxrisk.tuned({alpha: Telling(alpha) for alpha in (0.1, 100.0)}, loss=losses.squared)

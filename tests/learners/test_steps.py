@@ -111,11 +111,13 @@ CASES = [
 ]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("ours", "theirs", "x"), CASES)
 def test_steps_are_fitted_inside_each_replicate(ours, theirs, x):
     assert_as_sklearn(pipeline(*ours), make_pipeline(*theirs), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, pytest.param(3, marks=slow)])
 def test_tabular_logistic(classes):
     y = np.array(["low", "mid", "top"])[np.argsort(np.argsort(Y)) * classes // len(Y)]
@@ -164,6 +166,7 @@ def test_splines_equal_those_of_r():
         assert_allclose(splines(len(knots)).fit(KEY, x, x).knots, [knots], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_splines_take_each_replicates_own_knots_even_if_they_tie():
     """Least squares on natural splines, whose basis SciPy builds in another way."""
 
@@ -216,6 +219,7 @@ def test_positions_are_those_in_the_users_table():
     assert [name for name in model[-1].names if name.endswith("'")] == ["income'"]
 
 
+@pytest.mark.slow
 def test_coefficients_print_by_name():
     lines = repr(tabular(ridge(3.0)).fit(KEY, FRAME, Y)).splitlines()
     printed, theirs = dict(line.split() for line in lines[2:]), make_pipeline(usual(), RIDGE).fit(FRAME, Y)[-1]

@@ -42,6 +42,7 @@ def test_rbf_equals_scikit_learn(x, C, gamma, weights):
     oracles.assert_both_paths(learners.svm(C, gamma=gamma), x, TWO, weights, expected, atol=1e-3)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("x", [X, X + 100, X[:, [0, 0, *range(2, 13)]]], ids=["scaled", "shifted", "collinear"])
 def test_linear_equals_scikit_learn(x):
     def expected(weight):
@@ -50,6 +51,7 @@ def test_linear_equals_scikit_learn(x):
     oracles.assert_both_paths(learners.svm(kernel="linear"), x, TWO, oracles.counts(len(Y)), expected, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_three_classes_with_a_polynomial_kernel():
     options = {"kernel": "poly", "degree": 4, "coef0": 0.5}
     learner, weights = learners.svm(classes=3, **options), oracles.counts(len(Y))
@@ -78,6 +80,7 @@ def test_the_warm_start_saves_steps():
     assert warm < 0.7 * cold
 
 
+@pytest.mark.slow
 def test_gradient():
     x, y = classification(24, 2)
     sign = 2.0 * y - 1

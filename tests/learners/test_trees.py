@@ -24,6 +24,8 @@ def coarse_table(n, classes, gaps):
     return x, y if classes is None else np.argsort(np.argsort(y)) * classes // n
 
 
+@pytest.mark.exhaustive_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("classes", "depth", "gaps", "n"),
     [
@@ -71,6 +73,7 @@ def test_quantile_bins_and_subsamples_lose_little_to_xgboost():
     assert_allclose(ours.replicates.test.mean(), np.mean(each), rtol=0.05)
 
 
+@pytest.mark.slow
 def test_early_stopping_returns_the_best_round():
     x, y = coarse_table(300, None, 0.1)
     train, held = np.arange(200), np.arange(200, 300)

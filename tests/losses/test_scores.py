@@ -47,6 +47,7 @@ def test_scores_of_classes(classes):
         assert_allclose(ours(logits, y, weight), expected, rtol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_positive_class_and_a_threshold():
     logits, y, weight = scored(2, 0)
     p = scipy.special.softmax(logits.astype(float), 1).round(6)[:, 0]
@@ -80,12 +81,14 @@ def test_calibration_of_two_classes(stretch):
         assert abs(np.average(scipy.special.expit(z + float(intercept)) - y, weights=weight)) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_slopes_derivative_is_that_of_its_regression():
     logits, y, weight = scored(2, 0)
     slope, change = jax.value_and_grad(lambda stretch: losses.calibration_slope(stretch * logits, y, weight))(1.0)
     assert_allclose(change, -slope, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_scores_of_values():
     rng = np.random.default_rng(0)
     mean, weight = rng.lognormal(1, 3, N), rng.poisson(1, N)
@@ -182,6 +185,7 @@ def numpy_auc(logits, y, weight):
     return metrics.roc_auc_score(y, logits[:, 1] - logits[:, 0], sample_weight=weight)
 
 
+@pytest.mark.slow
 def test_a_numpy_score_runs_on_the_host():
     x, y = classification(60)
     curve = losses.Score(lambda *args: [numpy_auc(*args), 1 - numpy_auc(*args)], None, host=True)

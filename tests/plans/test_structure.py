@@ -20,6 +20,7 @@ RNG = np.random.default_rng(0)
 TIME = np.arange(60.0)
 
 
+@pytest.mark.slow
 def test_a_splitters_groups_reach_the_inner_folds():
     groups = np.arange(180) // 6
     x, y = (RNG.normal(size=(30, *shape))[groups] + 0.01 * RNG.normal(size=(180, *shape)) for shape in ((3,), ()))
@@ -57,11 +58,13 @@ def info(learner, plan):
     return jaxrisk.cross_validate(KEY, learner, TIME, TIME, loss=losses.squared, plan=plan).replicates.info
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("outer", IN_TIME)
 def test_the_default_inner_plan_follows_time(outer):
     assert info(jaxrisk.tuned(SPY, loss=losses.squared), IN_TIME[outer])["chosen"].tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_chosen_inner_plan_stays_and_so_does_the_default_without_time_order():
     chosen = jaxrisk.tuned(SPY, loss=losses.squared, plan=plans.KFold(5))
     assert info(chosen, plans.TimeSeries(2))["chosen"].tolist() == [0, 0]

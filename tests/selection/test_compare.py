@@ -62,6 +62,7 @@ def _slope(j, key, x, y, weight):
     return weight @ (x[:, j] * y) / (weight @ x[:, j] ** 2) * (jnp.arange(2) == j)
 
 
+@pytest.mark.slow
 def test_size_and_power():
     a, b = (jaxrisk.Learner(jax.tree_util.Partial(_slope, j), lambda m, x: x @ m) for j in (0, 1))
     rng = np.random.default_rng(0)

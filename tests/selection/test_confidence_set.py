@@ -11,6 +11,7 @@ from tests.selection.parts import column, columns
 X, Y = regression(80, 8)
 
 
+@pytest.mark.slow
 def test_two_candidates_get_the_test_of_compare():
     result = confidence_set(KEY, columns(2), X, Y, loss=losses.squared)
     expected = jaxrisk.compare(KEY, column(0), column(1), X, Y, loss=losses.squared)
@@ -18,6 +19,7 @@ def test_two_candidates_get_the_test_of_compare():
     assert_allclose(list(result.risks.values()), np.mean((X[:, :2].T - Y) ** 2, axis=1), 1e-5)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("loss", [losses.squared, losses.r2])
 def test_copies_of_the_best_stay_and_the_clearly_worse_leave(loss):
     candidates = {"far": column(1), "best": column(0), "copy": column(0), "half": column(0, 0.5)}

@@ -8,6 +8,7 @@ from jaxrisk import grid, information_criteria, learners
 from tests.helpers import KEY, classification, load, regression
 
 
+@pytest.mark.slow
 def test_regression_matches_statsmodels():
     x, y = load("diabetes", scaled=True)
     candidates = {**grid(learners.ridge, alpha=[0, 50]), "lasso": learners.lasso(3.0)}
@@ -26,6 +27,7 @@ def test_regression_matches_statsmodels():
     assert ours.to_dict()["candidate"] == list(candidates)
 
 
+@pytest.mark.slow
 def test_logistic_matches_statsmodels_under_jit():
     x, y = classification()
     weight = np.arange(40) % 3
@@ -53,6 +55,7 @@ def test_the_lasso_counts_both_dummies_of_a_factor_once():
     assert both.parameters["lasso"] == 3 + 2
 
 
+@pytest.mark.slow
 def test_vapniks_bounds():
     x, y = regression(200)
     share, error = 4 / 200, np.mean(sm.OLS(y, sm.add_constant(x)).fit().resid ** 2)

@@ -32,6 +32,7 @@ def descended(x, y, steps):
     return scale
 
 
+@pytest.mark.slow
 def test_finds_the_penalty_that_scikit_learn_scores_best():
     x, y = regression(40, 20)
     y += 3 * np.random.default_rng(1).normal(size=40)

@@ -21,6 +21,7 @@ from tests.helpers import (
 from tests.selection.parts import column, columns, noise
 
 
+@pytest.mark.slow
 def test_matches_nested_cross_validation():
     x, y = (a[:100] for a in load("diabetes", scaled=True))
     values, inner, outer = [0.1, 3.0, 10.0, 30.0], plans.KFold(4, shuffle=False), plans.KFold(5)
@@ -45,6 +46,7 @@ def _wrong(prediction, y):
     return (prediction > 0) != y
 
 
+@pytest.mark.slow
 def test_nested_risk_is_honest_on_noise():
     learner = tuned(columns(20), loss=_wrong)
     risks = jax.lax.map(
@@ -64,6 +66,7 @@ def _neighbours(k, model, x):
     return y[jax.lax.top_k(jnp.where(present, -abs(x - rows.T), -jnp.inf), 15)[1]] @ (jnp.arange(15) < k) / k
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("copies", ["bootstrap", "groups"])
 def test_one_neighbour_gains_nothing_from_copies(copies):
     rng = np.random.default_rng(0)
@@ -91,6 +94,7 @@ def test_unlike_candidates_refit_the_winner_of_each_replicate():
     np.testing.assert_allclose(learner.predict(second, x), x[:, 1], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_gradient_is_that_of_the_winner():
     x, y = regression()
     x = x + y[:, None]
@@ -140,6 +144,7 @@ def test_holdout_trains_chooses_and_assesses_on_separate_parts():
     assert "mean wins" in repr(result)
 
 
+@pytest.mark.slow
 def test_holdout_keeps_groups_and_labels():
     x, y = classification(60)
     y, groups = np.array(["no", "yes"])[y], np.arange(60) % 12
