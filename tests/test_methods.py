@@ -13,7 +13,7 @@ import jaxrisk
 from jaxrisk import Run, learners, losses, plans
 from tests.helpers import KEY, messy_table, regression
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The values differ by little")]  # Few replicates.
 
 IDS = {"groups": np.arange(120) // 2, "strata": np.arange(120) // 60}
 FOLDS, SAMPLES, SQUARED = plans.KFold(3, **IDS), plans.Bootstrap(6, **IDS), {"loss": losses.squared}
