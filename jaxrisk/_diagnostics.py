@@ -122,9 +122,6 @@ def _candidates(r: Any, marks: ArrayLike) -> str:
     return f"{len(hit)} of {len(r._names)} candidates: {listed(hit)}" if hit else ""
 
 
-_WIDEN = "Convert them to floats yourself, or turn on x64."
-_WEIGHTS_COUNT = "knn takes rows until their weights sum to k, and these average {r[mean]:.3g}"
-_RESCALE = "Divide the weights by their mean, unless they count copies of rows."
 _SKIPPED = (
     "{found} of {r.used} replicates were skipped: the score is undefined on their rows (one class?). "
     "Use strata= or larger test sets."
@@ -132,68 +129,6 @@ _SKIPPED = (
 _NO_WIDTH = "so the interval has no width. It shows nothing about the error."
 
 DIAGNOSTICS: dict[str, Diagnostic] = {
-    # The data, given what the boundary found in it.
-    "index_reordered": Diagnostic(
-        bool,
-        "{r[0]} and {r[1]} have the same pandas index in different orders, but rows are matched by position. "
-        "Line them up with .loc, or pass arrays if the positions are right.",
-    ),
-    "categorical": Diagnostic(
-        listed,
-        "The levels of the categorical {found} are numbers, and enter the model as one quantity. Use "
-        "learners.one_hot() or tabular, or convert to numbers if a quantity is meant.",
-    ),
-    "levels_alike": Diagnostic(
-        lambda r: listed(r[1]),
-        "The column {r[0]!r} has levels that differ only in case or spaces ({found}), and they count as different "
-        "categories. Spell them alike.",
-    ),
-    "dates_as_text": Diagnostic(
-        listed,
-        "The column {found} looks like dates, and each date counts as a category. Convert them to numbers, such as "
-        "days since the first.",
-    ),
-    "id_like": Diagnostic(
-        listed,
-        "The column {found} has nearly as many levels as rows, as a name or an id does, so a model can only memorise "
-        "it. Drop it, or pass it to the plan as groups=.",
-    ),
-    "saved_index": Diagnostic(
-        listed,
-        "The column {found} looks like row numbers that were saved with the table, and enters the model as a feature. "
-        "Drop it, or read the file with index_col=0.",
-    ),
-    "keys_sorted": Diagnostic(
-        lambda keys: keys and len(keys) > 1 and listed(keys),
-        "The model was fitted on a dict, so the array's columns are taken for {found}, in that order. Pass a dict or "
-        "a frame to match them by name.",
-    ),
-    "ids_rounded": Diagnostic(
-        len,
-        "groups holds {r.dtype} ids too large for that type to tell neighbours apart, so some may have merged "
-        "already. Read them as integers or text.",
-    ),
-    "integers_rounded": Diagnostic(
-        bool, "{r} holds integers beyond 32 bits, which reach your code rounded to float32. " + _WIDEN
-    ),
-    "integers_overflow": Diagnostic(
-        bool, "Your code multiplies or adds up the data's integers, and may overflow their type. " + _WIDEN
-    ),
-    "integers_made_float": Diagnostic(
-        bool,
-        "Your code turns the data's integers into float32, which cannot tell such large values apart. "
-        "Subtract an offset first, or turn on x64.",
-    ),
-    "weights_too_light": Diagnostic(
-        lambda r: r["mean"] < 0.4, f"{_WEIGHTS_COUNT}, so it averages far more than k rows. {_RESCALE}"
-    ),
-    "weights_too_heavy": Diagnostic(
-        lambda r: 2 < r["k"] <= r["mean"], f"{_WEIGHTS_COUNT}, so the nearest row alone decides. {_RESCALE}"
-    ),
-    "lonely_strata": Diagnostic(
-        lambda share: share > 0.1,
-        "{r:.0%} of the rows are in a stratum of one row or group, which a plan cannot shuffle. Merge small strata.",
-    ),
     # One fit, given its info.
     **_of_troubles("fit", _troubled, "The fit {what}."),
     # A result with `_flags` of its own, and a `_flagged` that says whose they are.

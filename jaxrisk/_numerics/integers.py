@@ -12,11 +12,18 @@ import numpy as np
 from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 from jax.stages import Wrapped
 
-from jaxrisk._diagnostics import announce
 from jaxrisk._pytree import Tree
 
 _SMALL = 255  # Labels and pixels do not repay the time to trace.
 _FETCHES = ("gather", "dynamic_slice")  # Their other operands only say where to look.
+_OVERFLOWS = (
+    "Your code multiplies or adds up the data's integers, which may overflow their type. Convert them to floats, or "
+    "turn on x64."
+)
+_MERGES = (
+    "Your code turns the data's integers into float32, which cannot tell such large values apart. Subtract an offset "
+    "first, or turn on x64."
+)
 
 
 class _Range(NamedTuple):
@@ -63,7 +70,7 @@ def _reached(equation: Any, known: list[_Range | None]) -> list[float]:
 
 
 def _faults(jaxpr: Jaxpr, known: dict[Any, _Range | None]) -> Iterator[str]:
-    """Kinds of diagnostic. `known` has the ranges of the inputs, and gets those of all that follows from them."""
+    """The refusals. `known` has the ranges of the inputs, and gets those of all that follows from them."""
 
     def of(atom: Any) -> _Range | None:
         return known.get(atom) if isinstance(atom, Var) else _range(atom.val, False)
@@ -88,17 +95,18 @@ def _faults(jaxpr: Jaxpr, known: dict[Any, _Range | None]) -> Iterator[str]:
                 known[var] = _Range(min(ends), max(ends), bool(data))
                 # Unsigned integers wrap round in NumPy too, and hashes count on that.
                 if data and dtype.kind == "i" and max(map(abs, ends)) > np.iinfo(dtype).max:
-                    yield "integers_overflow"
+                    yield _OVERFLOWS
             elif dtype == np.float32 and any(bounds.is_lost_in_float32 for bounds in data):
-                yield "integers_made_float"
+                yield _MERGES
 
 
 def check_integers(fn: Wrapped, data: Tree, *others: Tree) -> None:
-    """Warn of what the jitted `fn(data, *others)` may do to the concrete integers in `data`."""
+    """Refuse a jitted `fn(data, *others)` that may spoil the concrete integers in `data`."""
     ranges = [_range(leaf, True) for leaf in jax.tree.leaves(data)]
     if any(max(-bounds.low, bounds.high) > _SMALL for bounds in ranges if bounds):
         jaxpr = fn.trace(data, *others).jaxpr.jaxpr
         # Tracers that `fn` closes over come before its arguments.
         inputs = jaxpr.invars[-len(jax.tree.leaves((data, others))) :]
         with np.errstate(over="ignore"):
-            announce([True], sorted(set(_faults(jaxpr, dict(zip(inputs, ranges, strict=False))))))
+            if refusal := next(_faults(jaxpr, dict(zip(inputs, ranges, strict=False))), None):
+                raise ValueError(refusal)

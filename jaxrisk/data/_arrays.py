@@ -10,7 +10,6 @@ import numpy as np
 import scipy.sparse
 from jax.typing import ArrayLike
 
-from jaxrisk._diagnostics import announce
 from jaxrisk._pytree import Tree, is_traced
 from jaxrisk.data._frames import Table, unframed
 from jaxrisk.data._text import offending
@@ -152,7 +151,10 @@ def numeric(value: Any, name: str, own: bool = False) -> Any:
     if array.dtype.itemsize >= 4 and array.dtype != np.float32 and not as_ids:
         _check_rounding(array, name)
     if own and whole and dtype.kind == "f":
-        announce([name], ["integers_rounded"])
+        raise ValueError(
+            f"{name} holds integers beyond 32 bits, which would reach your code rounded to float32. Convert them to "
+            "floats if they are amounts, or turn on x64."
+        )
     return array.astype(dtype, copy=False)
 
 

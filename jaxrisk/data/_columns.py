@@ -1,6 +1,6 @@
 """What is known of each column of a feature matrix, on its way from a table through the steps to a learner."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,10 +14,10 @@ class Column(NamedTuple):
     name: Hashable
     kind: Literal["number", "binary", "category", "text"] = "number"  # The levels of a "category" are numbers.
     gaps: bool | None = False  # Whether a value is missing in any row. None if that cannot be known.
-    levels: tuple[Any, ...] = ()  # Sorted. Other numbers have them only if a step has asked.
+    levels: tuple[Any, ...] = ()  # In declared order, or sorted. Other numbers have them only if a step has asked.
     place: int | None = None  # In the user's table, as long as no step has changed its values.
     position: int | None = None  # Likewise, as long as it keeps its name.
-    doubt: str | None = None  # For text that looks like numbers: the refusal, with the offending cell.
+    doubt: str | None = None  # For text that looks like numbers, dates or ids: the refusal.
 
     @property
     def is_category(self) -> bool:
@@ -51,6 +51,15 @@ class LevelsUnknown(ValueError):
 def numbered(width: int) -> Columns:
     """Columns of which nothing is known."""
     return tuple(Column(place, gaps=None, position=place) for place in range(width))
+
+
+def refuse_categories(names: Sequence[Hashable]) -> None:
+    """For categorical columns of three or more numeric levels, which are about to enter a model as they are."""
+    if names:
+        raise ValueError(
+            f"The levels of the categorical {listed(names)} are numbers, and would enter the model as one quantity. "
+            "Use learners.one_hot() or tabular, or convert the column to numbers if a quantity is meant."
+        )
 
 
 def require_numbers(columns: Iterable[Column], user: str, takes_gaps: bool = False) -> None:

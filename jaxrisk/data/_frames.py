@@ -1,5 +1,6 @@
 """Frames and series of any library, read through narwhals. Arrays alone never import it."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from jaxrisk._diagnostics import listed
 
 Names = tuple[Hashable, ...]
 
+# The steps of a Polars query after which the rows may come in another order each time that it runs.
+_REORDERS = re.compile(r"maintain_order: false|\bJOIN\b|\.(shuffle|sample|unique)\(")
+
 
 def _narwhals() -> Any:
     return import_module("narwhals.stable.v2")
@@ -23,17 +27,42 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, np.ndarray | jax.Array | list | tuple | dict | str | Number | Table)
 
 
+def _collected(query: Any) -> Any:
+    """Rows are matched by position, so a lazy frame must give them in one order."""
+    if not query.implementation.is_polars() or _REORDERS.search(query.to_native().explain(optimized=False)):
+        raise ValueError(
+            "A lazy frame does not promise the order of its rows, as after a group_by or a join, so they may not line "
+            "up with the other arguments. Collect the query once, and take x and y from the result."
+        )
+    return query.collect()
+
+
+def _stored_index(frame: Any) -> list[str]:
+    """The columns in which Arrow or Parquet keep a pandas index. Arrow's metadata lists those that have a name."""
+    about = frame.to_native().schema.pandas_metadata if frame.implementation.is_pyarrow() else None
+    named = (about or {}).get("index_columns", [])
+    return [name for name in frame.columns if name in named or str(name).startswith("__index_level_")]
+
+
+def _as_series(value: Any) -> Any:
+    """A bare array of categories as a series, so that its type is not lost."""
+    pandas = _narwhals().dependencies.get_pandas()
+    arrow = _narwhals().dependencies.get_pyarrow()
+    if pandas and isinstance(value, pandas.Categorical | pandas.CategoricalIndex):
+        return pandas.Series(value)
+    return arrow.chunked_array([value]) if arrow and isinstance(value, arrow.DictionaryArray) else value
+
+
 def _opened(value: Any) -> Any:
     """A frame or series as narwhals's own, and anything else as it is."""
     if _is_plain(value):
         return value
     nw = _narwhals()
-    value = nw.from_native(value, pass_through=True, allow_series=True)
+    value = nw.from_native(_as_series(value), pass_through=True, allow_series=True)
     if hasattr(value, "__arrow_c_stream__") and hasattr(value, "column_names"):  # Such as one record batch.
         value = nw.from_arrow(value, backend="pyarrow")
-    value = value.collect() if isinstance(value, nw.LazyFrame) else value
-    # Arrow and Parquet store a pandas index in columns of this name.
-    index = isinstance(value, nw.DataFrame) and [c for c in value.columns if str(c).startswith("__index_level_")]
+    value = _collected(value) if isinstance(value, nw.LazyFrame) else value
+    index = isinstance(value, nw.DataFrame) and _stored_index(value)
     return value.drop(index) if index else value
 
 
@@ -117,8 +146,10 @@ def unframed(value: Any) -> Any:
 
 
 def in_memory(value: Any) -> Any:
-    """A lazy frame collected, in its own library. Others stay as they are."""
-    return value.collect() if type(value).__name__ == "LazyFrame" else value
+    """A frame in its own library: collected, and without a stored index. Others stay as they are."""
+    if _is_plain(value) or not isinstance(Table.of(value), Table) or row_labels(value) is not None:
+        return value
+    return _opened(value).to_native()
 
 
 def with_moved_values(x: Any, column: int, rows: np.ndarray) -> Any:
@@ -131,8 +162,33 @@ def with_moved_values(x: Any, column: int, rows: np.ndarray) -> Any:
     return frame.with_columns(frame[:, column][rows.tolist()]).to_native()
 
 
+def _coded_series(value: Any) -> Any:
+    """The series that `value` is, or has for its only column, if its type is categorical. Else None."""
+    if isinstance(table := Table.of(value), Table):
+        return _coded_series(next(table.items())[1]) if len(table.names) == 1 else None
+    if _is_plain(value) or not isinstance(series := _opened(value), _narwhals().Series):
+        return None
+    return series if _is_coded(series.dtype) else None
+
+
 def is_categorical(value: Any) -> bool:
-    return not _is_plain(value) and isinstance(series := _opened(value), _narwhals().Series) and _is_coded(series.dtype)
+    return _coded_series(value) is not None
+
+
+def declared_order(value: Any) -> tuple[Any, ...] | None:
+    """The levels of an ordered categorical type, with those that no row has."""
+    if (series := _coded_series(value)) is None:
+        return None
+    nw = _narwhals()
+    if isinstance(series.dtype, nw.Enum):  # Polars' own, or an ordered type of pandas.
+        return tuple(series.dtype.categories)
+    if series.implementation.is_polars() or not nw.dependencies.get_pyarrow():
+        return None
+    native = series.to_native()
+    arrow_type = getattr(native.dtype, "pyarrow_dtype", None) if series.implementation.is_pandas() else native.type
+    if arrow_type is None or not arrow_type.ordered:
+        return None
+    return tuple(nw.dependencies.get_pyarrow().chunked_array(native).combine_chunks().dictionary.to_pylist())
 
 
 def row_labels(value: Any) -> np.ndarray | None:
@@ -141,4 +197,10 @@ def row_labels(value: Any) -> np.ndarray | None:
         return None
     nw = _narwhals()
     has_index = nw.dependencies.is_pandas_dataframe(value) or nw.dependencies.is_pandas_series(value)
-    return np.asarray(value.index.dropna()) if has_index else None
+    return np.asarray(value.index) if has_index else None
+
+
+def are_same_labels(first: np.ndarray, second: np.ndarray) -> bool:
+    """Of two pandas indexes, in which a missing label equals another."""
+    index = import_module("pandas").Index
+    return index(first).equals(index(second))

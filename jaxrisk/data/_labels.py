@@ -10,13 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrisk._diagnostics import announce, listed
+from jaxrisk._diagnostics import listed
 from jaxrisk._pytree import Tree, is_traced
+from jaxrisk.data import _text
 from jaxrisk.data._arrays import host_array, is_array_like, is_text, place, single_column
-from jaxrisk.data._schema import Header, Labels, Schema, read
+from jaxrisk.data._frames import declared_order, is_categorical
+from jaxrisk.data._schema import Labels, Schema, read
 
 Classes = int | Sequence[Hashable]  # Their number, or their labels.
 Ids = Any  # Groups or strata: one id of any type for each row, in a list, an array or a series. Or None.
+
+_MOST_CLASSES = 10_000
+_FEW_CLASSES = 100  # A greater count needs as many rows, unless the labels are named.
 
 
 class Target(NamedTuple):
@@ -46,14 +51,14 @@ class Target(NamedTuple):
         """From a built-in learner's `classes` argument: None, a count or the labels."""
         if classes is None:
             return Target()
-        classes = list(classes) if isinstance(classes, Set) else classes
-        if np.ndim(classes) > 0:
-            labels = _distinct(host_array(classes, "classes", exact=True), "classes")[0]
-            if len(labels) == len(classes) >= 2:
-                return Target(len(labels), labels)
-        elif not is_traced(classes) and np.asarray(classes).dtype.kind in "iu" and classes >= 2:
-            return Target(int(classes))
-        raise ValueError(f"classes must be a count of 2 or more, or a tuple of distinct labels: got {classes!r}.")
+        labels = _named(classes) if isinstance(classes, Set) or np.ndim(classes) > 0 else None
+        is_count = labels is None and not is_traced(classes) and np.asarray(classes).dtype.kind in "iu"
+        count = int(classes) if is_count else len(labels) if labels and len(labels) == len(classes) else 0
+        if count < 2:
+            raise ValueError(f"classes must be a count of 2 or more, or a tuple of distinct labels: got {classes!r}.")
+        if count > _MOST_CLASSES:
+            raise ValueError(f"A built-in learner takes up to {_MOST_CLASSES:,} classes, but classes has {count:,}.")
+        return Target(count, labels)
 
     @staticmethod
     def of_classifier(classes: Any) -> "Target":
@@ -84,11 +89,36 @@ def _distinct(array: np.ndarray, name: str) -> tuple[Labels, np.ndarray]:
     return tuple(values.tolist()), codes.astype(np.int32)
 
 
+def _named(classes: Any) -> Labels:
+    """Text in a tuple or a list was written in an order. That of an array, such as `y.unique()`, may be an accident."""
+    array = host_array(list(classes) if isinstance(classes, Set) else classes, "classes", exact=True)
+    labels, codes = _distinct(array, "classes")
+    if declared := declared_order(classes):
+        return tuple(label for label in declared if label in labels)
+    is_written = isinstance(classes, tuple | list) and all(isinstance(label, str) for label in labels)
+    return tuple(dict.fromkeys(labels[code] for code in codes.ravel())) if is_written else labels
+
+
 def _one_for_each_row(value: Any, name: str) -> Any:
     array = single_column(jnp.asarray(value) if is_traced(value) else host_array(value, name, exact=True))
     if array.ndim != 1 or len(array) == 0:
         raise ValueError(f"{name} must be one label for each row, but has shape {array.shape}.")
     return array
+
+
+def _levels(array: np.ndarray, name: str, categorical: bool) -> tuple[Labels, np.ndarray]:
+    """As `_distinct`, with one spelling for each text."""
+    levels, codes = _distinct(array, name)
+    if not isinstance(levels[0], str):
+        return levels, codes
+    counts = dict(zip(levels, np.bincount(codes).tolist(), strict=True))
+    usual = np.array(list(_text.usual_spellings(counts, categorical).values()), object)
+    levels, merged = _distinct(usual, name)
+    if not categorical:
+        _text.check_spellings(levels, name)
+        if not levels[0].strip():
+            raise ValueError(f"{place(name, merged[codes] == 0)} is blank. Drop that row or fill it in.")
+    return levels, merged[codes]
 
 
 def identifiers(value: Any, name: str) -> Any:
@@ -99,26 +129,55 @@ def identifiers(value: Any, name: str) -> Any:
     if is_traced(array):
         return array
     if array.dtype.kind == "f" and np.abs(array).max() > 2.0 ** (np.finfo(array.dtype).nmant + 1) and name == "groups":
-        announce([array], ["ids_rounded"])
-    return _distinct(array, name)[1]
+        raise ValueError(
+            f"groups holds {array.dtype} ids too large for that type to tell neighbours apart, so some may have merged "
+            "already. Read them as integers or text."
+        )
+    return _levels(array, name, is_categorical(value))[1]
 
 
-def _code(array: np.ndarray, target: Target) -> tuple[np.ndarray, Labels]:
-    found, codes = _distinct(array, "y")
-    labels = target.labels
-    if labels is None and target.classes is not None:
-        if len(found) > target.classes:
+def _in_declared_order(found: Labels, declared: Labels, target: Target) -> Labels:
+    """The labels of a `y` whose type has an order. A level without rows keeps its code, if the learner has room."""
+    if target.labels is None:
+        keeps_all = len(declared) == target.classes or not target.classifies
+        return tuple(label for label in declared if keeps_all or label in found)
+    if not set(target.labels) <= set(declared):
+        return target.labels
+    labels = tuple(label for label in declared if label in target.labels)
+    if target.labels not in (labels, tuple(sorted(labels))):
+        raise ValueError(
+            f"classes has the order {target.labels}, but the type of y declares {labels}. Make them agree."
+        )
+    return labels
+
+
+def _labels_to_fit(found: Labels, y: Any, rows: int, target: Target) -> Labels:
+    """Those that the codes will stand for, given the sorted ones that `y` holds."""
+    count = target.classes
+    if target.labels is None:
+        has_fractions = target.counts_classes and any(isinstance(label, float) and label % 1 for label in found)
+        if target.classifies and (len(found) < 2 or has_fractions):
+            raise ValueError(f"A classifier needs two or more labels, and no fractions, but y holds {listed(found)}.")
+        if count is not None and len(found) > count:
             raise ValueError(
-                f"y has {len(found)} labels ({listed(found)}) but the learner has classes={target.classes}. "
+                f"y has {len(found)} labels ({listed(found)}) but the learner has classes={count}. "
                 f"Pass classes={len(found)}, or use a regression learner if y is a quantity."
             )
-        if set(found) <= set(range(target.classes)):
-            labels = (False, True) if array.dtype == bool else tuple(range(target.classes))
-    if labels is None and target.counts_classes and (len(found) < 2 or (array.dtype.kind == "f" and (array % 1).any())):
-        raise ValueError(f"A classifier needs two or more labels, and no fractions, but y holds {listed(found)}.")
-    labels = labels or found
-    code_of = {label: code for code, label in enumerate(labels)}
-    codes = np.array([code_of.get(label, -1) for label in found], np.int32)[codes]
+        if count is not None and count > max(rows, _FEW_CLASSES):
+            raise ValueError(f"The learner has classes={count:,}, but y has {len(found):,} labels in {rows:,} rows.")
+    if declared := declared_order(y):
+        return _in_declared_order(found, declared, target)
+    if target.labels is None and count is not None and set(found) <= set(range(count)):
+        return (False, True) if isinstance(found[0], bool) else tuple(range(count))
+    return target.labels or found
+
+
+def _code(y: Any, array: np.ndarray, target: Target, is_fitted: bool) -> tuple[np.ndarray, Labels]:
+    categorical = is_categorical(y)
+    found, codes = _levels(array, "y", categorical)
+    labels = target.labels if is_fitted and target.labels else _labels_to_fit(found, y, len(array), target)
+    code_of = {_text.normal_form(label, categorical): code for code, label in enumerate(labels)}
+    codes = np.array([code_of.get(_text.normal_form(label, categorical), -1) for label in found], np.int32)[codes]
     if (codes < 0).any():
         raise ValueError(
             f"{place('y', codes < 0)} is {array[codes < 0].tolist()[0]!r}, which is not among the labels "
@@ -130,6 +189,11 @@ def _code(array: np.ndarray, target: Target) -> tuple[np.ndarray, Labels]:
             f"but it holds {found}. Recode it first."
         )
     return codes, labels
+
+
+def labels_in(y: Any) -> Labels:
+    """Those that a concrete `y` holds, sorted."""
+    return _levels(_one_for_each_row(y, "y"), "y", is_categorical(y))[0]
 
 
 def is_text_column(y: Any) -> bool:
@@ -158,17 +222,21 @@ def check_outcome(y: Tree, outcome: str) -> None:
         raise ValueError("y has no event: its second column is 0 in every row.")
 
 
-def targets(y: Any, target: Target, fitted: Header | None = None) -> tuple[Tree, Schema]:
-    """`y` as the learner takes it, with the labels that its codes stand for or the names of its columns."""
-    if target.classifies or (target.own and fitted is None and is_text_column(y)):
+def targets(y: Any, target: Target, fitted: Schema | None = None) -> tuple[Tree, Schema]:
+    """`y` as the learner takes it, with the labels that its codes stand for or the names of its columns.
+
+    For a `fitted` model, the target's labels are final.
+    """
+    old = fitted and fitted.y
+    if target.classifies or (target.own and old is None and is_text_column(y)):
         array = _one_for_each_row(y, "y")
         if not is_traced(array):
-            codes, labels = _code(array, target)
+            codes, labels = _code(y, array, target, fitted is not None)
             return codes, Schema(labels)
         # A fraction is no label, and must not round to one.
         codes = array.astype(jnp.int32)
         return jnp.where(array == codes.astype(array.dtype), codes, -1), Schema(target.labels)
-    y, header = read(y, "y", None, target.own, fitted, target.hosted)
+    y, header = read(y, "y", None, target.own, old, target.hosted)
     y = jax.tree.map(single_column, y)
     if getattr(y, "dtype", None) == np.bool_:  # A lone array of booleans holds labels, which losses compute with.
         y = y.astype(np.int32)

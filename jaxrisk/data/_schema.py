@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from jaxrisk._diagnostics import announce, listed
+from jaxrisk._diagnostics import listed
 from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import is_array_like, rows_of
-from jaxrisk.data._columns import Columns
+from jaxrisk.data._columns import Columns, refuse_categories
 from jaxrisk.data._frames import Names, Table, row_labels
+from jaxrisk.data._rows import check_row_numbers
 from jaxrisk.data._tables import as_table, described
 
 Labels = tuple[Any, ...]
@@ -51,7 +51,11 @@ class Header(NamedTuple):
         elif list(found) == [""]:
             table = found[""]
             if not isinstance(table, Table) or not isinstance(keys, Mapping) or _goes_by_position(table, tuple(keys)):
-                announce([isinstance(keys, Mapping) and not isinstance(table, Table) and [*keys]], ["keys_sorted"])
+                if isinstance(keys, Mapping) and len(keys) > 1:
+                    raise ValueError(
+                        f"The model was fitted on a dict, so the columns of {argument} need names. Pass a dict or a "
+                        f"frame with {listed(keys)}."
+                    )
                 return table
             found = _parts(dict(table.select(tuple(keys), argument).items()), rows)[0]
         if missing := [argument + path for path in self.paths if path not in found]:
@@ -81,6 +85,7 @@ class Schema(NamedTuple):
     labels: Labels | None = None  # Those that the class codes stand for.
     x: Header | None = None
     y: Header | None = None
+    candidates: tuple[str, ...] | None = None  # The names of those among which the learner chooses.
 
     @property
     def is_recoded(self) -> bool:
@@ -117,19 +122,17 @@ def read(
     header = Header(structure, tuple(parts), names, tuple(math.prod(a.shape[1:]) for a in jax.tree.leaves(arrays)))
     if fitted is not None:
         fitted.check_widths(header, argument, own and not always)
-    elif argument == "x" and not own:
-        announce([[name for t in tables for name, levels in t.categorical().items() if levels > 2]], ["categorical"])
-        _announce_saved_index(tables)
+    elif argument == "x":
+        for table in tables if own or not isinstance(value, Mapping) else [*tables, Table.of_dict(value)]:
+            check_row_numbers(table)
+        if not own:
+            refuse_categories([name for t in tables for name, levels in t.categorical().items() if levels > 2])
     return arrays, header if always or tables or (header.paths != ("",) and not own) else None
 
 
 def header_of(arrays: Tree) -> Header:
     parts, structure = _parts(arrays, None)
     return Header(structure, tuple(parts), (None,) * len(parts), tuple(math.prod(a.shape[1:]) for a in parts.values()))
-
-
-def _announce_saved_index(tables: list[Table]) -> None:
-    announce([[name for t in tables for name in t.names[:1] if name in ("", "Unnamed: 0")]], ["saved_index"])
 
 
 def read_table(x: Tree, rows: int | None, fitted: Header | None = None) -> tuple[Tree, Header] | None:
@@ -144,26 +147,6 @@ def read_table(x: Tree, rows: int | None, fitted: Header | None = None) -> tuple
     header = Header(jax.tree.structure(0), ("",), (table.names if is_table else None,), (len(columns),), columns)
     if fitted is not None:
         fitted.check_widths(header, "x", own=False)
-    else:
-        _announce_saved_index([table] * is_table)
+    elif is_table:
+        check_row_numbers(table)
     return matrix, header
-
-
-def indexes(**arguments: Tree) -> dict[str, np.ndarray]:
-    """The row labels of every pandas object in these arguments."""
-    return {
-        name + jax.tree_util.keystr(path): labels
-        for name, value in arguments.items()
-        for path, part in jax.tree.leaves_with_path(value, is_leaf=is_array_like)
-        if (labels := row_labels(part)) is not None
-    }
-
-
-def check_order(indexes: dict[str, np.ndarray]) -> None:
-    """Rows are matched by position, which is suspect if one index is another's in a new order."""
-    if not indexes:
-        return
-    (first, labels), *others = indexes.items()
-    for name, other in others:
-        if not np.array_equal(labels, other) and set(labels.tolist()) == set(other.tolist()):
-            announce([(first, name)], ["index_reordered"])

@@ -11,12 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from jaxrisk._diagnostics import announce
 from jaxrisk._pytree import is_traced
 from jaxrisk.data import _text
 from jaxrisk.data._arrays import as_array, float_type, is_array_like, is_missing, is_text, numeric
 from jaxrisk.data._columns import Column, Columns
-from jaxrisk.data._frames import Table, is_categorical, unframed
+from jaxrisk.data._frames import Table, declared_order, is_categorical, unframed
 
 _MANY_LEVELS = 20  # From here on, a column in which most rows have a level of their own is taken for an id.
 EXACT = 2**24  # float32 tells whole numbers apart up to here.
@@ -36,8 +35,8 @@ def _cells(value: Any, label: str) -> Any:
     return np.where(np.ma.getmaskarray(value), np.array(None), array) if np.ma.is_masked(value) else array
 
 
-def _parts(x: Any, singly: bool) -> Iterator[tuple[list[Any], str, Any, bool]]:
-    """Each as its columns' names, its label in messages, its cells, and whether its type is categorical.
+def _parts(x: Any, singly: bool) -> Iterator[tuple[list[Any], str, Any, Any]]:
+    """Each as its columns' names, its label in messages, its cells, and its series if the type is categorical.
 
     Columns that may hold text come `singly`.
     """
@@ -50,9 +49,9 @@ def _parts(x: Any, singly: bool) -> Iterator[tuple[list[Any], str, Any, bool]]:
         )
         if cells.ndim > 1 and (singly or is_text(cells)):
             each = zip(names, places, cells.reshape(len(cells), -1).T, strict=True)
-            yield from (([own], f"{label}[:, {place}]", column, False) for own, place, column in each)
+            yield from (([own], f"{label}[:, {place}]", column, None) for own, place, column in each)
         else:
-            yield names, label, cells, is_categorical(part)
+            yield names, label, cells, part if is_categorical(part) else None
 
 
 def _numbers(cells: Any, names: list[Hashable], label: str) -> tuple[Any, list[Column]]:
@@ -78,41 +77,89 @@ def _refusal(cells: list[Any], label: str) -> str:
     )
 
 
-def _coded(cells: list[Any], column: Column) -> np.ndarray:
-    code = {level: place for place, level in enumerate(column.levels)}
-    table = {cell: np.nan if is_missing(cell) else code.get(cell, code.get(str(cell), -1)) for cell in set(cells)}
-    return np.fromiter(map(table.__getitem__, cells), float_type(), len(cells))[:, None]
+def _doubt(cells: list[Any], counts: dict[Any, int], label: str) -> str | None:
+    """The refusal for text that may not be meant as categories."""
+    remedy = "If its values are categories, give it a categorical type."
+    if _text.look_like_numbers(counts):
+        return _refusal(cells, label)
+    if _text.are_dates(list(counts)):
+        return (
+            f"{label} looks like dates, such as {next(iter(counts))!r}. Convert them to numbers, such as days since "
+            f"the first. {remedy}"
+        )
+    if len(counts) > max(_MANY_LEVELS, len(cells) / 2):
+        return (
+            f"{label} has {len(counts):,} levels in {len(cells):,} rows, as a name or an id does, which a model can "
+            f"only memorise. Drop it, or pass it to the plan as groups=. {remedy}"
+        )
+    return None
+
+
+def _as_text(cell: Any) -> str:
+    """A gap elsewhere in its column makes a whole number a float, which must not change its level."""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def _codes(counts: dict[Any, int], levels: tuple[Any, ...], categorical: bool) -> dict[Any, int]:
+    """For each distinct cell, the place of its level, or -1."""
+    places = {_text.normal_form(level, categorical): place for place, level in enumerate(levels)}
+    places |= {level: place for place, level in enumerate(levels)}
+
+    def code(cell: Any) -> int:
+        if cell in places:
+            return places[cell]
+        return places.get(str(cell), places.get(_text.normal_form(_as_text(cell), categorical), -1))
+
+    return {cell: code(cell) for cell in counts}
+
+
+def _coded(cells: list[Any], codes: dict[Any, int]) -> np.ndarray:
+    return np.fromiter((codes.get(cell, np.nan) for cell in cells), float_type(), len(cells))[:, None]
+
+
+def _in_order(levels: set[Any], series: Any) -> tuple[Any, ...]:
+    """Sorted, unless the type of the `series` declares an order."""
+    if (declared := declared_order(series)) is None:
+        return tuple(sorted(levels))
+    rank = {form: place for place, level in enumerate(declared) for form in (level, str(level))}
+    return tuple(sorted(levels, key=lambda level: rank.get(level, len(declared))))
 
 
 def _column(
-    array: np.ndarray, name: Hashable, label: str, categorical: bool, fitted: Column | None
+    array: np.ndarray, name: Hashable, label: str, series: Any, fitted: Column | None
 ) -> tuple[np.ndarray, Column]:
-    """One column of text or objects, or one whose type or model says that it holds categories."""
+    """One column of text or objects, or one whose model or categorical `series` says that it holds categories."""
     if array.dtype.kind in "mM":
         raise ValueError(f"{label} holds dates or times. Convert them to numbers, such as days since the first.")
+    categorical = series is not None
     cells = array.ravel().tolist()
     counts = {cell: count for cell, count in Counter(cells).items() if not is_missing(cell)}
-    gaps, only_numbers = sum(counts.values()) < len(cells), all(isinstance(v, Number | np.bool_) for v in counts)
-    if other := [v for v in counts if not isinstance(v, Number | np.bool_ | str | bytes) and not categorical]:
+    gaps = sum(counts.values()) < len(cells)
+    only_numbers = all(isinstance(v, Number | np.bool_) for v in counts)
+    if other := [v for v in counts if not isinstance(v, str | Number | np.bool_ | bytes) and not categorical]:
         raise ValueError(f"{label} holds {other[0]!r}. Convert it to numbers or text; a date, to days since the first.")
     if fitted is not None and fitted.kind == "text":
-        if counts and only_numbers and isinstance(fitted.levels[0], str):
+        codes = _codes(counts, fitted.levels, categorical)
+        unseen = [cell for cell, code in codes.items() if code < 0]
+        if counts and only_numbers and len(unseen) == len(counts) and isinstance(fitted.levels[0], str):
             raise ValueError(f"{label} holds numbers, but the model was fitted on text such as {fitted.levels[0]!r}.")
-        if unseen := sorted({cell for cell in counts if {cell, str(cell)}.isdisjoint(fitted.levels)}, key=str):
-            alike = _text.spellings([*unseen, *fitted.levels])
-            announce([(name, alike if set(alike) & set(unseen) else [])], ["levels_alike"])
-        return _coded(cells, fitted), fitted._replace(gaps=gaps)
+        if not categorical:
+            _text.check_spellings(unseen, f"{label}, with the levels of the model,", fitted.levels)
+        return _coded(cells, codes), fitted._replace(gaps=gaps)
     if only_numbers and not (categorical and fitted is None and max(map(abs, counts), default=0) > EXACT):
         numbers = np.array([cell if cell in counts else np.nan for cell in cells], float)
         values, (column,) = _numbers(numbers, [name], label)
-        is_category = categorical and bool(counts)
-        return values, column._replace(kind="category", levels=tuple(sorted(counts))) if is_category else column
+        if categorical and counts:
+            column = column._replace(kind="category", levels=_in_order(set(counts), series))
+        return values, column
     if fitted is not None:
         raise ValueError(_refusal(cells, label))
-    levels = tuple(sorted(counts if only_numbers else {v if isinstance(v, str) else str(v) for v in counts}))
-    doubt = _refusal(cells, label) if not categorical and _text.look_like_numbers(counts) else None
-    column = Column(name, "text", gaps, levels, doubt=doubt)
-    return _coded(cells, column), column
+    spellings = _text.usual_spellings(counts, categorical).values()
+    levels = _in_order(set(spellings if only_numbers else map(str, spellings)), series)
+    doubt = None if categorical else _doubt(cells, counts, label)
+    if not categorical and not doubt:
+        _text.check_spellings(levels, label)
+    return _coded(cells, _codes(counts, levels, categorical)), Column(name, "text", gaps, levels, doubt=doubt)
 
 
 def described(x: Any, fitted: Columns | None = None) -> tuple[Any, Columns]:
@@ -122,13 +169,13 @@ def described(x: Any, fitted: Columns | None = None) -> tuple[Any, Columns]:
         with suppress(ValueError):  # Column by column, the error has a name.
             matrix, found = described(floats)
             return matrix, tuple(column._replace(name=name) for column, name in zip(found, x.names, strict=True))
-    for names, label, cells, categorical in _parts(x, has_text):
+    for names, label, cells, series in _parts(x, has_text):
         if cells.size == 0:
             raise ValueError(f"{label} must have at least one row and one column, but has shape {cells.shape}.")
         known = fitted[len(columns)] if fitted and len(columns) < len(fitted) else None
-        by_cell = cells.dtype.kind in "OUSTmM" or categorical or (known and known.kind == "text")
+        by_cell = cells.dtype.kind in "OUSTmM" or series is not None or (known and known.kind == "text")
         if by_cell and not is_traced(cells):
-            block, *new = _column(cells, names[0], label, categorical, known)
+            block, *new = _column(cells, names[0], label, series, known)
         else:
             block, new = _numbers(cells, names, label)
         blocks.append(block)
@@ -150,12 +197,3 @@ def with_levels(matrix: Any, columns: Columns, wanted: Columns) -> Columns | Non
         return tuple((found if (found % 1).any() else found.astype(np.int64)).tolist()) or (0,)
 
     return tuple(c._replace(levels=levels(matrix[:, c.place])) if c.place in places else c for c in columns)
-
-
-def announce_levels(columns: Columns, rows: int) -> None:
-    text = [column for column in columns if column.kind == "text"]
-    announce([(column.name, _text.spellings(column.levels)) for column in text], ["levels_alike"])
-    dates = [column.name for column in text if _text.are_dates(column.levels)]
-    ids = [c.name for c in text if len(c.levels) > max(_MANY_LEVELS, rows / 2) and c.name not in dates]
-    announce([dates], ["dates_as_text"])
-    announce([ids], ["id_like"])

@@ -13,7 +13,7 @@ from jaxrisk._pytree import Tree, pytree, replace, row_count, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._arrays import weights
 from jaxrisk.data._labels import Ids, Target, targets
-from jaxrisk.data._schema import check_order, indexes
+from jaxrisk.data._rows import check_order, indexes
 from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators import _given
 from jaxrisk.estimators._evaluate import Evaluation, checked_groups, evaluated

@@ -21,7 +21,7 @@ from jaxrisk._report import Caption, Report
 from jaxrisk._workers import check_workers
 from jaxrisk.data._labels import Ids, Target, identifiers, is_text_column
 from jaxrisk.data._options import fraction, hyperparameter
-from jaxrisk.data._schema import indexes
+from jaxrisk.data._rows import indexes
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output

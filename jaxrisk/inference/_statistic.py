@@ -21,7 +21,7 @@ from jaxrisk._pytree import Tree, assign, is_traced, pytree, replace, row_count,
 from jaxrisk.data._arrays import float_type, rows_of
 from jaxrisk.data._frames import Names, Table
 from jaxrisk.data._options import function
-from jaxrisk.data._schema import check_order, indexes
+from jaxrisk.data._rows import check_order, indexes
 from jaxrisk.inference._values import floats
 from jaxrisk.learners._model import is_array
 from jaxrisk.plans._plan import Plan, Splitter, checked_plan

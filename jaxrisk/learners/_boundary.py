@@ -18,8 +18,10 @@ from jaxrisk.data._arrays import weights
 from jaxrisk.data._columns import Columns, LevelsUnknown
 from jaxrisk.data._labels import Target, targets
 from jaxrisk.data._options import random_key
-from jaxrisk.data._schema import Header, Schema, check_order, indexes, read, read_table
-from jaxrisk.data._tables import announce_levels, with_levels
+from jaxrisk.data._rounding import check_residuals
+from jaxrisk.data._rows import check_order, indexes
+from jaxrisk.data._schema import Header, Schema, read, read_table
+from jaxrisk.data._tables import with_levels
 from jaxrisk.learners._hosting import HostData, is_estimator, lent, own_rows
 from jaxrisk.learners._model import nan_where, portable, schema_of, unwrapped, with_schema, wrapped
 from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample, plain_fit
@@ -92,9 +94,18 @@ def _features(
         if any(column.gaps and not before.gaps for column, before in zip(now, old.columns, strict=True)):
             _accepted(learners, matrix, now)
         return matrix, old
-    columns = _accepted(learners, matrix, columns)
-    announce_levels(columns, len(matrix))
-    return matrix, header._replace(columns=columns)
+    return matrix, header._replace(columns=_accepted(learners, matrix, columns))
+
+
+def _check_counts(weight: np.ndarray, k: int) -> None:
+    """Weights on another scale than counts of rows would leave `knn` with all rows, or with the nearest alone."""
+    mean = weight[weight > 0].mean()
+    if mean < 0.4 or 2 < k <= mean:
+        effect = "it would average far more than k rows" if mean < 0.4 else "the nearest row alone would decide"
+        raise ValueError(
+            f"knn takes rows until their weights sum to k={k}, and these average {mean:.3g}, so {effect}. Divide the "
+            "weights by their mean, or if they count copies of rows, choose a larger k."
+        )
 
 
 def checked_sample(
@@ -111,16 +122,15 @@ def checked_sample(
     `others` are the pandas indexes of the call's other arguments. `target` stands in for the learners' own.
     """
     target = target or common_target(learners)
-    arrays, schema = targets(y, target, fitted and fitted.y)
+    arrays, schema = targets(y, target, fitted)
     n = row_count(arrays)
     features, header = _features(learners, target, x, n, fitted)
     sample = Sample(features, arrays, weights(weight, "weight", n), None, (n,) if weight is None else None)
     check_order({**indexes(x=x, y=y, weight=weight), **others})
     if target.neighbours and weight is not None and fitted is None and not is_traced(sample.weight):
-        found = np.asarray(sample.weight)
-        announce(
-            [{"k": target.neighbours, "mean": found[found > 0].mean()}], ["weights_too_light", "weights_too_heavy"]
-        )
+        _check_counts(np.asarray(sample.weight), target.neighbours)
+    if schema.labels is None and not target.outcome and any(learner._learns_from_x for learner in learners):
+        check_residuals(x, y, features, arrays)
     if target.margins and (target.classes or 0) > 2 and not is_traced(arrays):
         largest = int(np.sort(np.bincount(arrays))[-2:].sum())
         step = 2 ** max(largest.bit_length() - 3, 4)  # Rounded up, so that like data shares a compiled program.
@@ -130,7 +140,7 @@ def checked_sample(
         sample = replace(
             sample, host=HostData.of(own_rows(x, n)[0] if target.reads_rows else None, y, weight, schema.labels)
         )
-    return sample, schema._replace(x=header)
+    return sample, schema._replace(x=header, candidates=learners[0]._names if len(learners) == 1 else None)
 
 
 @compiled
@@ -162,6 +172,7 @@ def new_rows(learner: BaseLearner, schema: Schema, x: Tree) -> Tree:
 
 
 def features_for(learner: BaseLearner, schema: Schema, x: Tree) -> Tree:
+    check_order(indexes(x=x))
     return _features([learner], learner._target, x, None, schema)[0]
 
 

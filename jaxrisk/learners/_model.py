@@ -113,7 +113,7 @@ def with_schema(model: Tree, schema: Schema) -> Tree:
     model = claimed(model)
     if model is None or schema == Schema() or (is_estimator(model) and schema_of(model) == schema._replace(x=None)):
         return model
-    return replace(wrapped(unwrapped(model), schema.labels), _headers=schema[1:])
+    return replace(wrapped(unwrapped(model), schema.labels), _headers=(schema.x, schema.y))
 
 
 def unwrapped(model: Tree) -> Tree:

@@ -7,13 +7,12 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkab
 import jax
 from jax.typing import ArrayLike
 
-from jaxrisk._diagnostics import announce
 from jaxrisk._numerics.blocks import Weights
 from jaxrisk._numerics.branching import fall_back, when
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._arrays import columns
-from jaxrisk.data._columns import Columns, numbered, require_numbers
+from jaxrisk.data._columns import Columns, numbered, refuse_categories, require_numbers
 from jaxrisk.data._labels import Ids, Target
 from jaxrisk.data._schema import Labels
 from jaxrisk.learners._hosting import HostData
@@ -105,6 +104,8 @@ class BaseLearner:
     _is_always_exact: ClassVar[bool] = False  # So its shared work is worth using whatever step comes next.
     # Its predictions are a matrix times the features, plus a constant. Many rows can then be scored in blocks.
     _predicts_affinely = False
+    # Of the candidates that it chooses among. They stay on the host, so that new ones compile nothing.
+    _names: tuple[str, ...] | None = None
 
     def fit(self, key: jax.Array, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
         """Fit once, as `jaxrisk.fit` does.
@@ -131,8 +132,8 @@ class BaseLearner:
             x: rows with the columns of the fit. Named columns are matched by name.
 
         Returns:
-            One for each row. A classifier gives scores of shape `(rows, classes)`, with the labels in sorted order;
-            `jax.nn.softmax` turns logits into probabilities.
+            One for each row. A classifier gives scores of shape `(rows, classes)`, in the order of the model's
+            `.labels`. `jaxrisk.predict` also gives probabilities or labels.
         """
         from jaxrisk.learners._boundary import predict
 
@@ -158,7 +159,7 @@ class BaseLearner:
             member._passes_on(columns)
         if not self._members:
             require_numbers(columns, "the learner", self._takes_gaps)
-            announce([[c.name for c in columns if c.kind == "category" and len(c.levels) > 2]], ["categorical"])
+            refuse_categories([c.name for c in columns if c.kind == "category" and len(c.levels) > 2])
         return None
 
     def _effect(self, sample: Sample) -> Effect:

@@ -13,7 +13,7 @@ from jaxrisk._pytree import assign, is_traced, pytree, replace
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._labels import Ids, identifiers
 from jaxrisk.data._options import random_key, whole_number
-from jaxrisk.data._schema import indexes
+from jaxrisk.data._rows import indexes
 from jaxrisk.plans._random import seed_of
 from jaxrisk.plans._strata import checked_strata
 from jaxrisk.plans._units import Units, dense

@@ -5,7 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrisk._diagnostics import announce
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import is_traced
 from jaxrisk.data._arrays import host_array
@@ -44,9 +43,13 @@ def checked_strata(strata: Ids, groups: Any, bins: bool) -> Any:
     binned = (first + stop) * min(max(n // _ROWS_IN_BIN, 2), _FEW) // (2 * n)
     if traced:
         return jnp.where(is_quantity, binned, first)
-    if not is_quantity:
-        announce([lonely], ["lonely_strata"])
-    elif not bins:
+    # A bootstrap draws such a row every time. Other plans deal it out, which does no harm until most are alone.
+    if not is_quantity and lonely > (0.5 if bins else 0.1):
+        raise ValueError(
+            f"{lonely:.0%} of the rows are in a stratum of one row or group, which a plan cannot shuffle. Merge small "
+            "strata. If these are ids, pass them as groups=."
+        )
+    if is_quantity and not bins:
         raise ValueError(
             f"strata looks like a quantity: it has {codes.max() + 1} values in {n} rows. A bootstrap within such "
             "strata would hardly vary. Leave strata out, or give the classes that the sampling really fixed."

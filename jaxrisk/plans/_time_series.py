@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxrisk._pytree import Count, assign, is_traced, pytree, static
 from jaxrisk.data._arrays import host_array
-from jaxrisk.data._labels import Ids
+from jaxrisk.data._frames import declared_order
+from jaxrisk.data._labels import Ids, identifiers
 from jaxrisk.data._options import whole_number
 from jaxrisk.plans._plan import Plan
 from jaxrisk.plans._units import Units
@@ -21,8 +22,8 @@ class TimeSeries(Plan):
         folds: the number of stretches. They have `n // (folds + 1)` rows each, and end with the last row.
         gap: the rows between the end of training and a stretch.
         window: the most rows to train on; by default all earlier ones.
-        groups: for panel data, the rows' periods, as numbers or dates. Those then give the order and stay whole, and
-            all counts are of periods.
+        groups: for panel data, the rows' periods, as numbers, dates or an ordered categorical. Those then give the
+            order and stay whole, and all counts are of periods.
 
     References:
         Tashman (2000), "Out-of-sample tests of forecasting accuracy".
@@ -41,13 +42,18 @@ class TimeSeries(Plan):
     def __post_init__(self) -> None:
         window = None if self.window is None else whole_number(self.window, "window")
         assign(self, folds=whole_number(self.folds, "folds"), gap=whole_number(self.gap, "gap", 0), window=window)
-        is_known = self.groups is not None and not is_traced(self.groups)
-        as_text = is_known and isinstance(next(host_array(self.groups, "groups").flat, None), str)
+        given = self.groups
         self._code_ids()
-        if as_text and (np.diff(np.unique(self.groups, return_index=True)[1]) < 0).any():
+        if given is None or is_traced(given):
+            return
+        periods = host_array(given, "groups").ravel().tolist()
+        if declared := declared_order(given):
+            rank = {period: place for place, period in enumerate(declared)}
+            assign(self, groups=identifiers([rank[period] for period in periods], "groups"))
+        elif isinstance(periods[0], str) and (np.diff(np.unique(self.groups, return_index=True)[1]) < 0).any():
             raise ValueError(
                 "The periods in groups are text, whose sorted order is not the order in which they first appear. "
-                "Pass them as numbers or dates."
+                "Pass them as numbers, dates or an ordered categorical."
             )
 
     @property

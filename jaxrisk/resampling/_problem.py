@@ -14,7 +14,8 @@ from jaxrisk._workers import needed_workers
 from jaxrisk.data._arrays import weights
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import one_of
-from jaxrisk.data._schema import Schema, indexes
+from jaxrisk.data._rows import indexes
+from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run
 from jaxrisk.learners._boundary import check_users_integers, checked_sample, common_target
 from jaxrisk.learners._protocol import BaseLearner, Sample

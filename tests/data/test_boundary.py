@@ -72,6 +72,7 @@ def test_features_in_any_form(x):
         pd.Series(Y > 0, INDEX, "boolean"),
         pd.Series(pd.Categorical.from_codes(1 - Y, ["b", "a"])),
         pd.DataFrame({"label": np.array(["no", "yes"])[Y]}),
+        pd.Categorical.from_codes(Y, ["well", "ill"], ordered=True),
         pl.Series(np.array(["no", "yes"])[Y]).cast(pl.Categorical),
     ],
     ids=lambda y: type(y).__name__,
@@ -100,21 +101,22 @@ def test_classes_in_any_form(make, form):
     assert make(classes=form(["b", "a", "c"]))._target.labels == ("a", "b", "c")
 
 
-def test_levels_that_are_numbers_are_one_term_with_a_warning():
-    with pytest.warns(jaxrisk.RiskWarning, match="categorical 'c' are numbers"):
-        assert risk(frame(c="category")) == pytest.approx(risk(), rel=1e-5)
+def test_levels_that_are_numbers_do_not_enter_as_a_quantity():
+    with pytest.raises(ValueError, match="categorical 'c' are numbers"):
+        risk(frame(c="category"))
 
 
 @pytest.mark.parametrize("name", ["y", "weight", "test_weight", "strata", "groups"])
-def test_an_index_in_another_order_is_matched_by_position_with_a_warning(name):
+def test_indexes_that_differ_are_refused(name):
     def with_index(index):
         values = {"y": Y, "strata": Y, "groups": np.arange(24) // 2}.get(name, 1.0 + Y)
-        given = {name: pd.Series(values, index)}
+        given = {name: values if index is None else pd.Series(values, index)}
         return risk(frame(), **({"plan": plans.KFold(3, **given)} if name in ("strata", "groups") else given))
 
-    with pytest.warns(jaxrisk.RiskWarning, match=f"x and {name} have the same pandas index in different orders"):
-        shuffled = with_index(np.arange(24))
-    assert shuffled == with_index(INDEX) == with_index(INDEX + 100)
+    for index in (np.arange(24), INDEX + 1):
+        with pytest.raises(ValueError, match=rf"indexes of x and {name} differ.*{name}.loc\[x.index\].*to_numpy"):
+            with_index(index)
+    assert with_index(INDEX) == with_index(INDEX * 1.0) == with_index(None)
 
 
 @pytest.mark.parametrize(
@@ -137,15 +139,15 @@ def test_long_ids_stay_apart(ids):
     assert len(set(learners.constant(3).fit(KEY, [0, 0, 0], ids).labels)) == 3
 
 
-def test_ids_that_came_as_floats_are_warned_of():
-    with pytest.warns(jaxrisk.RiskWarning, match="may have merged"):
+def test_ids_that_came_as_floats_are_refused():
+    with pytest.raises(ValueError, match="may have merged"):
         plans.KFold(2, groups=np.array([2**63 + 1, 2**63 + 2, 5], float))
 
 
 @pytest.mark.parametrize(("scale", "message"), [(1 / 24, "far more than k rows"), (300, "nearest row alone")])
-def test_knn_warns_of_weights_that_are_no_counts(scale, message):
+def test_knn_refuses_weights_that_are_no_counts(scale, message):
     learner = learners.pipeline(learners.standardize(), learners.knn(3))
-    with pytest.warns(jaxrisk.RiskWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         learner.fit(KEY, X, Y, np.full(24, scale))
     learner.fit(KEY, X, Y, 1 + Y)
 

@@ -121,9 +121,9 @@ def test_arrow_batches_go_by_name_and_a_stored_index_is_no_feature():
 
 
 @pytest.mark.parametrize("read_csv", [pd.read_csv, pl.read_csv])
-def test_row_numbers_saved_to_a_csv_file_are_warned_of(read_csv, tmp_path):
+def test_row_numbers_saved_to_a_csv_file_are_refused(read_csv, tmp_path):
     FRAME.to_csv(tmp_path / "table.csv")
-    with pytest.warns(jaxrisk.RiskWarning, match="looks like row numbers"):
+    with pytest.raises(ValueError, match="looks like row numbers"):
         RIDGE.fit(KEY, read_csv(tmp_path / "table.csv"), Y)
 
 
@@ -134,8 +134,8 @@ def test_the_winner_inside_a_tuned_model_remembers_the_columns():
 
 def test_an_array_for_a_model_of_a_dict():
     scaled, data = learners.pipeline(learners.standardize(), RIDGE), dict(FRAME.items())
-    with pytest.warns(jaxrisk.RiskWarning, match="taken for 'age', 'dose', 'weight'"):
-        assert_allclose(RIDGE.predict(RIDGE.fit(KEY, data, Y), X[:, [1, 2, 0]]), EXPECTED, atol=1e-4)
+    with pytest.raises(ValueError, match=r"need names.*'age', 'dose', 'weight'"):
+        RIDGE.predict(RIDGE.fit(KEY, data, Y), X)
     with pytest.raises(ValueError, match="arranged as"):
         scaled.predict(scaled.fit(KEY, FRAME, Y), tuple(data.values()))
 

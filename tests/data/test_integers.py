@@ -1,4 +1,4 @@
-"""Booleans and integers reach a user's code as what they are, or with a warning."""
+"""Booleans and integers reach a user's code as what they are, or are refused."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrisk
-from jaxrisk import RiskWarning, learners, losses, plans
+from jaxrisk import learners, losses, plans
 from tests.helpers import KEY
 
 INCOMES = np.array([38000, 42000, 51000, 64000, 75000, 90000])
@@ -34,7 +34,7 @@ def test_unsigned_integers_are_unchanged():
     assert estimate(lambda ids: jnp.sum(ids % 10), IDS) == 3
     last_digits = jaxrisk.Learner(lambda key, x, y, weight: weight @ (x % 10), lambda model, x: x)
     assert last_digits.fit(KEY, IDS, [0, 0]) == jax.jit(last_digits.fit)(KEY, IDS, np.zeros(2)) == 3
-    with pytest.warns(RiskWarning, match="cannot tell such large values apart"):
+    with pytest.raises(ValueError, match="cannot tell such large values apart"):
         estimate(jnp.std, IDS)
     with pytest.raises(ValueError, match="float32 would ruin"):
         learners.ridge().fit(KEY, IDS, [0, 1])
@@ -54,10 +54,10 @@ def test_short_integers_widen():
         (lambda d, w: w @ (d % 2), INCOMES * 10**6 + 1),
     ],
 )
-def test_64_bit_integers_are_right_with_x64_and_warned_of_without(statistic, data):
+def test_64_bit_integers_are_right_with_x64_and_refused_without(statistic, data):
     with jax.enable_x64():
         assert_allclose(estimate(statistic, data, True), statistic(data, np.ones(6)), rtol=1e-12)
-    with pytest.warns(RiskWarning, match="turn on x64"):
+    with pytest.raises(ValueError, match="turn on x64"):
         estimate(statistic, data, True)
 
 
@@ -71,7 +71,7 @@ def test_64_bit_integers_are_right_with_x64_and_warned_of_without(statistic, dat
         lambda d, w: w @ jnp.ones(100000, int)[d] ** 2,
     ],
 )
-def test_harmless_arithmetic_is_not_warned_of(statistic):
+def test_harmless_arithmetic_is_not_refused(statistic):
     assert_allclose(estimate(statistic, INCOMES, True), statistic(INCOMES, np.ones(6)), rtol=1e-6)
 
 
@@ -83,6 +83,5 @@ def test_a_users_learner_and_loss_are_looked_at_too():
         lambda: jaxrisk.evaluate(squares, 0.0, **options),
         lambda: jaxrisk.evaluate(learners.constant(), jnp.ones(()), INCOMES, INCOMES, loss=lambda p, y: p / y**2),
     ):
-        with pytest.warns(RiskWarning) as caught:
+        with pytest.raises(ValueError, match="may overflow"):
             call()
-        assert "may overflow" in str(caught[0].message)

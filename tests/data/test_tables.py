@@ -14,7 +14,7 @@ from sklearn.dummy import DummyRegressor
 from sklearn.model_selection import cross_val_score
 
 import jaxrisk
-from jaxrisk import RiskWarning, learners, losses, plans
+from jaxrisk import learners, losses, plans
 from tests.helpers import KEY, messy_table
 
 FRAME, Y = messy_table()
@@ -131,14 +131,15 @@ def test_numeric_categories_are_encoded():
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        (["Oslo", "oslo ", "Bern"] * 40, "'note' has levels that differ only in case or spaces.*'Oslo', 'oslo '"),
-        ([f"2024-03-{day:02}" for day in range(1, 13)] * 10, "'note' looks like dates"),
-        ([f"patient {chr(65 + i % 26)}{i}" for i in range(120)], "'note' has nearly as many levels as rows"),
+        (["Oslo", "oslo ", "Bern"] * 40, r"x\['note'\] has values that differ only in case or spaces.*'Oslo', 'oslo '"),
+        ([f"2024-03-{day:02}" for day in range(1, 13)] * 10, r"x\['note'\] looks like dates"),
+        ([f"patient {chr(65 + i % 26)}{i}" for i in range(120)], r"x\['note'\] has 120 levels in 120 rows"),
     ],
 )
-def test_suspicious_levels_are_warned_of(cells, message):
-    with pytest.warns(RiskWarning, match=message):
+def test_doubtful_levels_need_a_categorical_type(cells, message):
+    with pytest.raises(ValueError, match=message):
         learners.one_hot().fit(KEY, {"note": cells}, Y)
+    assert len(learners.one_hot().fit(KEY, {"note": pd.Categorical(cells)}, Y).names) == len(set(cells))
 
 
 def test_dates_and_thousands_of_levels_are_refused_by_name():
@@ -147,7 +148,7 @@ def test_dates_and_thousands_of_levels_are_refused_by_name():
         (days, r"x\['key'\] holds dates"),
         (days.tz_localize("UTC"), r"x\['key'\] holds.*date"),
         (days.date, r"x\['key'\] holds.*date"),
-        ([f"id-{i}x" for i in range(3000)], "'key' has 3,000 levels"),
+        ([f"id-{i}x" for i in range(3000)], r"x\['key'\] has 3,000 levels"),
     ]:
         with pytest.raises(ValueError, match=message):
             LEARNER.fit(KEY, pd.DataFrame({"key": cells}), np.zeros(3000))
