@@ -160,11 +160,11 @@ def parts():
     return made | REGRESSION | CLASSIFICATION | SQUARED | every_plan() | own
 
 
-def splits():
+def splits(named=None):
     """For each plan, a line of digits for each replicate: the training weights, then the test weights."""
     return {
         name: [" ".join("".join(f"{w:.0f}" for w in part) for part in split) for split in np.stack(each, axis=1)]
-        for name, plan in every_plan().items()
+        for name, plan in (named or every_plan()).items()
         for each in [plan.splits(KEY, 48)]
     }
 
@@ -192,18 +192,27 @@ def signatures():
     return found
 
 
+VALIDATION = ("calibration", "net_benefit", "stability", "model", "level")
+
+
 def readings(value, path="", found=None):
     """All that a user can read from a result or a model, as plain values by path."""
     found = {} if found is None else found
     if isinstance(value, learners.BaseLearner):
         found[path] = "a learner"
+    elif hasattr(type(value), "get_params"):
+        readings({"class": type(value).__name__, "coef": getattr(value, "coef_", None)}, path, found)
     elif value is None or isinstance(value, str):
         found[path] = value
+    elif isinstance(value, np.ndarray) and value.dtype == object:
+        readings(value.tolist(), path, found)
     elif isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
         found[path] = {"type": str(np.asarray(value).dtype), "values": np.asarray(value).tolist()}
     elif isinstance(value, Mapping) or type(value) in (list, tuple):
         for name, part in value.items() if isinstance(value, Mapping) else enumerate(value):
             readings(part, f"{path}[{name}]", found)
+        if isinstance(value, jaxrisk.Validation):
+            readings({name: getattr(value, name) for name in VALIDATION}, path, found)
     else:
         for name in dir(value):
             if name in ("interval", "optimism_interval") and type(value).__name__ != "RiskInterval":  # It had none.

@@ -1,4 +1,4 @@
-"""Store what the installed jaxrisk makes of `program.py`: `python -m tests.released.record FOLDER`.
+"""Store what the installed jaxrisk makes of `program_v2.py`: `python -m tests.released.record FOLDER`.
 
 Run it once, on a release. A folder that has been committed is never recorded again.
 """
@@ -6,9 +6,11 @@ Run it once, on a release. A folder that has been committed is never recorded ag
 import json
 import pickle
 import sys
+import warnings
 from pathlib import Path
 
-from tests.released import program
+from jaxrisk import RiskWarning, Run, plans
+from tests.released import program_v2 as program
 
 
 def write(path, entries):
@@ -17,13 +19,18 @@ def write(path, entries):
 
 
 def main(folder):
-    outcomes = {name: program.outcome(name) for name in [*program.LEARNERS, *program.RESULTS]}
-    # Before anything is read, so that a result which works lazily is stored that way.
-    (folder / "outcomes.pickle").write_bytes(pickle.dumps(outcomes))
+    warnings.simplefilter("ignore", RiskWarning)
+    outcomes = {name: program.outcome(name) for name in [*program.LEARNERS, *program.RESULTS, *program.EARLIER]}
+    # Before anything is read, so that a result which works lazily is stored that way. Each opens by itself.
+    stored = {name: pickle.dumps(value) for name, value in outcomes.items()}
+    (folder / "outcomes.pickle").write_bytes(pickle.dumps(stored))
     (folder / "parts.pickle").write_bytes(pickle.dumps(program.parts()))
     write(folder / "readings.json", {name: program.read(name, value) for name, value in outcomes.items()})
     write(folder / "signatures.json", program.signatures())
     write(folder / "splits.json", program.splits())
+    write(folder / "versions.json", program.versions())
+    for name, call in program.CHECKPOINTS.items():
+        call(plans.Bootstrap(program.SAVED), Run(checkpoint=folder / f"{name}.ckpt", jobs=1))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.released import program
+from tests.released.checks import assert_readings
 
 RELEASE = Path(__file__).parent / "v1"
 READINGS, SIGNATURES, SPLITS = (
@@ -26,20 +27,7 @@ SIGNATURES["jaxrisk.compare"][8][2] = "None"  # The default of 25 `repeats` left
 
 
 def assert_reads_as_recorded(name, value, corrected=()):
-    found = program.read(name, value)
-    for path, recorded in READINGS[name].items():
-        if path.startswith(corrected):
-            assert found[path]["type"] == recorded["type"], path
-            continue
-        if not isinstance(recorded, dict):
-            assert found[path] == recorded, path
-            continue
-        assert found[path]["type"] == recorded["type"], path
-        expected = np.array(recorded["values"], float)
-        # An SVM's tolerance is on its margins, and leaves its dual coefficients less sure.
-        share = 5e-3 if name == "svm" and path.endswith("dual_coef") else 2e-4
-        size = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-        np.testing.assert_allclose(np.array(found[path]["values"], float), expected, 1e-3, share * size, err_msg=path)
+    assert_readings(program.read(name, value), READINGS[name], corrected, loose=name == "svm")
 
 
 def test_every_name_takes_the_arguments_that_it_took():

@@ -1,0 +1,19 @@
+import numpy as np
+
+
+def assert_readings(found, recording, corrected=(), loose=False):
+    """Paths that begin with one of `corrected` need only keep their type."""
+    for path, recorded in recording.items():
+        if not isinstance(recorded, dict):
+            assert path.startswith(corrected) or found[path] == recorded, path
+            continue
+        assert found[path]["type"] == recorded["type"], path
+        if path.startswith(corrected):
+            continue
+        expected = np.array(recorded["values"], float)
+        # An SVM's tolerance is on its margins, and leaves its dual coefficients less sure.
+        share = 5e-3 if loose and path.endswith("dual_coef") else 2e-4
+        size = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+        # The floor is for values that are 0 but for rounding, such as a fit's own calibration intercept.
+        tolerance = max(share * size, 2e-6)
+        np.testing.assert_allclose(np.array(found[path]["values"], float), expected, 1e-3, tolerance, err_msg=path)
