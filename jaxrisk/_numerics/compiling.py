@@ -13,9 +13,10 @@ import jax
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr
-from jax.stages import Traced, Wrapped
+from jax.stages import Traced
 
 from jaxrisk._numerics.blocks import are_many
+from jaxrisk._numerics.caching import Jitted, charge
 from jaxrisk._numerics.interrupts import interruptible
 from jaxrisk._numerics.jaxprs import cost
 from jaxrisk._numerics.modes import current_device
@@ -112,7 +113,7 @@ def is_sharded(tree: Tree) -> bool:
     return any(isinstance(_placement(leaf), jax.NamedSharding) for leaf in jax.tree.leaves(tree))
 
 
-def program_of(traced: Traced, args: Tree, outer: Wrapped | None = None, *fixed: Hashable) -> Program:
+def program_of(traced: Traced, args: Tree, outer: Jitted | None = None, *fixed: Hashable) -> Program:
     """The program of a function that was traced with `args`. It starts to compile if it is new.
 
     Or that of the jitted loop `outer(*fixed, *args)`, which is built round the traced function and known by it.
@@ -120,7 +121,10 @@ def program_of(traced: Traced, args: Tree, outer: Wrapped | None = None, *fixed:
     placements = tuple(map(_placement, jax.tree.leaves(args)))
     known, name = _programs.setdefault(traced.jaxpr.jaxpr, {}), (outer, fixed, placements, current_device())
     if name not in known:
-        known[name] = Program(outer.trace(*fixed, *args) if outer else traced, any(placements), not outer)
+        whole = outer.fresh().trace(*fixed, *args) if outer else traced
+        known[name] = Program(whole, any(placements), not outer)
+        if outer:
+            charge(traced, whole)
     return known[name]
 
 
@@ -129,7 +133,7 @@ def deferred(fn: Callable[P, T], static_argnums: int | tuple[int, ...] = ()) -> 
 
     They can be handed to the engine and to `deferred`, `compiled` and `on_host` functions, or be `awaited`.
     """
-    jitted, fixed = jax.jit(fn, static_argnums=static_argnums), np.ravel(static_argnums)
+    jitted, fixed = Jitted(fn, static_argnums), np.ravel(static_argnums)
 
     @wraps(fn)
     def call(*args: Any) -> Any:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrisk._numerics.blocks import Weights, are_many
+from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.linalg import dot, qr_triangle
 from jaxrisk._numerics.masked import safe_sqrt
 from jaxrisk._numerics.places import first_true
@@ -20,7 +21,7 @@ PRECISE = 2e-3
 _SOME = 512
 
 
-@jax.jit
+@jit()
 def anchor(x: jax.Array, weight: jax.Array) -> jax.Array:
     """For each column, the training value nearest to its mean.
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
+from jaxrisk._numerics.caching import Jitted
 from jaxrisk._numerics.compiling import awaited, under_trace
 from jaxrisk._pytree import is_key, is_traced
 
@@ -51,9 +52,9 @@ def to_host(tree: T) -> T:
     return jax.tree.map(lambda leaf: leaf if isinstance(leaf, str) or is_key(leaf) else np.asarray(leaf), tree)
 
 
-def on_host(fn: Callable[P, T], static_argnums: int | None = None) -> Callable[P, T]:
+def on_host(fn: Callable[P, T], static_argnums: int | tuple[int, ...] = ()) -> Callable[P, T]:
     """Run `fn`, which is written against `namespace`, in NumPy; under a trace, in JAX. It gives JAX arrays."""
-    jitted = jax.jit(fn, static_argnums=static_argnums)
+    jitted = Jitted(fn, static_argnums)
 
     @wraps(fn)
     def call(*args: Any) -> Any:

@@ -16,9 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.stages import Traced, Wrapped
+from jax.stages import Traced
 
 from jaxrisk._numerics.blas import one_blas_thread
+from jaxrisk._numerics.caching import Jitted, jit
 from jaxrisk._numerics.compiling import Program, awaited, is_sharded, program_of, shapes_of
 from jaxrisk._numerics.host import to_host
 from jaxrisk._numerics.interrupts import interruptible
@@ -42,7 +43,7 @@ def _store(fitted: Fitted, batch: jax.Array, new: Fitted) -> Fitted:
     return written(fitted, jax.tree.map(lambda leaf: leaf[None], new), batch)
 
 
-@jax.jit(static_argnums=0, donate_argnums=3)
+@jit(static_argnums=0, donate_argnums=3)
 def _fit_range(layout: Layout, fitting: Fitting, ends: jax.Array, spent: Fitted | None) -> Fitted:
     """The fits are written over `spent`: on CPU, fresh memory for each range costs as much as a ridge fit."""
 
@@ -57,7 +58,7 @@ def _fit_range(layout: Layout, fitting: Fitting, ends: jax.Array, spent: Fitted 
     return _placed(layout, _over_batches(layout, ends, body, room))
 
 
-@jax.jit(static_argnums=0, donate_argnums=3)
+@jit(static_argnums=0, donate_argnums=3)
 def _refit_range(layout: Layout, fitting: Fitting, ends: jax.Array, fitted: Fitted) -> Fitted:
     def body(batch: jax.Array, fitted: Fitted) -> Fitted:
         return _store(fitted, batch, layout.map(refit_one, fitting, _read(fitted, batch)))
@@ -71,7 +72,7 @@ def _placed(layout: Layout, fitted: Fitted) -> Fitted:
     return Fitted(drawn, fit, layout.sharded(fitted.inexact))
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _score_range(layout: Layout, score: Callable[..., Output], ends: jax.Array, fitted: Fitted | None) -> Tally:
     size = layout.size
 
@@ -84,7 +85,7 @@ def _score_range(layout: Layout, score: Callable[..., Output], ends: jax.Array, 
     return layout.sharded(_over_batches(layout, ends, body, empty).tally)
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _on_every_device(layout: Layout, tree: Tree) -> Tree:
     return layout.sharded(tree)
 
@@ -126,7 +127,7 @@ class Driver:
         # A lone thread may be calling back into Python, which may start a run of its own.
         self.pool, self.tasks = _shared_pool(threads) if threads > 1 else ThreadPoolExecutor(1), deque[Future[Tally]]()
 
-    def _program(self, stage: Wrapped, one: Traced, context: Tree, fitted: Fitted | None) -> Program:
+    def _program(self, stage: Jitted, one: Traced, context: Tree, fitted: Fitted | None) -> Program:
         return program_of(one, (shapes_of(context), np.zeros(2, np.int32), fitted), stage, self.layout)
 
     @lenient()

@@ -10,6 +10,7 @@ from jax import lax
 from jax.stages import Traced
 
 from jaxrisk._numerics import memory
+from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.compiling import awaited, closes_over_tracers, program_of, shapes_of, under_trace
 from jaxrisk._numerics.jaxprs import cost
 from jaxrisk._pytree import Tree, byte_count
@@ -95,13 +96,13 @@ def replicate(
     return tally._replace(kept=with_keys(tally.kept), used=np.int32(tally.used))
 
 
-@jax.jit
+@jit()
 def _one_step(step: Callable[[Tree], tuple[Tree, Tree]], state: Tree) -> tuple[Tree, Tree]:
     state, kept = step(with_keys(state))
     return without_keys(state), kept
 
 
-@jax.jit(static_argnums=2)
+@jit(static_argnums=2)
 def _all_steps(step: Callable[[Tree], tuple[Tree, Tree]], state: Tree, count: int) -> tuple[Tree, Tree]:
     return lax.scan(jax.checkpoint(lambda state, _: _one_step(step, state)), state, length=count)
 

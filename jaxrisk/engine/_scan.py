@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxrisk._numerics.branching import when
+from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.derivatives import with_derivative_of
 from jaxrisk._pytree import Tree
 from jaxrisk.engine._stages import Fitted, Fitting, Layout, add_scores, fit_one, no_scores, refit_one
@@ -72,7 +73,7 @@ def _dropped(kept: Tree) -> list[jax.Array]:
     return [part.failed for part in parts if isinstance(part, Droppable) and part.drop]
 
 
-@jax.jit(static_argnums=(0, 1))
+@jit(static_argnums=(0, 1))
 def scanned(
     layout: Layout, count: int, score: Callable[..., Output], fitting: Fitting | None, until: Until | None
 ) -> Tally:

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from jaxrisk._numerics.blocks import Block, block_rows, over_blocks
 from jaxrisk._numerics.branching import fall_back
+from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.derivatives import fixed_unless
 from jaxrisk._pytree import Flag, Tree
 from jaxrisk.engine._tally import Output, Tally, Totals, add_batch, add_block, empty_totals, without_keys, zeros
@@ -54,7 +55,7 @@ class Fitted(NamedTuple):
     inexact: jax.Array | None  # None if no replicate can be.
 
 
-@jax.jit
+@jit()
 def fit_one(fitting: Fitting, replicate: jax.Array) -> Fitted:
     """The jit lets sizing and batching share one trace of the user's code."""
     drawn = fitting.draw(replicate)
@@ -68,7 +69,7 @@ def refit_one(fitting: Fitting, fitted: Fitted) -> Fitted:
     return fitted._replace(fit=fall_back(fitted.inexact, fitted.fit, type(fitting).refit, fitting, fitted.drawn))
 
 
-@jax.jit
+@jit()
 def score_one(score: Callable[..., Output], subject: Fitted | jax.Array) -> Output:
     output = score(subject.drawn, subject.fit) if isinstance(subject, Fitted) else score(subject)
     return output._replace(kept=without_keys(output.kept))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced
 from jaxrisk.data._options import function, random_key, whole_number
@@ -15,7 +16,7 @@ from jaxrisk.engine._tally import Output
 from jaxrisk.plans._plan import Plan, Split, Splitter, checked_plan, keys
 
 
-@jax.jit(static_argnums=2)
+@jit(static_argnums=2)
 def _prepare(key: jax.Array, plan: Plan, n: int) -> tuple[Splitter, jax.Array]:
     """The plan's splits under an entry point's key, and the key for the replicates' own use."""
     plan_key, own_key, *_ = keys(key)

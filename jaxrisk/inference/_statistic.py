@@ -13,6 +13,7 @@ from jax import lax
 from jax.tree_util import Partial
 
 from jaxrisk import plans, statistics
+from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.callbacks import call_on_host, shapes_like, widened
 from jaxrisk._numerics.host import needing_jax
 from jaxrisk._numerics.integers import check_integers
@@ -134,7 +135,7 @@ def unit_count(plan: Plan, n: int) -> int:
     return n if is_traced(plan.groups) else plan._unit_count(n)
 
 
-@jax.jit
+@jit()
 def _apply(data: Tree, fn: Callable[..., Tree], *weight: jax.Array) -> Tree:
     return fn(data, *weight)
 

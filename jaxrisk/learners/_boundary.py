@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrisk._diagnostics import announce, troubles
+from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.integers import check_integers
 from jaxrisk._numerics.modes import public
@@ -44,7 +45,7 @@ def common_target(learners: Sequence[BaseLearner]) -> Target:
     return Target.common([learner._target for learner in learners])
 
 
-@jax.jit
+@jit()
 def _fit_and_score(
     data: tuple[Tree, Tree], like: Sample, learners: Sequence[BaseLearner], losses: Sequence[Callable]
 ) -> Tree:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
+from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.derivatives import with_derivative_of
 from jaxrisk._pytree import Count, Number, Tree, as_partial, assign, choose, pytree
 from jaxrisk.data._arrays import float_type
@@ -133,7 +134,7 @@ def _takes_epoch(step: Callable[..., Tree]) -> bool:
     return False
 
 
-@jax.jit(static_argnums=(0, 1))
+@jit(static_argnums=(0, 1))
 def _early_stop(
     epochs: int, takes_epoch: bool, step: Any, validate: Any, state: Tree, patience: Count, min_delta: Number
 ) -> tuple[Tree, Info]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrisk._numerics import memory
+from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import assign, is_traced, pytree, replace
 from jaxrisk.data._arrays import float_type
@@ -171,7 +172,7 @@ class Splitter:
         return Split(*(w if active is None else w * active for w in weights))
 
 
-@jax.jit(static_argnums=2)
+@jit(static_argnums=2)
 def _all_splits(key: jax.Array, plan: Plan, n: int) -> Split:
     splitter = Splitter.of(plan, keys(key)[0], n)
     return jax.vmap(splitter)(jnp.arange(plan._count(n)))

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxrisk._numerics.blocks import Weights, by_blocks
 from jaxrisk._numerics.branching import any_in_batch
+from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.conditioning import PRECISE, nonzero
 from jaxrisk._numerics.linalg import apply_matrix, at_root, dot, is_stable, probe, solve_scaled
 from jaxrisk._numerics.span import Span, is_large
@@ -220,7 +221,7 @@ def _first_round(
     return u[:, 1:], u[:, 0] - dot(u[:, 1:], shift)
 
 
-@jax.jit(static_argnums=5)
+@jit(static_argnums=5)
 def minimise(
     x: jax.Array, y: jax.Array, weight: jax.Array, penalty: jax.Array, span: Span, classes: int
 ) -> Coordinates:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.conditioning import PRECISE
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import at_root, dot, solve
@@ -94,7 +95,7 @@ class Minimum:
         return self.coef + coef, self.level + level
 
 
-@jax.jit
+@jit()
 def _minimise(features: Features, outcome: Outcome, weight: jax.Array, penalty: jax.Array) -> Minimum:
     features, outcome, weight, penalty = lax.stop_gradient((features, outcome, weight, penalty))
     x, eps, unit = features.x, jnp.finfo(weight.dtype).eps, weight.sum() / jnp.sum(weight > 0)
