@@ -26,6 +26,7 @@ from jaxrisk.inference._resample import resample
 from jaxrisk.learners._boundary import fit
 from jaxrisk.learners._check import LearnerCheck, check_learner
 from jaxrisk.learners._model import Model
+from jaxrisk.learners._predict import predict
 from jaxrisk.learners.adapters._functions import Learner
 from jaxrisk.resampling._intervals import Interval
 from jaxrisk.resampling._scoring import Replicates
@@ -94,6 +95,7 @@ __all__ = [
     "losses",
     "permutation_test",
     "plans",
+    "predict",
     "resample",
     "risk_interval",
     "select",

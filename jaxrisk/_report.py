@@ -60,6 +60,10 @@ class Report:
         shown = [name for name in self._shown if getattr(self, name) is not None]  # An old pickle may lack one.
         return {"quantity": shown, "value": [getattr(self, name) for name in shown]}
 
+    def _row(self) -> dict[str, Any]:
+        """Its line in a table of several results."""
+        return {name: getattr(self, name) for name in self._shown}
+
     def _cell(self, value: object) -> str:
         return cell(value)
 
@@ -91,3 +95,30 @@ class Report:
         body = "".join(f"<tr>{tagged('td', row)}</tr>" for row in rows)
         caption = tagged("caption", [self._heading])
         return f"<table>{caption}<tr>{tagged('th', head)}</tr>{body}</table>{tagged('p', notes)}"
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Results(Report, dict):
+    """A dict of one result for each measure, which shows itself as one table."""
+
+    @property
+    def _heading(self) -> str:
+        return next(iter(self.values()))._title
+
+    def _table(self) -> Columns:
+        rows = [result._row() for result in self.values()]
+        return {"measure": list(map(str, self))} | {heading: [row[heading] for row in rows] for heading in rows[0]}
+
+    def _notes(self) -> list[str]:
+        return [f"{name}: {note}" for name, result in self.items() for note in result._notes()]
+
+    def __repr__(self) -> str:
+        is_whole = self and all(isinstance(result, Report) and result._shown for result in self.values())
+        return super().__repr__() if is_whole else dict.__repr__(self)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        return [(jax.tree_util.DictKey(name), result) for name, result in self.items()], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[Any, ...], results: Any) -> "Results":
+        return cls(zip(names, results, strict=True))

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr, Var, jaxprs_in_params
-from jax.stages import Wrapped
 
+from jaxrisk._numerics.caching import Jitted
 from jaxrisk._pytree import Tree
 
 _SMALL = 255  # Labels and pixels do not repay the time to trace.
@@ -100,7 +100,7 @@ def _faults(jaxpr: Jaxpr, known: dict[Any, _Range | None]) -> Iterator[str]:
                 yield _MERGES
 
 
-def check_integers(fn: Wrapped, data: Tree, *others: Tree) -> None:
+def check_integers(fn: Jitted, data: Tree, *others: Tree) -> None:
     """Refuse a jitted `fn(data, *others)` that may spoil the concrete integers in `data`."""
     ranges = [_range(leaf, True) for leaf in jax.tree.leaves(data)]
     if any(max(-bounds.low, bounds.high) > _SMALL for bounds in ranges if bounds):

@@ -85,8 +85,17 @@ class Sorted(NamedTuple):
 
         The rows lie along a line, each as long as its weight. A quantile is the mean value in a window of one row.
         """
-        weights = self._weights(weight)
-        ends, window = running_sum(weights), jnp.minimum(weight.sum() / jnp.sum(weight > 0), 1)
+        return self._quantiles(self._weights(weight), jnp.minimum(weight.sum() / jnp.sum(weight > 0), 1), levels)
+
+    def distinct_quantiles(self, weight: jax.Array, levels: tuple[float, ...]) -> jax.Array:
+        """The same of the distinct values that the rows of positive weight have, each counted once."""
+        present = self._weights(weight) > 0
+        reached = lax.cummax(lax.stop_gradient(jnp.where(present, self.values, -jnp.inf)), axis=1)
+        is_new = reached > jnp.pad(reached[:, :-1], ((0, 0), (1, 0)), constant_values=-jnp.inf)
+        return self._quantiles(is_new.astype(weight.dtype), 1, levels)
+
+    def _quantiles(self, weights: jax.Array, window: jax.Array | int, levels: tuple[float, ...]) -> jax.Array:
+        ends = running_sum(weights)
 
         def at(level: float) -> jax.Array:
             start = level * (ends[:, -1:] - window)

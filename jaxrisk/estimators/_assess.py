@@ -1,27 +1,37 @@
 """The risk of predictions that exist already, and the paired difference of two sets of them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jax import lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk._diagnostics import announce
+from jaxrisk._numerics.compiling import compiled
+from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Tree, pytree, replace, row_count, static
-from jaxrisk._report import Caption, Report
+from jaxrisk._pytree import Tree, choose, is_traced, pytree, replace, static
+from jaxrisk._report import Caption, Report, Results
 from jaxrisk.data._arrays import weights
-from jaxrisk.data._labels import Ids, Target, targets
+from jaxrisk.data._labels import Ids, Target
+from jaxrisk.data._options import one_of
 from jaxrisk.data._rows import check_order, indexes
 from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators import _given
 from jaxrisk.estimators._evaluate import Evaluation, checked_groups, evaluated
-from jaxrisk.losses._classification import prediction_flags
+from jaxrisk.estimators._kinds import KINDS, Kind
 from jaxrisk.losses._measure import Loss, Measure, Score
+from jaxrisk.plans._units import dense
+from jaxrisk.resampling import _shapes
 from jaxrisk.resampling._intervals import Interval, t_interval, two_sided
-from jaxrisk.resampling._problem import Losses, LossFunction, bound_measures, checked_measures
-from jaxrisk.resampling._reporting import captioned, reported
+from jaxrisk.resampling._moments import unit_sums
+from jaxrisk.resampling._problem import Losses, LossFunction, checked_measures
+from jaxrisk.resampling._reporting import captioned
 
 
 @pytree
@@ -43,6 +53,7 @@ class PairedEvaluation(Report):
     b: Evaluation
     _freedom: jax.Array
     _caption: Caption = static(default=Caption())
+    _step: jax.Array | None = None  # For a measure of predicted classes: about what one row moves it by.
 
     _title = "Paired difference (prediction − versus)"
     _shown = ("difference", "standard_error", "p_value")
@@ -62,7 +73,19 @@ class PairedEvaluation(Report):
         Returns:
             Its `.low` and `.high`.
         """
-        return t_interval(self.difference, self.standard_error, self._freedom, level)
+        low, high = t_interval(self.difference, self._widened_error, self._freedom, level)
+        holds_zero = self.p_value > 1 - level  # The exact test is a little more cautious than these limits.
+        return Interval(
+            jnp.where(holds_zero, jnp.minimum(low, 0), low), jnp.where(holds_zero, jnp.maximum(high, 0), high)
+        )
+
+    @property
+    def _widened_error(self) -> jax.Array:
+        """As if the predictions differed on two more rows, one each way, since a few such rows vary too little."""
+        return self.standard_error if self._step is None else jnp.sqrt(self.standard_error**2 + 2 * self._step**2)
+
+    def _row(self) -> dict[str, Any]:
+        return super()._row() | self.interval()._asdict()
 
     def _notes(self) -> list[str]:
         return [
@@ -76,14 +99,55 @@ def _gap(measure: Measure, pair: tuple[Tree, Tree], *rest: Tree) -> jax.Array:
     return measure(pair[0], *rest) - measure(pair[1], *rest)
 
 
-def _paired(measure: Measure, pair: list[Tree], sides: list[Evaluation], *data: Any) -> PairedEvaluation:
-    gap = evaluated(
-        Loss(Partial(_gap, measure)) if isinstance(measure, Loss) else Score(Partial(_gap, measure), None), pair, *data
-    )
+@compiled
+def _disagreements(gap: Any, pair: list[Tree], y: Tree, weight: jax.Array, groups: Ids) -> tuple[jax.Array, jax.Array]:
+    """The rows on which only the first errs, and those on which only the second does.
+
+    With weights or groups, they are the counts of equal rows whose difference would have the same mean and variance.
+    """
+    gaps = unit_sums(jnp.where(weight > 0, gap(pair, y), 0) * weight, None if groups is None else dense(groups))
+    unit = ratio(jnp.sum(gaps**2), jnp.abs(gaps).sum(), 1)
+    return jnp.maximum(gaps, 0).sum() / unit, jnp.maximum(-gaps, 0).sum() / unit
+
+
+def _sign_test(first: ArrayLike, second: ArrayLike) -> np.ndarray:
+    """The two-sided p-value of these counts under an even chance."""
+    few, many = np.minimum(first, second, dtype=float), np.maximum(first, second, dtype=float)
+    tail = np.where(many == 0, 1, scipy.special.betainc(many, few + 1, 0.5))
+    return np.minimum(2 * tail, 1).astype(np.asarray(first).dtype)
+
+
+def _mcnemar(counts: tuple[jax.Array, jax.Array]) -> jax.Array:
+    if not is_traced(counts):
+        return jnp.asarray(_sign_test(*counts))
+    # On the host, because float32's incomplete beta function has no digits left at large counts.
+    shape = jax.ShapeDtypeStruct((), counts[0].dtype)
+    return jax.pure_callback(_sign_test, shape, *lax.stop_gradient(counts), vmap_method="broadcast_all")
+
+
+def _paired(reading: _given.Reading, sides: list[Evaluation], weight: jax.Array, groups: Ids, run: Run) -> Any:
+    measure, pair, y, _ = reading
+    traits = measure._traits
+    difference = Loss(Partial(_gap, measure)) if isinstance(measure, Loss) else Score(Partial(_gap, measure), None)
+    gap = evaluated(difference, pair, y, weight, groups, run)
     freedom = jnp.minimum(gap._freedom, sides[0]._freedom)
-    return PairedEvaluation(
-        gap.risk, gap.standard_error, two_sided(gap.risk, gap.standard_error, freedom), sides[0], sides[1], freedom
-    )
+    result = PairedEvaluation(gap.risk, gap.standard_error, gap.risk, sides[0], sides[1], freedom)
+    if traits.binary:
+        p_value = _mcnemar(_disagreements(difference, pair, y, weight, groups))
+        return replace(result, p_value=p_value, _step=jnp.sum(weight**2) / jnp.sum(weight) ** 2)
+    if traits.weighs_classes and not traits.normalises:
+        result = replace(result, _step=2 / _shapes.of_score(measure, y, weight, None)[0].units)
+    return replace(result, p_value=two_sided(gap.risk, result._widened_error, freedom))
+
+
+def _assessed(reading: _given.Reading, key: Any, weight: jax.Array, groups: Ids, run: Run) -> Any:
+    """The result for one measure, whose name in a dict is `key`."""
+
+    def named(result: Any) -> Any:
+        return captioned({key: reading.measure}, [result], reading.schema, reading.y)[0]
+
+    sides = [named(evaluated(reading.measure, each, reading.y, weight, groups, run)) for each in reading.predictions]
+    return sides[0] if len(sides) == 1 else named(_paired(reading, sides, weight, groups, run))
 
 
 @public
@@ -96,16 +160,17 @@ def assess(
     groups: Ids = None,
     weight: ArrayLike | None = None,
     run: Run = Run(),
+    kind: Kind | None = None,
 ) -> Any:
     """The risk of predictions that exist already, from any source, as `evaluate` gives it for a model.
 
-    With `versus`, it is a paired t test for a loss, and a jackknife for a score, which for AUC agrees with DeLong's
-    test.
+    With `versus`, it is McNemar's exact test for `zero_one`, a paired t test for another loss, and a jackknife for a
+    score, which for AUC agrees with DeLong's test.
 
     Args:
         prediction: one for each row, made without seeing its `y`. For classes, probabilities or logits
-            `(rows, classes)`: a frame whose columns are named by the labels, or else in their sorted order. For two
-            classes, also the probability of the second; `auc` takes any one number for each row.
+            `(rows, classes)`: a frame whose columns are named by the labels, or an array in the labels' order. For
+            two classes, also the probability or the log odds of the second; `auc` takes any one number for each row.
         y: the targets or class labels, one for each row.
         loss: a loss, a score, or a dict of them, which gives a dict of results. A score's standard error is a
             jackknife's.
@@ -113,13 +178,16 @@ def assess(
         groups: `(n,)` ids of rows that belong together. The variance is then taken over groups.
         weight: `(n,)` weights of the rows' losses.
         run: the batch size, devices, progress bar, checkpoint and workers.
+        kind: what the predictions are: "probabilities", "logits", or "values" for any that are neither. None reads what
+            is plain and refuses what is in doubt, which under `jit` gives NaN. Your own loss gets them as they are.
 
     Returns:
         An `Evaluation`; with `versus`, a `PairedEvaluation` with `.difference`, `.interval(level)` and `.p_value`.
 
     References:
-        DeLong, DeLong and Clarke-Pearson (1988), "Comparing the areas under two or more correlated receiver operating
-        characteristic curves".
+        - DeLong, DeLong and Clarke-Pearson (1988), "Comparing the areas under two or more correlated receiver operating
+          characteristic curves".
+        - McNemar (1947), "Note on the sampling error of the difference between correlated proportions or percentages".
 
     >>> from jaxrisk import losses
     >>> float(assess([1.0, 2.0, 5.0], [1.0, 3.0, 3.0], loss=losses.absolute, versus=[3.0, 5.0, 5.0]).difference)
@@ -127,23 +195,23 @@ def assess(
     """
     given = {"prediction": prediction} | ({} if versus is None else {"versus": versus})
     check_order(indexes(**given, y=y, groups=groups, weight=weight))
-    target = _given.target_of(prediction, y, checked_measures(loss, Target()))
-    y, schema = targets(y, target)
-    n, measures = row_count(y), bound_measures(loss, target, schema)
-    forms = [_given.read(value, name, n, target._replace(labels=schema.labels)) for name, value in given.items()]
-    pairs = [[form[measure._traits.of_classes] for form in forms] for measure in measures]
-    data = y, weights(weight, "weight", n), checked_groups(groups, n)
-    with running(run, "assess", predictions=forms, data=data, loss=measures) as run:
-        sides = [
-            [
-                replace(evaluated(m, p, *data, run), _flags=prediction_flags([m], p))
-                for m, p in zip(measures, side, strict=True)
-            ]
-            for side in zip(*pairs, strict=True)
-        ]
-        if versus is None:
-            return reported(loss, sides[0], schema, y)
-        each = zip(measures, pairs, *(captioned(loss, side, schema, y) for side in sides), strict=True)
-        results = [_paired(measure, pair, both, *data, run) for measure, pair, *both in each]
-    announce(sides[0] + sides[1], [kind for kind in Evaluation._checks if kind != "heavy_tails"])
-    return reported(loss, results, schema, y)
+    kind = one_of(kind, "kind", KINDS)
+    measures = dict(zip(loss if isinstance(loss, Mapping) else [None], checked_measures(loss, Target()), strict=True))
+    n = _given.rows_in(y)
+    row_weights, groups = weights(weight, "weight", n), checked_groups(groups, n)
+    readings = {key: _given.readings(given, y, measure, row_weights > 0, kind) for key, measure in measures.items()}
+    job = {
+        "predictions": [(r.predictions, r.y) for each in readings.values() for r in each],
+        "loss": [*measures.values()],
+    }
+    with running(run, "assess", data=(row_weights, groups), **job) as run:
+        found = {key: [_assessed(r, key, row_weights, groups, run) for r in each] for key, each in readings.items()}
+    results = Results(
+        (key, each[0] if len(each) == 1 else choose(_given.has_two_values(y), *each)) for key, each in found.items()
+    )
+    if versus is None:
+        announce(list(results.values()), Evaluation._checks)
+    else:
+        sides = [side for result in results.values() for side in (result.a, result.b)]
+        announce(sides, [check for check in Evaluation._checks if check != "heavy_tails"])
+    return results if isinstance(loss, Mapping) else results[None]

@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk._diagnostics import announce, troubles
+from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.host import on_host
 from jaxrisk._numerics.integers import check_integers
@@ -86,6 +87,9 @@ class Evaluation(Report):
     _shown = ("risk", "standard_error", "units")
     _flagged = "The model"
     _checks = ("risk_not_finite", "few_rows", "constant_rows", "heavy_tails", *troubles("result"))
+
+    def _row(self) -> dict[str, Any]:
+        return super()._row() | self.interval()._asdict()
 
     @public
     def interval(self, level: float = 0.95) -> Interval:
@@ -202,7 +206,7 @@ def evaluated(
     return _of_score(measure, prediction, y, weight, groups, deleted, units)
 
 
-@jax.jit
+@jit()
 def _predict_and_score(
     data: tuple[Tree, Tree], learner: BaseLearner, model: Tree, measures: tuple[Measure, ...]
 ) -> Tree:

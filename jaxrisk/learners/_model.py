@@ -1,7 +1,8 @@
 """Models that several families return: the linear one, and one that holds a schema or leaves that are no arrays."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
-from jaxrisk._report import aligned, cell
+from jaxrisk._numerics.linalg import dot
+from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._schema import Header, Labels, Schema
 from jaxrisk.learners._hosting import claimed, is_estimator
+from jaxrisk.learners._printing import coefficient_table
+
+_FAR = 64  # A term this many times the spread of the predictions costs them two digits.
 
 
 @pytree
@@ -70,7 +74,7 @@ class Model:
         return True
 
     def __repr__(self) -> str:
-        return _coefficients(self) or f"Model({self.value!r}, labels={self.labels!r})"
+        return described(self.value, schema_of(self)) or f"Model({self.value!r}, labels={self.labels!r})"
 
 
 def _stand_in(name: str, operation: Callable[..., Any] | None = None) -> None:
@@ -108,9 +112,18 @@ def portable(model: Tree) -> Tree:
     return model if plain else wrapped(model, None)
 
 
+def _with_names(model: Tree, names: tuple[str, ...]) -> Tree:
+    """The model of a tuned learner, which may end a pipeline, with the names of its candidates."""
+    if type(model) is tuple:
+        return (*model[:-1], _with_names(model[-1], names))
+    return model and replace(model, _names=names)
+
+
 def with_schema(model: Tree, schema: Schema) -> Tree:
     """A model as the user gets it: a `Model`, if there is anything to remember."""
     model = claimed(model)
+    if schema.candidates:
+        model, schema = _with_names(model, schema.candidates), schema._replace(candidates=None)
     if model is None or schema == Schema() or (is_estimator(model) and schema_of(model) == schema._replace(x=None)):
         return model
     return replace(wrapped(unwrapped(model), schema.labels), _headers=(schema.x, schema.y))
@@ -126,53 +139,68 @@ def schema_of(model: Tree) -> Schema:
     return Schema(model.labels, *model._headers) if isinstance(model, Model) else Schema()
 
 
+class Anchor(NamedTuple):
+    """A point among the training rows, and a linear model's prediction for it.
+
+    A column with a large offset makes `x @ coef` and the intercept nearly cancel. Counted from here, they do not.
+    """
+
+    point: jax.Array
+    prediction: jax.Array
+
+
 class Linear(NamedTuple):
     """Predicts `x @ coef + intercept`. `coef` has shape `(features, *outputs)`."""
 
     coef: jax.Array
     intercept: jax.Array
+    anchor: Anchor | None = None
 
+    @staticmethod
+    def through(point: jax.Array, prediction: jax.Array, coef: jax.Array, spread: Number) -> "Linear":
+        """It predicts `(x - point) @ coef + prediction`, with one axis of outputs that vary by about `spread`."""
+        is_far = jnp.any(jnp.abs(point[:, None] * coef) > _FAR * spread, axis=1)
+        level = prediction - dot(jnp.where(is_far, 0, point), coef)
+        point = jnp.where(is_far, point, 0)
+        return Linear(coef, level - dot(point, coef), Anchor(point, level))
 
-def _feature_names(header: Header, steps: Sequence[Tree]) -> list[Any] | None:
-    """Of the columns that come out of these fitted steps. None after a user's own."""
-    names = list(header.column_names)
-    for step in steps:
-        if is_array(step) and step.ndim == 1 and step.dtype.kind == "i":  # The choice of `select_features`.
-            names = [names[place] for place in np.asarray(step).clip(0, len(names) - 1)]
-        elif type(step).__module__.startswith("jaxrisk.learners.steps"):
-            names = list(getattr(step, "names", names))
-        else:
-            return None
-    return names
+    def mapped(self, linear: Callable[[jax.Array], jax.Array], shift: Number = 0) -> "Linear":
+        """The model that predicts `linear(prediction) + shift`. The function acts on the axes of the outputs."""
+        anchor = self.anchor and self.anchor._replace(prediction=linear(self.anchor.prediction) + shift)
+        return Linear(linear(self.coef), linear(self.intercept) + shift, anchor)
 
-
-def _coefficients(model: Model) -> str | None:
-    """One linear model as a table by name; None for any other."""
-    value, (header, of_y) = model.value, model._headers
-    *steps, last = value if type(value) is tuple and value else [value]
-    if header is None or not isinstance(last, Linear) or not all(map(is_array, last)) or is_traced(value):
-        return None
-    names, table = _feature_names(header, steps), np.concatenate([np.ravel(last.intercept), np.ravel(last.coef)])
-    outputs = model.labels or (last.coef.ndim > 1 and of_y and of_y.names[0]) or ("coef",)
-    if names is None or last.coef.shape[0] != len(names) or len(table) != (1 + len(names)) * len(outputs):
-        return None
-    table, headings = table.reshape(-1, len(outputs)), list(map(str, outputs))
-    if model.labels and len(outputs) == 2:
-        table, headings = np.diff(table), [f"log odds of {outputs[1]!r}"]
-    names = ["(intercept)", *(f"x[{name}]" if isinstance(name, int) else str(name) for name in names)]
-    return "\n".join(
-        [
-            "Linear model",
-            *aligned([("", *headings), *((name, *map(cell, row)) for name, row in zip(names, table, strict=True))]),
-        ]
-    )
+    def __repr__(self) -> str:
+        return f"Linear(coef={self.coef!r}, intercept={self.intercept!r})"
 
 
 def predict_linear(model: Linear, x: Tree) -> jax.Array:
     features = columns(x)
     if features.shape[1] != len(model.coef):
         raise ValueError(f"x has {features.shape[1]} features, but the model was fitted on {len(model.coef)}.")
-    return jnp.tensordot(features, model.coef, 1, precision=lax.Precision.HIGHEST) + model.intercept
+    times_coef = partial(jnp.tensordot, b=model.coef, axes=1, precision=lax.Precision.HIGHEST)
+    if model.anchor is None:
+        return times_coef(features) + model.intercept
+    point, prediction = lax.stop_gradient(model.anchor)
+    level = times_coef(point) + model.intercept
+    # The anchor only restores digits, so a model whose coefficients were changed or averaged predicts by those.
+    size = jnp.tensordot(jnp.abs(point), jnp.abs(model.coef), 1) + jnp.abs(model.intercept)
+    agrees = jnp.abs(prediction - level) <= 8 * jnp.finfo(level.dtype).eps * size
+    return times_coef(features - point) + (level + lax.stop_gradient(jnp.where(agrees, prediction - level, 0)))
+
+
+def described(value: Tree, schema: Schema) -> str | None:
+    """A linear model as a table by name, and a tuned one as its winner. None for any other."""
+    *steps, last = value if type(value) is tuple and value else [value]
+    if is_traced(value):
+        return None
+    if hasattr(type(last), "_verdict"):
+        if np.ndim(last.chosen):
+            return None
+        inner = last.model if type(last.model) is tuple else (last.model,)
+        return f"{last._verdict}\n{described((*steps, *inner), schema) or repr(last.model)}"
+    if not isinstance(last, Linear) or not all(map(is_array, last[:2])):
+        return None
+    return coefficient_table(steps, np.asarray(last.coef), np.asarray(last.intercept), schema)
 
 
 def is_float(leaf: Any) -> bool:

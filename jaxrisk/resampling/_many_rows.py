@@ -34,7 +34,7 @@ class _BlockScorer(Walker):
     def block(self, block: Block, drawn: Draw, fit: Fit) -> Output:
         x, y, weight, counts = block.of((self.x, self.scorer.y, self.scorer.weight, drawn.counts))
         scorer, split = replace(self.scorer, y=y, weight=weight * block.fresh), drawn._replace(counts=counts).split
-        coef, level = fit.prediction
+        coef, level, _ = fit.prediction
         design = jnp.pad(x - self.centre, ((0, 0), (0, 1)), constant_values=1)
         prediction = jnp.moveaxis(einsum("d...,nd->...n", jnp.concatenate([coef, level[None]]), design), -1, 0)
         sums, values = zip(*(scorer.loss_sums(loss, prediction, split) for loss in scorer.measures), strict=True)  # type: ignore[arg-type]

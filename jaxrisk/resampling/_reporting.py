@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrisk._diagnostics import announce
 from jaxrisk._pytree import Tree, is_traced, replace
-from jaxrisk._report import Caption, Report
+from jaxrisk._report import Caption, Report, Results
 from jaxrisk.data._schema import Labels, Schema
 from jaxrisk.losses._measure import Measure, as_measure
 from jaxrisk.losses._scores import ClassScore
@@ -45,4 +45,4 @@ def reported(loss: LossFunction | Losses, results: Sequence[R], schema: Schema, 
     """One result for each measure, in the shape of the user's `loss` argument."""
     results = captioned(loss, results, schema, y)
     announce(results, results[0]._checks)
-    return dict(zip(loss, results, strict=True)) if isinstance(loss, Mapping) else results[0]
+    return Results(zip(loss, results, strict=True)) if isinstance(loss, Mapping) else results[0]

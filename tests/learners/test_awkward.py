@@ -249,3 +249,13 @@ def test_an_svm_whose_steps_crawl_does_not_stop_early():
         if fits.info["converged"][3]:
             errors.append(fits.test[3] - STUDY["oracle_losses"](method, x, y, weight * (np.arange(7) != 3), 0)[3])
     assert len(errors) > 6 and np.abs(errors).max() < 3e-3
+
+
+@pytest.mark.parametrize("learner", [learners.ridge(), learners.lasso(1e-3)], ids=["ridge", "lasso"])
+def test_a_large_offset_costs_a_models_predictions_no_digits(learner):
+    rng = np.random.default_rng(0)
+    x = np.c_[1.2e7 + rng.integers(0, 1000, 100), rng.normal(size=100)]
+    y = 0.37 * (x[:, 0] - 1.2e7) + 0.2 * rng.normal(size=100)
+    model, expected = learner.fit(KEY, x, y), linear_model.LinearRegression().fit(x, y).predict(x)
+    assert_allclose(learner.predict(model, x), expected, atol=3e-3)
+    assert_allclose(learner.predict(model._replace(intercept=model.intercept + 100), x), expected + 100, atol=1)

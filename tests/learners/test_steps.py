@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.interpolate import CubicSpline
+from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.impute import SimpleImputer
@@ -91,7 +92,7 @@ CASES = [
             ),
             RIDGE,
         ],
-        FRAME,
+        FRAME.drop(columns="smokes"),  # scikit-learn would give it powers.
         id="polynomial",
         marks=slow,
     ),
@@ -175,11 +176,15 @@ def test_splines_take_each_replicates_own_knots_even_if_they_tie():
         spline, inside = CubicSpline(knots, np.eye(len(knots)), bc_type="natural"), column.clip(knots[0], knots[-1])
         return spline(inside) + spline(inside, 1) * (column - inside)[:, None]
 
+    def knots_of(values):
+        knots = np.unique(np.quantile(values, [0.05, 0.35, 0.65, 0.95]))
+        return knots if len(knots) > 2 else knots_of(np.unique(values))
+
     rng = np.random.default_rng(0)
     x = np.c_[rng.uniform(20, 80, 150), np.maximum(rng.normal(size=150), 0)]
     y, splits, expected = np.sin(x[:, 0] / 9) + x[:, 1] ** 2 + rng.normal(size=150) / 3, PLAN.splits(KEY, 150), []
     for counts, test in zip(np.asarray(splits.train, int), splits.test, strict=True):
-        knots = [np.unique(np.quantile(np.repeat(column, counts), [0.05, 0.35, 0.65, 0.95])) for column in x.T]
+        knots = [knots_of(np.repeat(column, counts)) for column in x.T]
         design = np.hstack(list(map(basis, x.T, knots)))
         coef = np.linalg.lstsq(np.repeat(design, counts, axis=0), np.repeat(y, counts))[0]
         expected.append(np.average((design @ coef - y) ** 2, weights=test))
@@ -207,7 +212,7 @@ def test_columns_go_by_name_or_position_and_keep_their_place():
     )
     model = step.fit(KEY, FRAME, Y)
     cities, rooms = [f"city={c}" for c in sorted(FRAME.city.dropna().unique())], [f"rooms={r}" for r in (1, 2, 3, 4)]
-    assert model[-1].names == ("age", "age'", *cities, "income", *rooms, "smokes", "smokes^2")
+    assert model[-1].names == ("age", "age'", *cities, "income", *rooms, "smokes")
 
 
 def test_numbers_of_an_array_stay_those_of_the_users_columns():
@@ -220,12 +225,13 @@ def test_positions_are_those_in_the_users_table():
     assert [name for name in model[-1].names if name.endswith("'")] == ["income'"]
 
 
-@pytest.mark.slow
 def test_coefficients_print_by_name():
     lines = repr(tabular(ridge(3.0)).fit(KEY, FRAME, Y)).splitlines()
-    printed, theirs = dict(line.split() for line in lines[2:]), make_pipeline(usual(), RIDGE).fit(FRAME, Y)[-1]
-    assert float(printed["(intercept)"]) == pytest.approx(theirs.intercept_, abs=1e-3)
-    assert [float(printed[name]) for name in ("income", "city=Quito")] == pytest.approx(theirs.coef_[[1, -1]], abs=1e-3)
+    printed, theirs = dict(line.split() for line in lines[2:]), make_pipeline(usual(), RIDGE).fit(FRAME, Y)
+    rows = pd.DataFrame({"age": 0.0, "city": "Quito", "income": [0.0, 1.0], "rooms": 0.0, "smokes": False})
+    at_zero, at_one = theirs.predict(rows)
+    assert float(printed["(intercept)"]) + float(printed["city=Quito"]) == pytest.approx(at_zero, abs=1e-3)
+    assert float(printed["income"]) == pytest.approx(at_one - at_zero, rel=1e-3)
     x = pd.DataFrame({"noise": np.cos(np.arange(len(Y))), "signal": Y})
     picked = pipeline(standardize(), learners.select_features(1), learners.logistic(0.1)).fit(
         KEY, x, np.where(Y > 0, "yes", "no")
@@ -269,3 +275,42 @@ def test_traced_gaps_are_filled_too():
 def test_refusals_name_the_cause(make, message):
     with pytest.raises(ValueError, match=message):
         make().fit(KEY, FRAME, Y)
+
+
+def test_coefficients_print_in_the_tables_units_or_say_that_they_are_not():
+    x = {"age": np.array([20.0, 40, 60, 80])}
+    printed = dict(line.split() for line in repr(tabular(ridge(0.0)).fit(KEY, x, x["age"])).splitlines()[2:])
+    assert printed == {"(intercept)": "0", "age": "1"}
+    curved = pipeline(standardize(), polynomial(), ridge()).fit(KEY, x, x["age"])
+    assert "'age', 'age^2' are made from standardised columns" in repr(curved)
+
+
+def test_a_dummy_has_no_power_whether_or_not_it_is_traced():
+    x = np.c_[np.linspace(-1, 1, 20), np.arange(20) % 2]
+    y, learner = x[:, 0] ** 2 + 3 * x[:, 1], pipeline(polynomial(), ridge(3.0))
+    design = np.c_[x, x[:, 0] ** 2, x.prod(axis=1)]
+    assert learner.fit(KEY, x, y)[0].names == (0, 1, "x0^2", "x0*x1")
+
+    def fitted(x):
+        return learner.predict(learner.fit(KEY, x, y), x)
+
+    for found in (fitted(x), jax.jit(fitted)(x)):
+        assert_allclose(found, clone(RIDGE).fit(design, y).predict(design), atol=1e-4)
+
+
+def test_made_columns_have_names_of_their_own():
+    assert one_hot().fit(KEY, {"c": ["a", "missing", None]}, [0, 0, 0]).names == ("c=a", "c=missing", "c=(no value)")
+    x = {"a": [1.0, np.nan, 3.0], "a missing": [4, 5, 6]}
+    assert impute(indicator=True).fit(KEY, x, [0, 0, 0]).names == ("a", "a missing (2)", "a missing")
+
+
+def test_splines_of_mostly_zeros_take_knots_among_the_distinct_values():
+    x = np.r_[np.zeros(70), np.repeat(np.arange(1.0, 16), 2)]
+    weight = np.arange(100) < 96
+    expected = np.quantile(np.unique(x[weight]), [0.05, 0.35, 0.65, 0.95])
+    assert_allclose(splines().fit(KEY, x, x, weight).knots, [expected], rtol=1e-5)
+
+
+def test_a_column_of_countless_levels_is_refused_even_by_name():
+    with pytest.raises(ValueError, match="20,000 features, and its limit is 10,000"):
+        one_hot(columns="id").fit(KEY, {"id": np.arange(20_000) / 2}, np.zeros(20_000))

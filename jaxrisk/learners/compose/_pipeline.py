@@ -51,6 +51,10 @@ class Pipeline(BaseLearner):
     def _predicts_affinely(self) -> bool:  # type: ignore[override]
         return all(step._predicts_affinely for step in self.steps)
 
+    @property
+    def _names(self) -> tuple[str, ...] | None:  # type: ignore[override]
+        return self.steps[-1]._names
+
     def _keyed(self, key: jax.Array) -> Iterator[tuple[BaseLearner, jax.Array]]:
         yield from ((step, jax.random.fold_in(key, place)) for place, step in enumerate(self.steps[:-1]))
         yield self.steps[-1], key
@@ -117,6 +121,12 @@ def _is_host(node: object) -> bool:
     return hasattr(node, "_after_steps")
 
 
+def _after_steps(step: BaseLearner) -> BaseLearner:
+    """With every host estimator in it set to take the matrix of the steps before."""
+    marked = jax.tree.map(lambda node: node._after_steps() if _is_host(node) else node, step, is_leaf=_is_host)
+    return replace(marked, _names=step._names) if step._names else marked
+
+
 def pipeline(*steps: LearnerLike) -> BaseLearner:
     """Steps and a last learner, fitted one after another inside each replicate, so that no test row shapes any.
 
@@ -136,5 +146,5 @@ def pipeline(*steps: LearnerLike) -> BaseLearner:
         flat += step.steps if isinstance(step, Pipeline) else [checked_learner(step, "Each step of a pipeline")]
     if not flat:
         raise ValueError("A pipeline needs at least one step.")
-    flat[1:] = jax.tree.map(lambda node: node._after_steps() if _is_host(node) else node, flat[1:], is_leaf=_is_host)
+    flat[1:] = map(_after_steps, flat[1:])
     return Pipeline(tuple(step._bind(flat[place + 1 :] or [step]) for place, step in enumerate(flat)))

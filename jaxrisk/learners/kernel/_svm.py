@@ -136,7 +136,7 @@ class Svm(BaseLearner):
         )
         if self.kernel.name == "linear":
             coef = dot(a, sample.features - state.origin)
-            model = Linear(coef.T, intercept - dot(coef, state.origin))
+            model = Linear.through(state.origin, intercept, coef.T, 1.0)
         scores = jnp.where((overflowed | state.overflows)[:, None], jnp.nan, _scores(margins.T, self._count))
         return Fit(model, scores, {"converged": converged.all() & ~overflowed, "steps": steps.max()})
 

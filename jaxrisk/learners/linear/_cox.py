@@ -13,7 +13,7 @@ from jaxrisk.data._labels import Target
 from jaxrisk.data._options import hyperparameter
 from jaxrisk.learners._model import Linear, nan_where, predict_linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
-from jaxrisk.learners.linear._features import checked_strength
+from jaxrisk.learners.linear._features import COARSEST, checked_strength
 from jaxrisk.learners.linear._reweighted import freedom, newton_fit, reweighted_fit
 from jaxrisk.learners.linear._systems import Coupled, Mixed, Products, problem_of
 from jaxrisk.losses._survival import RiskSets, Timeline
@@ -81,7 +81,9 @@ class Cox(BaseLearner):
         model = Linear(fit.model.coef, jnp.zeros_like(fit.model.intercept))
         prediction = fetched(fit.prediction, timeline.place) - fit.model.intercept
         model, prediction = nan_where(jnp.isnan(sets.deaths).any(), (model, prediction))
-        return fit._replace(model=model, prediction=prediction)
+        # Without an intercept, the predictions carry the columns' offsets, and lose digits to large ones.
+        coarse = jnp.finfo(prediction.dtype).eps / 4 * jnp.abs(fit.model.intercept) > COARSEST
+        return Fit(model, prediction, fit.info | {"imprecise": fit.info["imprecise"] | coarse}, fit.exact)
 
     def _predict(self, model: Linear, x: Tree) -> jax.Array:
         return predict_linear(model, x)

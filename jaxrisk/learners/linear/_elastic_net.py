@@ -13,7 +13,6 @@ from jaxrisk._numerics.linalg import solve_scaled
 from jaxrisk._pytree import Tree, is_traced, pytree
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._options import hyperparameter, share
-from jaxrisk.learners._model import Linear
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import target_array
 from jaxrisk.learners.linear._features import checked_strength, gaussian_likelihood, is_wide
@@ -51,10 +50,8 @@ class ElasticNet(Lasso):
             self._penalties(sample),
         )
         shared = state if isinstance(state, Anchored) else None
-        (coef, level), z, info, exact = sparse_fit(
-            shared, sample, _squared, (y / unit).T, len(unit), 1, l1 / unit[:, None], l2
-        )
-        model = Linear((coef * unit).reshape(-1, *shape[1:]), (mean + level * unit).reshape(shape[1:]))
+        model, z, info, exact = sparse_fit(shared, sample, _squared, (y / unit).T, len(unit), 1, l1 / unit[:, None], l2)
+        model = model.mapped(lambda part: (part * unit).reshape(part.shape[:-1] + shape[1:]), mean.reshape(shape[1:]))
         return Fit(model, (mean + z.T * unit).reshape(shape), info, exact)
 
     def _likelihood(self, fit: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:

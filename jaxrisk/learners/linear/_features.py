@@ -34,15 +34,12 @@ def linear_model(
 ) -> tuple[Linear, jax.Array]:
     """The model of `sample.features` that predicts `(sample.source - origin) @ coef + level`.
 
-    Also whether large offsets cost its predictions too many digits, next to their `spread`.
+    Also whether a large `level` costs its predictions too many digits, next to their `spread`.
     """
-    size = jnp.abs(level)
-    if sample.affine is None:
-        size += dot(jnp.abs(origin), jnp.abs(coef))
-    else:
+    if sample.affine is not None:
         coef, origin = sample.affine.scale[:, None] * coef, (origin - sample.affine.shift) / sample.affine.scale
-    model = Linear(coef.reshape(-1, *outputs), (level - dot(origin, coef)).reshape(outputs))
-    return model, jnp.any((jnp.finfo(coef.dtype).eps / 4 * size > COARSEST * spread) & (spread > 0))
+    model = Linear.through(origin, level, coef, spread).mapped(lambda part: part.reshape((*part.shape[:-1], *outputs)))
+    return model, jnp.any((jnp.finfo(coef.dtype).eps / 4 * jnp.abs(level) > COARSEST * spread) & (spread > 0))
 
 
 def is_wide(sample: Sample) -> bool:

@@ -96,7 +96,7 @@ class Glm(BaseLearner):
             fit = newton_fit(sample, problem_of(None, sample, outcome, strength), start)
         # Counts that are all 0 have the least mean that the type holds.
         level = jnp.log(jnp.maximum(mean, jnp.finfo(mean.dtype).tiny))
-        model = fit.model._replace(intercept=fit.model.intercept + level)
+        model = fit.model.mapped(lambda part: part, level)
         invalid = jnp.any((sample.weight > 0) & (sample.y < 0 if self.family == "poisson" else sample.y <= 0))
         model, prediction = nan_where(invalid, (model, jnp.exp(fit.prediction + level)))
         return fit._replace(model=model, prediction=prediction)

@@ -40,7 +40,7 @@ class SparseLogistic(BaseLearner):
             (1, 1 / 4) if classes == 2 else (classes, 1 / 2),
         )
         penalties = strength * self.l1_ratio, strength * (1 - self.l1_ratio)
-        (coef, intercept), z, info, exact = sparse_fit(
+        model, z, info, exact = sparse_fit(
             state, sample, _log_loss, (sample.y, present), outputs, curvature, *penalties
         )
         sides, floor = jnp.array([-0.5, 0.5] if classes == 2 else 1.0) * present, as_prediction(1.0 * present, classes)
@@ -49,7 +49,7 @@ class SparseLogistic(BaseLearner):
             """An absent class follows the mean of the others, so that it stays far below the best."""
             return jnp.where(present, values * sides, jnp.sum(values * sides, axis=-1, keepdims=True) / present.sum())
 
-        return Fit(Linear(by_class(coef), by_class(intercept) + floor), by_class(z.T) + floor, info, exact)
+        return Fit(model.mapped(by_class, floor), by_class(z.T) + floor, info, exact)
 
     def _predict(self, model: Linear, x: Tree) -> jax.Array:
         return predict_linear(model, x)

@@ -15,6 +15,7 @@ from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._columns import Column, Columns
 from jaxrisk.data._options import one_of
 from jaxrisk.learners._lineage import Lineage, Mixing
+from jaxrisk.learners._printing import Term
 from jaxrisk.learners._protocol import BaseLearner, Effect, Fit, Sample
 from jaxrisk.learners.steps._step import Chosen, Step, StepModel, can_mix, checked_columns, first_mixing, mixing_of
 
@@ -32,8 +33,13 @@ class Imputer(StepModel):
 
     @property
     def fill(self) -> jax.Array:
-        """What stands in for a missing value. For text, the place of a level in sorted order."""
+        """What stands in for a missing value. For text, the place of a level among the column's."""
         return self._fill + self._spare
+
+    def _terms(self, given: list[Term]) -> list[Term]:
+        """Filling in changes no column's units."""
+        known = {column.name: term for column, term in zip(self._arrangement.given, given, strict=True)}
+        return [known.get(name, Term(name)) for name in self.names]
 
     def _with_indicators(self, values: jax.Array, indicators: jax.Array) -> jax.Array:
         """Both have an entry for each chosen column. An indicator that is asked for follows its column."""
@@ -162,7 +168,7 @@ def impute(strategy: str = "median", *, columns: Chosen = None, indicator: bool 
 
     Args:
         strategy: "median", "mean" or "most_frequent". Text and categories always get the most frequent, and of
-            equals the first in sorted order.
+            equals the first level.
         columns: names or positions; by default all. The others are passed on.
         indicator: after each column with gaps, add one that is 1 where its value was missing.
 

@@ -25,6 +25,7 @@ from jaxrisk.learners.steps._step import (
 )
 
 _MOST_LEVELS = 1000  # Of a column that the user has not named.
+_MOST_DUMMIES = 10_000
 
 
 class _Levels(NamedTuple):
@@ -92,9 +93,14 @@ class OneHot(Step):
                     f"and one_hot would make a feature of each. Drop it or convert it; above {_MOST_LEVELS:,} levels, "
                     "one_hot takes only columns that are named in columns=."
                 )
+        if (count := sum(len(column.levels) for column in chosen)) > _MOST_DUMMIES:
+            raise ValueError(
+                f"one_hot would make {count:,} features, and its limit is {_MOST_DUMMIES:,}. Merge the rare levels."
+            )
 
         def dummies(column: Column) -> Columns:
-            levels = [*column.levels, *["missing"] * bool(column.gaps)][self.drop_first :]
+            gap = "(no value)" if "missing" in column.levels else "missing"
+            levels = [*column.levels, *[gap] * bool(column.gaps)][self.drop_first :]
             return tuple(Column(f"{column.label}={level}", "binary") for level in levels)
 
         return list(map(dummies, chosen))
@@ -174,8 +180,9 @@ class OneHot(Step):
 
 
 def one_hot(*, columns: Chosen = None, drop_first: bool = False) -> BaseLearner:
-    """Replace each column of categories by a column of 0 and 1 for each of its levels, in sorted order.
+    """Replace each column of categories by a column of 0 and 1 for each of its levels.
 
+    Levels are sorted, unless an ordered categorical type declares their order.
     A level that the training rows lack is all zeros. Missing values that reach this step are a level of their own.
 
     Args:

@@ -17,15 +17,25 @@ from jaxrisk.learners.steps._step import Chosen, Step, StepModel, checked_column
 _MOST_TERMS = 10_000
 
 
+def _products(chosen: Columns, degree: int, skips_powers: bool = True) -> list[list[tuple[int, ...]]]:
+    """For each degree from 2, the columns that each term multiplies. A power of a dummy would be the dummy again."""
+    dummies = {place for place, column in enumerate(chosen) if column.kind == "binary" and skips_powers}
+    every = (combinations_with_replacement(range(len(chosen)), power) for power in range(2, degree + 1))
+    kept = [[term for term in terms if not any(term.count(p) > 1 for p in dummies & {*term})] for terms in every]
+    return [terms for terms in kept if terms]
+
+
+@pytree
+class Powers(StepModel):
+    # For each chosen column, if their values were not known beforehand: whether it has more than two.
+    _has_powers: jax.Array | None
+
+
 @pytree
 class Polynomial(Step):
     degree: int = static()
 
     _name = "polynomial"
-
-    def _terms(self, count: int) -> list[list[tuple[int, ...]]]:
-        """For each degree from 2, the columns that each term multiplies."""
-        return [list(combinations_with_replacement(range(count), power)) for power in range(2, self.degree + 1)]
 
     def _made(self, chosen: Columns) -> list[Columns]:
         require_numbers(chosen, "polynomial")
@@ -40,24 +50,34 @@ class Polynomial(Step):
             return Column("*".join(factors), "binary" if all(chosen[j].kind == "binary" for j in term) else "number")
 
         own = [Column(column.name, "binary" if column.kind == "binary" else "number") for column in chosen]
-        products = [product(term) for terms in self._terms(len(chosen)) for term in terms]
+        products = [product(term) for terms in _products(chosen, self.degree) for term in terms]
         return [(*own, *products)] + [()] * (len(chosen) - 1)
 
     def _train(self, state: jax.Array | None, key: jax.Array, sample: Sample) -> Fit:
-        model = StepModel(self._arrange(sample.described))
+        arrangement, has_powers = self._arrange(sample.described), None
+        if any(column.gaps is None for column in arrangement.taken):  # As under `jit`.
+            x = arrangement.picked(sample.features)
+            has_powers = jnp.any((x != x.min(axis=0)) & (x != x.max(axis=0)), axis=0)
+        model = Powers(arrangement, has_powers)
         return Fit(model, self._predict(model, sample.x) if state is None else state, {})
 
     def _predict(self, model: StepModel, x: Tree) -> jax.Array:
-        matrix = model._arrangement.matrix(x)
-        chosen = model._arrangement.picked(matrix)
-        products = [
-            math.prod(chosen[:, f] for f in np.array(terms).T) for terms in self._terms(chosen.shape[1]) if terms
-        ]
-        return model._arrangement.arranged(matrix, jnp.column_stack([chosen, *products]))
+        arrangement = model._arrangement
+        matrix = arrangement.matrix(x)
+        made = [chosen := arrangement.picked(matrix)]
+        # A model that 0.2.0 stored has every power.
+        for terms in _products(arrangement.taken, self.degree, isinstance(model, Powers)):
+            factors = np.array(terms).T
+            made.append(math.prod(chosen[:, factor] for factor in factors))  # type: ignore[arg-type]
+            if isinstance(model, Powers) and model._has_powers is not None:
+                made[-1] *= jnp.all(model._has_powers[factors[1:]] | (factors[1:] != factors[:-1]), axis=0)
+        return arrangement.arranged(matrix, jnp.column_stack(made))
 
 
 def polynomial(degree: int = 2, *, columns: Chosen = None) -> BaseLearner:
     """All products of up to `degree` columns, in scikit-learn's order, without the constant.
+
+    A column of two values, such as a dummy, has no powers.
 
     Args:
         degree: the most factors in a product.

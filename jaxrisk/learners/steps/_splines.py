@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.conditioning import nonzero
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.ordered import Sorted
@@ -67,9 +68,13 @@ class Splines(Step):
             return Fit(model, self._predict(model, sample.x) if state is None else state, {})
         outer = 0.1 if self.count == 3 else 0.05 if self.count < 7 else 0.025
         ordered = state if isinstance(state, Sorted) else Sorted.of(arrangement.picked(sample.features))
-        model = Knots(
-            arrangement, ordered.quantiles(sample.weight, tuple(np.linspace(outer, 1 - outer, self.count).tolist()))
+        levels = tuple(np.linspace(outer, 1 - outer, self.count).tolist())
+        knots = ordered.quantiles(sample.weight, levels)
+        is_tied = jnp.sum(knots[:, 1:] != knots[:, :-1], axis=1, keepdims=True) < 2  # There would be no curve.
+        knots = when(
+            is_tied.any(), lambda: jnp.where(is_tied, ordered.distinct_quantiles(sample.weight, levels), knots), knots
         )
+        model = Knots(arrangement, knots)
         return Fit(model, self._predict(model, sample.x), {})
 
     def _predict(self, model: Knots, x: Tree) -> jax.Array:
@@ -85,7 +90,8 @@ def splines(knots: int | ArrayLike | Sequence[float] = 4, *, columns: Chosen = N
 
     Args:
         knots: three or more places, or their number. They are then equally spaced quantiles of the training rows: from
-            10% to 90% for three, from 5% to 95% for four to six, and from 2.5% to 97.5% for more.
+            10% to 90% for three, from 5% to 95% for four to six, and from 2.5% to 97.5% for more. If ties leave fewer
+            than three, they are those quantiles of the distinct values.
         columns: names or positions; by default all numbers with more than two values. The others are passed on.
 
     Returns:

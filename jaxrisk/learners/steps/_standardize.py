@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from jaxrisk._diagnostics import entries
 from jaxrisk._numerics.conditioning import STABLE, anchor, centred, least_square, lengths, nonzero, subtract
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import safe_sqrt
@@ -16,6 +17,7 @@ from jaxrisk.data._arrays import float_type
 from jaxrisk.data._columns import Column, Columns, require_numbers
 from jaxrisk.data._labels import Target
 from jaxrisk.learners._lineage import Affine, Lineage
+from jaxrisk.learners._printing import Term
 from jaxrisk.learners._protocol import BaseLearner, Effect, Fit, Sample
 from jaxrisk.learners.steps._step import Chosen, Step, checked_columns
 
@@ -23,6 +25,13 @@ from jaxrisk.learners.steps._step import Chosen, Step, checked_columns
 class Scaler(NamedTuple):
     mean: Tree
     scale: Tree
+
+    def _terms(self, given: list[Term]) -> list[Term]:
+        means, scales = (entries(part).tolist() for part in self)
+        return [
+            term._replace(shift=term.shift + mean * term.scale, scale=term.scale * scale)
+            for term, mean, scale in zip(given, means, scales, strict=True)
+        ]
 
 
 def _shaped_like(x: Tree, values: jax.Array) -> Tree:

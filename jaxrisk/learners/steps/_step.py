@@ -1,6 +1,8 @@
 """What steps have in common: they choose some columns, make others in their place, and pass the rest on."""
 
-from collections.abc import Hashable, Iterable, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +15,7 @@ from jaxrisk.data._arrays import columns as as_matrix
 from jaxrisk.data._columns import Column, Columns
 from jaxrisk.data._labels import Target
 from jaxrisk.learners._lineage import Mixing
+from jaxrisk.learners._printing import Term
 from jaxrisk.learners._protocol import BaseLearner, Effect, Sample
 
 Chosen = Hashable | Iterable[Hashable] | None  # Names or positions of columns.
@@ -44,6 +47,21 @@ def _places(wanted: tuple[Hashable, ...], columns: Columns, step: str) -> list[i
     return sorted(found)
 
 
+def _named_apart(made: Sequence[Columns], given: Columns, chosen: Sequence[int]) -> Iterator[Column]:
+    """Each has the name of a column that it replaces, or a new one: the product "a*b" may meet a column "a*b"."""
+    taken = {column.name for column in given}
+    merged = [given[place].name for place, group in zip(chosen, made, strict=True) if not group]
+    for place, group in zip(chosen, made, strict=True):
+        replaced = Counter([given[place].name, *merged] if group else [])
+        for column in group:
+            name, copies = column.name, itertools.count(2)
+            replaced[name] -= 1
+            while name in taken and replaced[column.name] < 0:
+                name = f"{column.name} ({next(copies)})"
+            taken.add(name)
+            yield column._replace(name=name)
+
+
 class Arrangement(NamedTuple):
     """Which columns a step takes, and where those that it makes go. Arrays have their columns along the last axis."""
 
@@ -59,7 +77,8 @@ class Arrangement(NamedTuple):
         new = {place: range(start, end) for place, start, end in zip(chosen, ends, ends[1:], strict=False)}
         order = tuple(source for place in range(len(given)) for source in new.get(place, [place]))
         positions = {given[place].name: given[place].position for place in chosen}
-        every = given + tuple(c._replace(position=positions.get(c.name)) for group in made for c in group)
+        fresh = _named_apart(made, given, chosen)
+        every = given + tuple(column._replace(position=positions.get(column.name)) for column in fresh)
         return Arrangement(given, tuple(chosen), order, tuple(every[source] for source in order))
 
     @property
@@ -102,6 +121,14 @@ class StepModel:
     def names(self) -> tuple[Hashable, ...]:
         """Of the columns that the step passes on."""
         return tuple(column.name for column in self._arrangement.columns)
+
+    def _terms(self, given: list[Term]) -> list[Term]:
+        arrangement = self._arrangement
+        of_scaled = any(given[place].is_scaled for place in arrangement.chosen)
+        return [
+            given[source] if source < len(given) else Term(column.name, of_scaled=of_scaled)
+            for source, column in zip(arrangement.order, arrangement.columns, strict=True)
+        ]
 
 
 @pytree
