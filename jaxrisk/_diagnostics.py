@@ -39,11 +39,6 @@ _TROUBLES = {
     "probabilities": _Trouble(
         False, "gave class scores that look like probabilities, but were taken as logits", "Return their log."
     ),
-    "misordered": _Trouble(
-        False,
-        "took the first candidate within one standard error, from a list that starts with the more flexible ones",
-        'For rule="one_se", list the simplest first, such as the strongest penalty.',
-    ),
 }
 HEALTHY = {name: trouble.healthy for name, trouble in _TROUBLES.items()}
 
@@ -217,10 +212,6 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         lambda r: not _finite(r.p_value) and not int(r.a.failed) + int(r.b.failed),
         "Too few test sets have a value for a comparison. Use strata=, or a loss for each row.",
     ),
-    "two_stage_flatters": Diagnostic(
-        lambda r: np.any(r._is_memorised),
-        "The learner nearly memorises its rows, so the correction for optimism flatters it. Use another method.",
-    ),
     "measures_undefined": Diagnostic(
         lambda r: ", ".join(
             f"{name} in {int(measure._risk.undefined):,}"
@@ -260,11 +251,6 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "Labels vary within some group, so they were moved within their groups. The test ignores how groups differ.",
         "note",
     ),
-    "one_group_shuffled": Diagnostic(
-        bool,
-        "Each test set is one group, so a column that is constant within groups is never shuffled and gets 0. "
-        'Use fewer folds, or method="drop".',
-    ),
     "columns_failed": Diagnostic(
         lambda r: (
             np.isfinite(r.risk) and listed(name for name, value in r.importance.items() if not np.isfinite(value))
@@ -297,10 +283,6 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
     ),
     "constant_statistic": Diagnostic(
         lambda r: 0 in entries(r.standard_error), f"Every replicate gives the same value, {_NO_WIDTH}"
-    ),
-    "weight_unused": Diagnostic(
-        lambda r: not entries(r.standard_error).any(),
-        "Every replicate gives the same value. If the statistic ignores weight, pass weighted=False.",
     ),
     "bca_undefined": Diagnostic(
         lambda r: np.any(np.isnan(entries(r.low)) & ~np.isnan(entries(r.standard_error))),

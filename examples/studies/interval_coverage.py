@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtr
+from jax.scipy.special import ndtr, ndtri
 from scipy import stats
 
 import jaxrisk
 from jaxrisk import learners, losses, plans
 
 Z = stats.norm.ppf(0.975)
-METHODS = ("corrected_t", "conservative_z", "nested_cv")
+METHODS = ("repeated_cv", "corrected_t", "conservative_z", "nested_cv")
 PATIENT = np.arange(240) // 8
 LOGISTIC = learners.logistic()
 
@@ -65,6 +65,11 @@ def squared_risk(model):
     return 1 + jnp.sum((model.coef - 0.2) ** 2) + model.intercept**2
 
 
+def r2(model):
+    """Of `regression`, whose targets have a variance of 1.8."""
+    return 1 - squared_risk(model) / 1.8
+
+
 class Classes(NamedTuple):
     """Two classes, normal in each feature with variance 1 and with means `gap` apart."""
 
@@ -90,8 +95,22 @@ class Classes(NamedTuple):
     def auc(self, model):
         return ndtr(jnp.diff(self._margins(model))[0] / 2**0.5)
 
+    def average_precision(self, model):
+        """The precision at each of 1,000 even steps of the recall."""
+        recall = (jnp.arange(1000) + 0.5) / 1000
+        false_alarms = ndtr(ndtri(recall) - jnp.diff(self._margins(model))[0])
+        return jnp.mean(self.positive * recall / (self.positive * recall + (1 - self.positive) * false_alarms))
 
-EVEN, RARE = Classes(100, 10, 0.5, 0.5), Classes(200, 3, 0.9, 0.03)
+    def slope(self, model):
+        """The true log odds are linear in the model's, since those are normal in each class with one variance."""
+        coef = model.coef[..., 1] - model.coef[..., 0]
+        return self.gap * coef.sum() / jnp.sum(coef**2)
+
+
+EVEN = Classes(100, 10, 0.5, 0.5)
+RARE = Classes(200, 3, 0.9, 0.03)
+FEW = Classes(200, 5, 0.5, 0.2)
+NOISE = Classes(100, 10, 0.0, 0.5)
 LEAST_SQUARES = learners.ridge(0.0)
 SETTINGS = {
     "regression": Setting(LEAST_SQUARES, losses.squared, regression, squared_risk),
@@ -100,8 +119,14 @@ SETTINGS = {
     "lognormal noise": Setting(LEAST_SQUARES, losses.squared, partial(heavy, lognormal), squared_risk),
     "classification": Setting(LOGISTIC, losses.zero_one, EVEN.draw, EVEN.error),
     "rare events": Setting(LOGISTIC, losses.zero_one, RARE.draw, RARE.error),
-    "AUC": Setting(LOGISTIC, losses.auc, EVEN.draw, EVEN.auc, methods=METHODS[:2]),
-    "AUC, rare events": Setting(LOGISTIC, losses.auc, RARE.draw, RARE.auc, methods=METHODS[:2]),
+    "AUC": Setting(LOGISTIC, losses.auc, EVEN.draw, EVEN.auc, methods=METHODS[:3]),
+    "AUC, rare events": Setting(LOGISTIC, losses.auc, RARE.draw, RARE.auc, methods=METHODS[:3]),
+    "AUC, no signal": Setting(LOGISTIC, losses.auc, NOISE.draw, NOISE.auc, methods=METHODS[:3]),
+    "R²": Setting(LEAST_SQUARES, losses.r2, regression, r2, methods=METHODS[:3]),
+    "average precision": Setting(
+        LOGISTIC, losses.average_precision, FEW.draw, FEW.average_precision, None, METHODS[:3]
+    ),
+    "slope": Setting(LOGISTIC, losses.calibration_slope, EVEN.draw, EVEN.slope, methods=METHODS[:3]),
 }
 
 
@@ -123,7 +148,7 @@ def experiment(key, setting, methods):
         intervals["naive"] = folds.risk - margin, folds.risk + margin
     runs = {method: (method, groups) for method in methods if method in setting.methods}
     if groups is not None:
-        runs[f"{methods[-1]}, groups ignored"] = methods[-1], None
+        runs[f"{methods[0]}, groups ignored"] = methods[0], None
     for name, (method, ids) in runs.items():
         result = jaxrisk.risk_interval(key, learner, x, y, loss=loss, method=method, groups=ids)
         intervals[name] = result.low, result.high
@@ -135,9 +160,10 @@ def main(argv=None):
     parser.add_argument("--datasets", type=int, default=1000)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(argv)
 
-    keys, results = jax.random.split(jax.random.key(0), options.datasets), {}
+    keys, results = jax.random.split(jax.random.key(options.seed), options.datasets), {}
     print("| data | interval | covers this model's risk | covers the average risk | median width | no interval |")
     print("|---|---|---|---|---|---|")
     for name in options.settings:

@@ -11,20 +11,19 @@ from jax.typing import ArrayLike
 
 from jaxrisk import plans
 from jaxrisk._diagnostics import SPLIT_CHECKS
-from jaxrisk._numerics.compiling import deferred
+from jaxrisk._numerics.compiling import deferred, under_trace
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Flag, Tree, pytree, replace, static
+from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._labels import Ids
 from jaxrisk.data._options import fraction, one_of, random_key, whole_number
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
-from jaxrisk.estimators import _conservative_z, _nested_cv, _two_stage
-from jaxrisk.estimators._bootstrap_risk import IN_BAG
-from jaxrisk.estimators._corrected import best_value, memorises
+from jaxrisk.estimators import _conservative_z, _nested_cv, _repeated_cv, _two_stage
+from jaxrisk.estimators._pooled import is_pooled, pooled_tally
 from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
 from jaxrisk.losses._measure import Loss, Measure
@@ -32,12 +31,12 @@ from jaxrisk.resampling import _shapes
 from jaxrisk.resampling._intervals import Interval, Shape, t_quantile
 from jaxrisk.resampling._job import Draw, Job
 from jaxrisk.resampling._moments import unit_sums
-from jaxrisk.resampling._overlap import SPLIT_TEST, corrected_t, with_splits
+from jaxrisk.resampling._overlap import PASSES, SPLIT_TEST, corrected_t, with_splits
 from jaxrisk.resampling._problem import Losses, LossFunction, Options, Problem, checked_problem
 from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Replicates, Scorer, Scores
 
-_METHODS = ("nested_cv", "conservative_z", "corrected_t", "two_stage")
+_METHODS = ("repeated_cv", "nested_cv", "conservative_z", "corrected_t", "two_stage")
 
 
 @pytree
@@ -52,7 +51,7 @@ class RiskInterval(Report):
         level: of the limits.
         method: the one that was used.
         monte_carlo_error: the deviation of `estimate` over keys.
-        replicates: one entry for each fit.
+        replicates: one entry for each fit. If a score is taken over whole passes, `test` has the folds' pseudo-values.
         used: the number of replicates that ran.
         failed: of those, the number whose loss is not finite.
         undefined: the number in which a score is undefined, and which it skips.
@@ -73,11 +72,10 @@ class RiskInterval(Report):
     _caption: Caption = static(default=Caption())
     _freedom: jax.Array | None = None
     _corrected: jax.Array | None = None  # For "two_stage": that of each outer sample.
-    _is_memorised: jax.Array | bool = False
 
     _title = "Interval for the risk"
     _shown = ("estimate", "low", "high", "standard_error", "level", "method", "used", "monte_carlo_error")
-    _checks = (*SPLIT_CHECKS, "constant_losses", "few_test_sets", "heavy_tails", "two_stage_flatters")
+    _checks = (*SPLIT_CHECKS, "constant_losses", "few_test_sets", "heavy_tails")
 
     @public
     def interval(self, level: float = 0.95) -> Interval:
@@ -136,11 +134,11 @@ def _summary(
 
     def result(place: int, scores: Scores) -> RiskInterval:
         measure, rows = problem.measures[place], tally.sums[place]
-        corrected, is_memorised = None, cast(Flag, False)
-        if method == "two_stage":
-            found, corrected = _two_stage.estimate(scores, problem.count)
-            best, seen, mixed = best_value(measure), scores.mean(scores.train), scores.mean(scores.test)
-            is_memorised = memorises(best, seen, seen + (mixed - seen) / (1 - IN_BAG))
+        corrected = None
+        if method == "repeated_cv":
+            found = _repeated_cv.estimate(measure, scores, units.weighted)
+        elif method == "two_stage":
+            found, corrected = _two_stage.estimate(measure, scores, problem.count)
         elif method == "nested_cv":
             found = _nested_cv.estimate(
                 scores, tally.kept.extra[place], luck[place], units.weighted, measure._traits.range
@@ -156,17 +154,26 @@ def _summary(
         else:
             weight = xp.where(rows.times > 0, problem.test_weight, 0)
             shape, freedom = _shapes.of_losses(measure, ratio(rows.loss, rows.times, 0), weight, units.of_row), np.inf
+        if method == "repeated_cv":
+            shape = _repeated_cv.shape_for(measure, shape)
         centre, error, noise = map(scores.unless_failed, found[:3])
         fields = {"method": method, "monte_carlo_error": noise, "_shape": shape, **scores.fields(tally)}
-        fields |= {
-            "_freedom": xp.minimum(found.freedom, freedom),
-            "_corrected": corrected,
-            "_is_memorised": is_memorised,
-        }
+        fields |= {"_freedom": xp.minimum(found.freedom, freedom), "_corrected": corrected}
         result = RiskInterval(centre, centre, centre, error, level, **fields)
         return replace(result, **_interval(result, level)._asdict())
 
     return [scores.by_entry(partial(result, place)) for place, scores in enumerate(tally.kept.scores)]
+
+
+def _tally(job: Job, problem: Problem, unit: jax.Array | None, method: str, count: int, run: Run) -> Tally:
+    in_passes = method in ("repeated_cv", "corrected_t") and isinstance(problem.plan, plans.KFold)
+    if in_passes and any(map(is_pooled, problem.measures)):
+        return pooled_tally(job, problem, run)
+    score = Partial(_score, Scorer.of(problem), unit)
+    if method == "two_stage" and not under_trace((job, score)):
+        pilot = replicate(score, problem.count + 1, replace(run, _open=None, progress=False), job)
+        _two_stage.refuse_memorisers(problem.measures, problem.count, pilot)
+    return replicate(score, count, run, job)
 
 
 def _intervals(
@@ -181,7 +188,7 @@ def _intervals(
         draw, count = _conservative_z.draws(job, count, isinstance(problem.plan, plans.KFold))
     data = problem.sample.y, problem.test_weight, units.of_row
     shapes = [None if isinstance(m, Loss) else _shape_of_score(m, *data) for m in problem.measures]
-    tally = replicate(Partial(_score, Scorer.of(problem), units.of_row), count, run, replace(job, own_draw=draw))
+    tally = _tally(replace(job, own_draw=draw), problem, units.of_row, method, count, run)
     luck: Any = np.zeros(len(problem.measures), np.float32)
     if method == "nested_cv" and by_default:
         luck = _nested_cv.luck(job.splitter, tally.sums, problem.test_weight)
@@ -196,11 +203,13 @@ class _Options(Options, total=False):
     repeats: int | None
 
 
-def _method_for(measure: Measure, method: str | None) -> str:
-    if method is None:
-        return "nested_cv" if isinstance(measure, Loss) else "conservative_z"
-    if one_of(method, "method", _METHODS) == "nested_cv" and not isinstance(measure, Loss):
-        raise ValueError('nested_cv needs a loss for each row. For a Score use method="conservative_z".')
+def _checked_method(method: str | None, measures: tuple[Measure, ...]) -> str:
+    method = "repeated_cv" if method is None else one_of(method, "method", _METHODS)
+    for measure in measures:
+        if method == "nested_cv" and not isinstance(measure, Loss):
+            raise ValueError("nested_cv needs a loss for each row. For a Score, leave out method=.")
+        if method == "two_stage":
+            _two_stage.check_covers(measure)
     return method
 
 
@@ -210,6 +219,8 @@ def _planned(problem: Problem, method: str, repeats: int | None) -> Problem:
         samples = plans.Bootstrap(_two_stage.SIZE if repeats is None else whole_number(repeats, "repeats", 2))
         samples = replace(samples, strata=problem.plan.strata, groups=problem.plan.groups)
         return replace(problem, plan=samples).with_sizes(samples._train_units)
+    if method == "repeated_cv":
+        return with_splits(problem, None, PASSES if repeats is None else whole_number(repeats, "repeats", 2))
     if method != "nested_cv":
         problem = with_splits(problem, repeats)
         return problem if method == "corrected_t" else _conservative_z.with_halves(problem)
@@ -254,16 +265,17 @@ def risk_interval(
         x: the features: an array, a frame or a tree of them, with `n` rows.
         y: the targets or class labels, one for each row.
         loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
-        method: "nested_cv" (the default for a loss; 1,500 fits) covers the risk of the model fitted on all `n` rows.
-            "conservative_z" (the default for a `Score`; 1,200 fits) and "corrected_t" (200 fits) cover the learner's
-            average risk over samples of 0.9 `n` rows. "two_stage" (40,000 fits) is the percentile interval of the
-            optimism-corrected value, over an outer bootstrap. It is for the average risk too, and on few rows it is too
-            narrow; `validate` has a safer one.
+        method: the default, "repeated_cv" (200 fits), is for the risk of the model fitted on all `n` rows. So is
+            "nested_cv" (1,500 fits), which is wider. "corrected_t" (200 fits) and the wider "conservative_z" (1,200
+            fits) are for the learner's average risk over samples of 0.9 `n` rows. "two_stage" (40,000 fits) is the
+            percentile interval of the optimism-corrected value, over an outer bootstrap. It is for the average risk
+            too, is too narrow on few rows, and refuses calibration measures and learners that memorise.
         level: the confidence level, between 0 and 1.
         groups: `(n,)` ids of rows that belong together, which no split parts.
         strata: `(n,)` classes or a quantity, of which each part of a split gets its share.
-        repeats: passes of nested cross-validation (100). The other methods take 20 passes of ten folds, or in their
-            place this many random splits, which vary more with the key. For "two_stage", the samples at each stage.
+        repeats: passes of "repeated_cv" (20) or of "nested_cv" (100). The other two take 20 passes of ten folds, or in
+            their place this many random splits, which vary more with the key. For "two_stage", the samples at each
+            stage.
         weight: `(n,)` weights of the rows in training.
         test_weight: those of the rows' losses; by default `weight`.
         on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
@@ -287,18 +299,11 @@ def risk_interval(
     key, learner, level = random_key(key), checked_learner(learner), fraction(level, "level")
     plan = plans.Bootstrap(2, strata, groups) if method == "two_stage" else plans.HoldOut(SPLIT_TEST, strata, groups)
     problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, (), on_failure)
-    methods = [_method_for(measure, method) for measure in problem.measures]
-    problems, results = {name: _planned(problem, name, repeats) for name in methods}, {}
+    method = _checked_method(method, problem.measures)
+    planned = _planned(problem, method, repeats)
     # Conservative Z numbers its splits by `repeats`, so more of them make another job. So do folds for random splits.
-    fixed = (
-        repeats if {"conservative_z", "two_stage"} & set(problems) else "corrected_t" in problems and repeats is None
-    )
-    with running(
-        run, "risk_interval", key=key, learner=learner, methods=methods, repeats=fixed, **problem.parts()
-    ) as run:
-        for name, planned in problems.items():
-            measures = tuple(m for m, its in zip(problem.measures, methods, strict=True) if its == name)
-            results[name] = _intervals(
-                key, learner, replace(planned, measures=measures), name, repeats is None, level, run
-            )
-    return reported(loss, [results[name].pop(0) for name in methods], schema, problem.sample.y)
+    fixed = repeats if method in ("conservative_z", "two_stage") else method == "corrected_t" and repeats is None
+    job = {"key": key, "learner": learner, "methods": [method] * len(problem.measures), "repeats": fixed}
+    with running(run, "risk_interval", **job, **problem.parts()) as run:
+        results = _intervals(key, learner, planned, method, repeats is None, level, run)
+    return reported(loss, results, schema, problem.sample.y)

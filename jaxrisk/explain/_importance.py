@@ -12,12 +12,12 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import SPLIT_CHECKS, announce
+from jaxrisk._diagnostics import SPLIT_CHECKS
 from jaxrisk._numerics.compiling import compiled, under_trace
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.modes import public
 from jaxrisk._numerics.places import first_true
-from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static, take
+from jaxrisk._pytree import Number, Tree, pytree, replace, static, take
 from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._arrays import columns, is_missing
 from jaxrisk.data._frames import Table, unframed, with_moved_values
@@ -111,16 +111,21 @@ def _moved(x: Tree, column: jax.Array, rows: jax.Array) -> Tree:
 
 @pytree
 class _Shuffling:
-    """The score stage, which also keeps the test risk with each column shuffled among the test rows."""
+    """The score stage, which also keeps the test risk with each column shuffled among the test rows.
+
+    With groups it is shuffled among all rows: a test set holds few groups, perhaps one, and many columns hardly vary
+    within a group.
+    """
 
     scorer: Scorer
     learner: BaseLearner
     x: Tree
     key: jax.Array
     width: int = static()
+    among_all: bool = static()
 
     def __call__(self, drawn: Draw, fit: Fit) -> Output:
-        tested = drawn.split.test * self.scorer.weight > 0
+        tested = (1 if self.among_all else drawn.split.test) * self.scorer.weight > 0
         n, rank = len(tested), jnp.cumsum(tested) - 1
         members = (
             jnp.zeros(n, jnp.int32).at[jnp.where(tested, rank, n)].set(jnp.arange(n, dtype=jnp.int32), mode="drop")
@@ -220,8 +225,9 @@ def importance(
         y: the targets or class labels, one for each row.
         loss: a loss or a score, such as those in `jaxrisk.losses`.
         plan: who trains and who tests: one of `jaxrisk.plans`.
-        method: "permute" shuffles the column among the test rows, and shows what the fitted model leans on. "drop"
-            refits with the column held constant, and shows what no other column can make up for.
+        method: "permute" shuffles the column among the test rows (with groups, among all), and shows what the fitted
+            model leans on. "drop" refits with the column held constant, and shows what no other column can make up
+            for.
         weight: `(n,)` weights of the rows in training.
         test_weight: those of the rows' losses; by default `weight`.
         on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
@@ -246,19 +252,14 @@ def importance(
         raise ValueError('One test row cannot be shuffled. Use plans.KFold, or method="drop".')
     problem, schema = checked_problem([learner], x, y, measure, plan, weight, test_weight, (), on_failure)
     names = _names(learner, problem, schema, x)
-    if (
-        method == "permute"
-        and plan.groups is not None
-        and not is_traced(plan.groups)
-        and isinstance(plan, plans.KFold | plans.LeaveOneOut)
-    ):
-        announce([getattr(plan, "folds", np.inf) >= plan._unit_count(len(problem.test_weight))], ["one_group_shuffled"])
     with running(run, "importance", key=key, learner=learner, way=method, **problem.parts()) as run:
         job = job_of(key, learner, replace(problem, keeps_models=method == "permute").for_fitting())
         if method == "permute":
             if learner._target.hosted:
                 new_rows(learner, schema, x)
-            score = _Shuffling(Scorer.of(problem), learner, problem.sample.x, job.spare_key, len(names))
+            score = _Shuffling(
+                Scorer.of(problem), learner, problem.sample.x, job.spare_key, len(names), plan.groups is not None
+            )
             tally = replicate(score, problem.count, run, job)
         else:
             tally = _dropping(key, learner, problem, len(names), run, (x, y, weight, schema.labels))

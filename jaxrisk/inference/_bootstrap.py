@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxrisk import plans
 from jaxrisk._diagnostics import announce, announce_precision, entries
+from jaxrisk._numerics.callbacks import widened
 from jaxrisk._numerics.compiling import awaited, deferred
 from jaxrisk._numerics.host import namespace, on_host, special, stop_gradient
 from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
@@ -76,7 +77,7 @@ class BootstrapStatistic(Report):
         is_few = not is_traced(self) and not np.ndim(self.used) and 1 < len(entries(self.estimate)) <= _MOST_SHOWN
         return self._by_entry() if is_few else table(self)
 
-    def to_dict(self, level: float | None = None, method: str = "bca") -> Columns:
+    def to_dict(self, level: float | None = None, method: str | None = None) -> Columns:
         """The result as a table: `pandas.DataFrame(result.to_dict())`.
 
         Args:
@@ -90,7 +91,7 @@ class BootstrapStatistic(Report):
         return as_python(table(self) if level is None else self._by_entry(**self.interval(level, method)._asdict()))
 
     @public
-    def interval(self, level: float = 0.95, method: str = "bca") -> Interval:
+    def interval(self, level: float = 0.95, method: str | None = None) -> Interval:
         """The interval for the statistic's value in the population, entry by entry.
 
         Args:
@@ -98,11 +99,15 @@ class BootstrapStatistic(Report):
             method: "bca", "studentized", "percentile", "basic" or "normal" (`estimate` ± z · `standard_error`). The
                 first needs each row's influence, and the second does in every replicate. That comes from the
                 statistic's gradient by the weights, or else from a jackknife; for BCa also with up to 2,000 rows.
+                Both need independent rows or groups. So the default is "bca" under `plans.Bootstrap`, and "percentile"
+                under any other plan.
 
         Returns:
             Its `.low` and `.high`, shaped like the statistic.
         """
         fraction(level, "level")
+        if method is None:
+            method = "bca" if isinstance(self._plan, plans.Bootstrap) else "percentile"
         one_of(method, "method", ("bca", "studentized", "percentile", "basic", "normal"))
         if method in ("bca", "studentized") and isinstance(self._plan, plans.BlockBootstrap):
             raise ValueError(
@@ -201,6 +206,21 @@ def _summary(drop: Flag, estimate: Tree, tally: Tally) -> tuple[Tree, ...]:
     return estimate, *_moments(drop, estimate, tally), tally.kept, tally.used, tally.sums.astype(np.int32)
 
 
+def _check_host_uses_weight(fn: Callable[..., Tree], statistic: Statistic, estimate: Tree) -> None:
+    """For NumPy code whose replicates all agree. Ties can do that too, but then weights of NaN change the value."""
+    try:
+        with np.errstate(all="ignore"):
+            values = fn(*jax.tree.map(np.copy, widened(statistic.arguments(np.full(statistic.n, np.nan)))))
+    except (ValueError, IndexError, ArithmeticError):
+        return
+    varies = any(np.any(leaf != leaf[0]) for leaf in jax.tree.leaves(statistic.data))
+    if varies and np.allclose(entries(values), entries(estimate), atol=0):
+        raise ValueError(
+            "statistic ignores weight, so every replicate is the same. For a function of the drawn rows, "
+            "statistic(data), pass weighted=False."
+        )
+
+
 @public
 def bootstrap(
     key: jax.Array,
@@ -263,6 +283,9 @@ def bootstrap(
         jax.random.key_data(key),
         jax.random.key_impl(key),
     )  # type: ignore[call-arg]
-    announce([result], ["estimate_failed", "statistic_failed"] + ["weight_unused"] * (host and weighted))
+    if host and weighted and not is_traced(result) and not entries(result.standard_error).any():
+        _check_host_uses_weight(statistic, result._statistic, result.estimate)
+        announce([result], ["constant_statistic"])
+    announce([result], ["estimate_failed", "statistic_failed"])
     announce_precision([result], tolerance)
     return result

@@ -1,5 +1,6 @@
 """Intervals and sets for single predictions, from held-out errors (Barber, Candès, Ramdas and Tibshirani 2021)."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -39,6 +40,8 @@ from jaxrisk.resampling._scoring import Kept, Replicates
 
 _NUMBERS = 2**22  # In a table of old rows by new ones.
 _CHUNK = 64  # Replicates whose splits are drawn at once.
+_LEAST_LOG = -60.0  # Of a probability that float32 can still add up and average.
+_ROUNDING = 1e-5  # Scores that differ by a smaller share are tied.
 
 
 @pytree
@@ -111,6 +114,18 @@ class Conformal(Report):
         return self._apply(_members, x, level)
 
 
+def _scores(prediction: jax.Array, kind: Kind) -> jax.Array:
+    """Predictions in the form that is averaged and ranked. For logits that is probabilities.
+
+    A confident model's smallest ones would all round to 0 and tie. They go on below 0 instead, in their order.
+    """
+    if kind != "logits":
+        return averageable(prediction, kind)
+    logs = jax.nn.log_softmax(prediction.astype(float))
+    shortfall = jnp.clip(_LEAST_LOG - logs, 0, jnp.finfo(logs.dtype).max)
+    return jnp.where(shortfall > 0, math.exp(_LEAST_LOG) * (1 - jnp.log1p(shortfall)), jnp.exp(logs))
+
+
 def _interval(predictions: jax.Array, errors: jax.Array, mass: jax.Array, needed: jax.Array) -> Interval:
     """`predictions` have the old rows along the last axis: each is by the models that did not see that row."""
     return Interval(
@@ -119,13 +134,13 @@ def _interval(predictions: jax.Array, errors: jax.Array, mass: jax.Array, needed
 
 
 def _members(scores: jax.Array, errors: jax.Array, mass: jax.Array, needed: jax.Array) -> jax.Array:
-    return dot((-scores > errors + 1e-6).astype(mass.dtype), mass) < needed
+    return dot((-scores > errors + _ROUNDING * jnp.abs(errors)).astype(mass.dtype), mass) < needed
 
 
 @compiled
 def _for_rows(rule: Callable[..., Tree], result: Conformal, x: Tree, needed: jax.Array) -> Tree:
     def predicted(_: None, model: Tree) -> tuple[None, jax.Array]:
-        return None, averageable(result._learner._predict(model, x), result._kind)
+        return None, _scores(result._learner._predict(model, x), result._kind)
 
     table = lax.scan(predicted, None, result._models, result._count)[1]
     count, n, size = len(table), len(result._mass), min(len(table), _CHUNK)
@@ -152,7 +167,7 @@ class _HeldOut:
     kind: Kind = static()
 
     def __call__(self, drawn: Draw, fit: Fit) -> Output:
-        test, prediction = drawn.split.test, averageable(fit.prediction, self.kind)
+        test, prediction = drawn.split.test, _scores(fit.prediction, self.kind)
         terms = jnp.where(by_row(test, prediction) > 0, prediction, 0) * by_row(test, prediction)
         return Output(sums=(terms, test), kept=Kept((), fit.info, fit.model))
 

@@ -1,5 +1,7 @@
 """Targets as built-in learners take them, and averages of targets as predictions."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,8 +24,16 @@ def responses(sample: Sample, classes: int | None) -> jax.Array:
 
 
 def as_prediction(mean: jax.Array, classes: int | None) -> jax.Array:
-    """Class shares become logits, floored as in scikit-learn's log loss, so that they stay finite."""
-    return mean if classes is None else jnp.log(jnp.maximum(mean, jnp.finfo(mean.dtype).eps))
+    """Class shares become logits. A share of 0 gets the floor of scikit-learn's log loss, so that it stays finite.
+
+    Shares near that floor or under it are squeezed in just above it, in their order.
+    """
+    if classes is None:
+        return mean
+    floor = math.log(jnp.finfo(mean.dtype).eps)
+    logs = jnp.log(jnp.where(mean <= 0, 1, mean))
+    squeezed = floor + jnp.where(mean <= 0, 0, 1 / (2 - jnp.minimum(logs - floor, 1)))
+    return jnp.where((mean <= 0) | (logs < floor + 1), squeezed, logs)
 
 
 def average(weights: jax.Array, predictions: Tree, of_logits: bool) -> Tree:
@@ -33,7 +43,11 @@ def average(weights: jax.Array, predictions: Tree, of_logits: bool) -> Tree:
         stack = jnp.where(by_row(weights == 0, stack) & ~jnp.isfinite(stack), 0, stack)
         if not of_logits:
             return einsum("c,c...->...", weights, stack)
-        # The floor keeps the logarithm and two of its derivatives finite in float32.
-        return jnp.log(jnp.maximum(einsum("c,c...->...", weights, jax.nn.softmax(stack)), 1e-18))
+        # In units of the largest probability that counts, so that tiny ones keep their digits.
+        logs = jax.nn.log_softmax(stack)
+        largest = jax.lax.stop_gradient(jnp.where(by_row(weights == 0, logs), -jnp.inf, logs).max(axis=0))
+        # The cap and the floor keep the logarithm and two of its derivatives finite in float32.
+        scaled = jnp.exp(jnp.minimum(logs - jnp.where(jnp.isneginf(largest), 0, largest), 40))
+        return largest + jnp.log(jnp.maximum(einsum("c,c...->...", weights, scaled), 1e-18))
 
     return jax.tree.map(mix, predictions)

@@ -9,7 +9,8 @@ from jax.tree_util import Partial
 
 from jaxrisk import plans
 from jaxrisk._diagnostics import HEALTHY, flag
-from jaxrisk._numerics.masked import deviation, weighted_mean
+from jaxrisk._numerics.caching import jit
+from jaxrisk._numerics.masked import deviation, ratio, weighted_mean
 from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._pytree import Number, Tree, by_row, replace
 from jaxrisk.data._labels import Target
@@ -89,7 +90,7 @@ def _folds(problem: Problem) -> Number:
     return plan.folds if isinstance(plan, plans.KFold) else math.e if plan._is_bootstrap else math.inf
 
 
-@jax.jit
+@jit()
 def _assessment(problem: Problem, result: BootstrapRisk | CrossValidation) -> Assessment:
     test, info = result.replicates.test, result.replicates.info
     present = jnp.isfinite(test)
@@ -133,22 +134,33 @@ def assess_inside(key: jax.Array, candidates: Candidates, states: States, proble
     return candidates.joined(candidates.each(Partial(assess, key, problem), Run(), states, members))
 
 
-def winner(risks: jax.Array, errors: jax.Array, rule: str) -> jax.Array:
-    """The first candidate that the rule accepts, where lower is better. One without a risk cannot win."""
+def winner(risks: jax.Array, errors: jax.Array, rule: str, complexity: jax.Array) -> jax.Array:
+    """The candidate that the rule picks, where lower is better. One without a risk cannot win."""
     risks = jnp.where(jnp.isfinite(risks), risks, jnp.inf)
     best = jnp.argmin(risks)
     if rule == "one_se":
-        near = risks <= risks[best] + jnp.nan_to_num(errors[best])
-        best = jnp.argmax(near | (jnp.arange(len(risks)) == best))
+        near = (risks <= risks[best] + jnp.nan_to_num(errors[best])) | (jnp.arange(len(risks)) == best)
+        best = jnp.argmin(jnp.where(near, complexity, jnp.inf))
     return best.astype(jnp.int32)
 
 
-def rule_flags(found: Assessment, measure: Measure, rule: str) -> dict[str, jax.Array]:
-    """The one-standard-error rule needs the simplest candidate first, and that one fits its training rows worst."""
-    if rule != "one_se":
-        return {}
-    train, usable = found.replicates.train, jnp.isfinite(found.risk)
-    risks = sign(measure) * weighted_mean(train, jnp.isfinite(train))
-    first, last = risks[jnp.argmax(usable)], risks[::-1][jnp.argmax(usable[::-1])]
-    # A measure that counts rows is not quite monotone in the penalty.
-    return {"misordered": last - first > (1e-6 if measure._traits.has_gradient else 0.02) * jnp.abs(last)}
+def complexity(found: Assessment, measure: Measure) -> jax.Array:
+    """A number for each candidate that is lowest for the simplest: its place in the list, as a rule.
+
+    But a list may start with the most flexible, as rising ridge penalties do. The first then fits its training rows
+    better than the last does, and also overfits them by more. There the simplest is the one that fits them worst.
+    """
+    usable = jnp.isfinite(found.risk)
+    first = jnp.argmax(usable)
+    last = len(usable) - 1 - jnp.argmax(usable[::-1])
+    train = sign(measure) * weighted_mean(found.replicates.train, jnp.isfinite(found.replicates.train))
+    held_out = sign(measure) * found.held_out
+    best = min(sign(measure) * end for end in measure._traits.range)
+    overfit = ratio(held_out - train, jnp.abs(held_out - (best if math.isfinite(best) else 0)), 0)
+    # The slack is for rounding.
+    is_reversed = (train[last] - train[first] > 1e-6 * jnp.abs(train[last])) & (overfit[first] - overfit[last] > 1e-5)
+    return jnp.where(is_reversed, -jnp.nan_to_num(train), jnp.arange(len(usable)))
+
+
+def chosen_by(rule: str, found: Assessment, measure: Measure) -> jax.Array:
+    return winner(sign(measure) * found.risk, found.standard_error, rule, complexity(found, measure))

@@ -1,6 +1,5 @@
-"""Two learners on the same splits: the corrected t test (Nadeau and Bengio 2003)."""
+"""Two learners on the same splits: t tests that allow for their overlap, or for the order of the rows in time."""
 
-import math
 from functools import partial
 from typing import Any, Unpack, overload
 
@@ -13,7 +12,7 @@ from jaxrisk import plans
 from jaxrisk._diagnostics import SPLIT_CHECKS, announce
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.host import namespace, on_host
-from jaxrisk._numerics.masked import safe_sqrt
+from jaxrisk._numerics.masked import ratio, safe_sqrt
 from jaxrisk._numerics.modes import public
 from jaxrisk._numerics.ordered import running_sum
 from jaxrisk._pytree import Count, Number, Tree, pytree, static
@@ -31,15 +30,22 @@ from jaxrisk.resampling import _shapes
 from jaxrisk.resampling._intervals import Interval, t_interval, two_sided
 from jaxrisk.resampling._moments import Moments, unit_sums
 from jaxrisk.resampling._overlap import (
+    ALLOWANCE,
     SPLIT_TEST,
     Estimate,
     corrected_t,
+    difference_t,
     overlapping_t,
     tested_for_trained,
     with_splits,
 )
 from jaxrisk.resampling._problem import Losses, LossFunction, Options, checked_problem
 from jaxrisk.resampling._reporting import captioned, reported
+
+_LEAST_PASSES = 5  # Fewer say too little about how unstable the learners are.
+# Splits that cannot show that count as so many, which is few enough for the most unstable learners.
+_BLIND_ALLOWANCE = 14
+_MEMORIES = 20  # A window of so many times a series' memory misses a twentieth of its variance.
 
 
 @pytree
@@ -105,21 +111,45 @@ def _result(found: Estimate, most: Number, span: Number, a: CrossValidation, b: 
     return Comparison(difference, error, two_sided(difference, error, freedom), a, b, freedom, noise, span)
 
 
+def _gaps(a: CrossValidation, b: CrossValidation) -> tuple[jax.Array, jax.Array]:
+    """Those of the splits along the last axis, and which have a value."""
+    gaps = (a.replicates.test - b.replicates.test).T
+    return gaps, namespace(gaps).isfinite(gaps)
+
+
 @partial(on_host, static_argnums=0)
-def _by_splits(in_passes: bool, units: Count, overlap: jax.Array | None, *rest: Any) -> Comparison:
-    """`overlap` is that of the user's plan, if there is one."""
+def _by_passes(folds: int, units: Count, *rest: Any) -> Comparison:
+    return _result(difference_t(*_gaps(*rest[-2:]), units, folds), *rest)
+
+
+@on_host
+def _by_random_splits(units: Count, *rest: Any) -> Comparison:
     a, b = rest[-2:]
-    xp, gaps = namespace(a.risk, b.risk), (a.replicates.test - b.replicates.test).T
-    if overlap is not None:
-        return _result(overlapping_t(gaps, xp.isfinite(gaps), overlap), *rest)
-    return _result(corrected_t(gaps, xp.isfinite(gaps), xp.maximum(a.undefined, b.undefined), units, in_passes), *rest)
+    undefined = namespace(a.risk).maximum(a.undefined, b.undefined)
+    return _result(corrected_t(*_gaps(a, b), undefined, units, in_passes=False), *rest)
+
+
+@partial(on_host, static_argnums=0)
+def _by_any_splits(allowance: int, overlap: jax.Array, *rest: Any) -> Comparison:
+    return _result(overlapping_t(*_gaps(*rest[-2:]), overlap, allowance), *rest)
+
+
+def _window(residuals: jax.Array, units: jax.Array) -> jax.Array:
+    """Its length is that of Lazarus, Lewis, Stock and Watson (2018), or up to a third of a series of long memory.
+
+    Bartlett's weights miss a share `memory / length` of the variance of a first-order autoregression.
+    """
+    residuals = ratio(residuals, jnp.abs(residuals).max(), 0)
+    correlation = ratio(jnp.sum(residuals[1:] * residuals[:-1]), jnp.sum(residuals**2), 0)
+    memory = 2 * correlation / (1 - correlation**2)
+    return jnp.ceil(jnp.maximum(1.3 * jnp.sqrt(units), jnp.minimum(_MEMORIES * memory, units / 3)))
 
 
 @partial(compiled, static_argnums=0)
 def _by_rows(in_time: bool, weight: jax.Array, groups: Ids, *rest: Any) -> Comparison:
     """Diebold and Mariano's test on the rows' differences. If they are `in_time`, with Newey and West's variance.
 
-    Its bandwidth, and the degrees of freedom that go with it, are those of Lazarus, Lewis, Stock and Watson (2018).
+    The degrees of freedom that go with its window are those of Lazarus, Lewis, Stock and Watson (2018).
     """
     gaps = rest[-2].per_row - rest[-1].per_row
     weight, unit = jnp.where(jnp.isnan(gaps), 0, weight / weight.max()), None if groups is None else dense(groups)
@@ -129,9 +159,9 @@ def _by_rows(in_time: bool, weight: jax.Array, groups: Ids, *rest: Any) -> Compa
             Estimate(moments.mean, safe_sqrt(moments.variance), jnp.nan * moments.mean, moments.units - 1), *rest
         )
     residuals, n = unit_sums(jnp.where(weight > 0, weight * (gaps - moments.mean), 0), unit), len(weight)
-    lags = jnp.ceil(1.3 * jnp.sqrt(moments.units))
+    lags = _window(jax.lax.stop_gradient(residuals), moments.units)
     # Bartlett's weights on the autocovariances make the mean square of the sums over all windows of that length.
-    sums = running_sum(jnp.pad(residuals, (0, math.ceil(1.3 * n**0.5) + 1)))
+    sums = running_sum(jnp.pad(residuals, (0, n + 1)))
     earlier = jnp.arange(len(sums)) - lags.astype(int)
     windows = sums - jnp.where(earlier >= 0, sums[earlier], 0)
     share = lags / moments.units
@@ -177,10 +207,10 @@ def compare(
     run: Run = Run(),
     plan: plans.Plan | None = None,
 ) -> Comparison | dict[Any, Comparison]:
-    """Whether two learners differ in average risk, by the corrected t test.
+    """Whether two learners differ in average risk, by a paired t test.
 
     Both train on the same 20 passes of ten folds. The variance of the paired differences is widened for the overlap of
-    the training sets.
+    the training sets, by more the more the passes disagree.
 
     Args:
         key: a JAX key, or an integer seed.
@@ -191,7 +221,8 @@ def compare(
         loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
         groups: `(n,)` ids of rows that belong together, which no split parts.
         strata: `(n,)` classes or a quantity, of which each part of a split gets its share.
-        repeats: take this many random splits in place of the folds. Their answer varies more with the key.
+        repeats: take this many random splits in place of the folds, and Nadeau and Bengio's corrected t test. Its
+            answer varies more with the key, and it is too bold for unstable learners.
         weight: `(n,)` weights of the rows in training.
         test_weight: those of the rows' losses; by default `weight`.
         on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
@@ -227,7 +258,6 @@ def compare(
         each = [cross_validated(key, learner, problem, run) for learner in learners]
     announce(each[0] + each[1], SPLIT_CHECKS)
     units, results = plan._unit_count(len(weight)), []
-    overlap = _overlap(key, plan, weight, problem.count) if is_given else None
     groups = (
         runs(plan.groups) if in_time and isinstance(plan, plans.Explicit) and plan.groups is not None else plan.groups
     )
@@ -238,6 +268,13 @@ def compare(
         rest = most, float(np.ptp(measure._traits.range)), *sides
         if isinstance(measure, Loss) and (in_time or problem.count == 1):
             results.append(_by_rows(in_time, weight, groups, *rest))
+        elif isinstance(problem.plan, plans.KFold) and problem.plan.repeats >= _LEAST_PASSES:
+            results.append(_by_passes(problem.plan.folds, units, *rest))
+        elif isinstance(plan, plans.TimeSeries):  # No two stretches both train each other's models, so none covary.
+            results.append(_by_any_splits(ALLOWANCE, np.float32(0), *rest))
+        elif is_given:
+            allowance = ALLOWANCE if plan._is_bootstrap else _BLIND_ALLOWANCE
+            results.append(_by_any_splits(allowance, _overlap(key, plan, weight, problem.count), *rest))
         else:
-            results.append(_by_splits(repeats is None, units, overlap, *rest))
+            results.append(_by_random_splits(units, *rest))
     return reported(loss, results, schema, y)

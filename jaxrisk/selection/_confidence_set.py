@@ -26,7 +26,7 @@ from jaxrisk.learners._protocol import LearnerLike
 from jaxrisk.losses._measure import sign
 from jaxrisk.plans._plan import keys
 from jaxrisk.resampling import _shapes
-from jaxrisk.resampling._overlap import SPLIT_TEST, corrected_t, with_splits
+from jaxrisk.resampling._overlap import SPLIT_TEST, difference_t, with_splits
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
 from jaxrisk.resampling._reporting import reported
 from jaxrisk.selection._assess import Assessment, assess, checked_criterion
@@ -90,10 +90,7 @@ def _tested(key: jax.Array, candidates: Candidates, problem: Problem, units: Cou
     usable, values = jnp.isfinite(found.risk), sign(measure) * found.replicates.test
     present = jnp.all(jnp.isfinite(values) | ~usable[:, None], axis=0)
     values = jnp.where(usable[:, None] & present, values, 0)
-    pairs = lax.map(
-        lambda own: corrected_t(own - values, jnp.broadcast_to(present, values.shape), jnp.sum(~present), units, True),
-        values,
-    )
+    pairs = lax.map(lambda own: difference_t(own - values, jnp.broadcast_to(present, values.shape), units), values)
     t = jnp.where(pairs.standard_error > 0, ratio(pairs.centre, pairs.standard_error, 0), jnp.sign(pairs.centre) * 1e30)
     t = jnp.where(usable, jnp.where(usable[:, None], t, jnp.inf), 0)
 

@@ -14,7 +14,7 @@ from jaxrisk.engine._tally import Output
 from jaxrisk.losses._measure import Loss, Measure, Score, sign
 from jaxrisk.plans._plan import Splitter
 from jaxrisk.resampling._problem import Problem
-from jaxrisk.selection._assess import Assessment, winner
+from jaxrisk.selection._assess import Assessment, complexity, winner
 
 _RESAMPLES = 500
 _FEW = 1000  # With so few rows the resamples are one batch, which XLA can draw while the risks are computed.
@@ -30,6 +30,7 @@ class _Table:
     weight: jax.Array  # 0 for rows that were never tested.
     usable: jax.Array
     errors: jax.Array
+    complexity: jax.Array
     rule: str = static()
 
     def risks(self, counts: jax.Array) -> jax.Array:
@@ -46,7 +47,7 @@ class _Table:
 def _resample(table: _Table, splitter: Splitter, offsets: jax.Array, best: jax.Array, b: jax.Array) -> Output:
     split = splitter(b)
     drawn, others = table.risks(split.train), table.risks(split.test) + offsets
-    chosen = winner(drawn, table.errors, table.rule)
+    chosen = winner(drawn, table.errors, table.rule, table.complexity)
     return Output(kept=jnp.where(jnp.isfinite(drawn[chosen]), others[chosen] - others[best], jnp.nan))
 
 
@@ -57,7 +58,9 @@ def corrected(key: jax.Array, problem: Problem, found: Assessment, best: jax.Arr
         return found.held_out[0]
     values, tested = found.known(found.predictions if isinstance(measure, Score) else found.per_row)
     weight = problem.test_weight * tested
-    table = _Table(values, measure, problem.sample.y, weight, usable, found.standard_error, rule)
+    table = _Table(
+        values, measure, problem.sample.y, weight, usable, found.standard_error, complexity(found, measure), rule
+    )
     # Predictions pooled over folds, or averaged over repeats, score otherwise than single fits do.
     offsets = sign(measure) * found.held_out - table.risks(jnp.ones_like(weight))
     plan = problem.plan

@@ -2,18 +2,22 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln, xlogy
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk._diagnostics import HEALTHY, announce, flag, troubles
 from jaxrisk._numerics.compiling import compiled
-from jaxrisk._numerics.masked import ratio, weighted_mean
+from jaxrisk._numerics.host import namespace, on_host
+from jaxrisk._numerics.masked import ratio, weighted_mean, weighted_sum
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Number, Tree, pytree, static
+from jaxrisk._pytree import Number, Tree, is_traced, pytree, static
 from jaxrisk._report import Columns, Report
 from jaxrisk.data import _arrays
 from jaxrisk.data._options import random_key
@@ -79,28 +83,81 @@ def _vc_bound(learner: BaseLearner, fit: Fit, sample: Sample, parameters: jax.Ar
     )
 
 
+class _Counts(NamedTuple):
+    """What the rows count, since a likelihood is of observations that can be counted."""
+
+    are_rates: jax.Array  # `y` is Poisson counts over exposures, and those are the weights.
+    observations: jax.Array  # NaN if the weights count nothing.
+
+
+def _are_whole(values: jax.Array) -> jax.Array:
+    xp = namespace(values)
+    return xp.all(abs(values - xp.round(values)) <= 4 * np.finfo(values.dtype).eps * abs(values))
+
+
+@partial(on_host, static_argnums=0)
+def _counts(are_poisson: tuple[bool, ...], y: Tree, weight: jax.Array) -> _Counts:
+    """`are_poisson` says so of each candidate."""
+    xp = namespace(weight)
+    copies = xp.where(_are_whole(weight), weight.sum(), np.nan)
+    if not any(are_poisson):
+        return _Counts(xp.asarray(False), copies)
+    y = xp.where(weight > 0, y.astype(weight.dtype).reshape(len(weight)), 0)
+    are_rates = ~_are_whole(y) & _are_whole(y * weight) & all(are_poisson)
+    rows = xp.sum(weight > 0, dtype=weight.dtype)
+    return _Counts(are_rates, xp.where(are_rates, rows, xp.where(_are_whole(y), copies, np.nan)))
+
+
+def _checked_counts(learners: list[BaseLearner], sample: Sample) -> _Counts:
+    are_poisson = tuple(learner._target.outcome == "counts" for learner in learners)
+    counts = _counts(are_poisson, sample.y, sample.weight)
+    if is_traced(counts) or np.isfinite(counts.observations):
+        return counts
+    if any(are_poisson):
+        raise ValueError(
+            "A Poisson likelihood needs whole counts. Pass either counts as y, with whole weights for how often a row "
+            "occurs, or unrounded counts / exposure as y with weight=exposure, if all candidates are Poisson. "
+            "Otherwise compare the candidates with select."
+        )
+    raise ValueError(
+        "weight must be whole numbers that count how often each row occurs, or the criteria would change with its "
+        "unit. For other weights, compare the candidates with select."
+    )
+
+
+def _likelihood_of_rates(fit: Fit, sample: Sample) -> jax.Array:
+    """That of the counts behind them, as with an offset of the exposure's logarithm."""
+    exposure = sample.weight
+    counts = jnp.round(sample.y * exposure)
+    expected = fit.prediction * exposure
+    return weighted_sum(xlogy(counts, expected) - expected - gammaln(counts + 1), exposure > 0)
+
+
 @compiled
-def _fitted(key: jax.Array, sample: Sample, learner: BaseLearner) -> Tree:
+def _fitted(key: jax.Array, sample: Sample, counts: _Counts, learner: BaseLearner) -> Tree:
     fit = plain_fit(learner, key, sample)
     value, parameters = likelihood(learner, fit, sample)
+    if learner._target.outcome == "counts":
+        value = jnp.where(counts.are_rates, _likelihood_of_rates(fit, sample), value)
+    value = jnp.where(jnp.isnan(counts.observations), jnp.nan, value)  # Under a trace nothing can be refused.
     flags = {name: jnp.asarray(flag(fit.info, name)) for name in HEALTHY}
     return value, jnp.asarray(parameters, float), _vc_bound(learner, fit, sample, parameters), flags
 
 
-def _assess(key: jax.Array, sample: Sample, learner: BaseLearner, state: None, run: Run) -> Tree:
-    return _fitted(key, sample, learner)
+def _assess(key: jax.Array, sample: Sample, counts: _Counts, learner: BaseLearner, state: None, run: Run) -> Tree:
+    return _fitted(key, sample, counts, learner)
 
 
 @compiled
-def _criteria(candidates: Candidates, parts: list[Tree], weight: jax.Array) -> tuple[dict, dict, jax.Array]:
-    (log_likelihood, k, bound, flags), n = candidates.joined(parts), weight.sum()
+def _criteria(candidates: Candidates, parts: list[Tree], n: jax.Array) -> tuple[dict, dict]:
+    log_likelihood, k, bound, flags = candidates.joined(parts)
     aic, bic = 2 * k - 2 * log_likelihood, k * jnp.log(n) - 2 * log_likelihood
     # A trace is whole only to rounding, and k = n - 1 must not come out as merely large.
     room = n - k - 1 > 1e-5 * k
     aicc = jnp.where(room, aic + 2 * k * (k + 1) / jnp.where(room, n - k - 1, 1), jnp.inf)
     weights = jax.nn.softmax(jnp.where(jnp.isfinite(aic), -aic / 2, -jnp.inf))
     values = {"log_likelihood": log_likelihood, "parameters": k, "aic": aic, "aicc": aicc, "bic": bic, "mdl": bic / 2}
-    return values | {"weights": weights, "vc_bound": bound}, flags, n
+    return values | {"weights": weights, "vc_bound": bound}, flags
 
 
 @public
@@ -126,7 +183,8 @@ def information_criteria(
         x: the features: an array, a frame or a tree of them, with `n` rows.
         y: the targets or class labels, one for each row.
         penalty: `penalty(k, n)` adds the criterion `.custom`, in which it stands where AIC has `2 * k`.
-        weight: how often each row occurs, since a likelihood needs counts. `n` is then its sum.
+        weight: how often each row occurs, since a likelihood needs counts. `n` is then its sum. If `y` is rates and
+            all candidates are Poisson, it is the exposure: the likelihood is that of the counts, and `n` is the rows.
         run: the batch size, devices, progress bar, checkpoint and workers.
 
     Returns:
@@ -147,12 +205,13 @@ def information_criteria(
         raise ValueError(f"penalty must be a function such as lambda k, n: 3 * k, but it is {penalty!r}.")
     stacked, names = Candidates.of(candidates)
     sample = checked_sample(stacked.kinds, x, y, weight)[0]
+    counts = _checked_counts(stacked.kinds, sample)
     with running(run, "information_criteria", key=key, candidates=stacked, data=sample) as run:
-        parts = stacked.each(Partial(_assess, random_key(key), sample), run)
-    columns, flags, n = _criteria(stacked, parts, sample.weight)
+        parts = stacked.each(Partial(_assess, random_key(key), sample, counts), run)
+    columns, flags = _criteria(stacked, parts, counts.observations)
     if penalty is not None:
         k = columns["parameters"]
-        charge = jnp.asarray(penalty(k, len(sample.weight) if weight is None else n))
+        charge = jnp.asarray(penalty(k, len(sample.weight) if weight is None else counts.observations))
         if charge.shape not in ((), k.shape):
             raise ValueError(f"penalty must give one number for each k, shape {k.shape}, but gave {charge.shape}.")
         columns["custom"] = charge - 2 * columns["log_likelihood"]

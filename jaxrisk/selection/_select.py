@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxrisk import plans
 from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce, troubles
+from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.compiling import compiled, under_trace
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, assign, is_traced, pytree, static, take
@@ -24,7 +25,7 @@ from jaxrisk.learners._boundary import checked_learner, fit_sample
 from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample
 from jaxrisk.learners._smoother import HasPath
-from jaxrisk.losses._measure import Score, sign
+from jaxrisk.losses._measure import Score
 from jaxrisk.plans._plan import keys
 from jaxrisk.resampling._job import within
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
@@ -36,9 +37,8 @@ from jaxrisk.selection._assess import (
     assess_path,
     checked_criterion,
     checked_rule,
+    chosen_by,
     has_path,
-    rule_flags,
-    winner,
 )
 from jaxrisk.selection._candidates import Candidates, Names, by_name, concrete_index
 from jaxrisk.selection._correction import corrected
@@ -70,12 +70,10 @@ class Selection(Report):
     _key_kind: Any = static()
     _names: Names = static()
     _schema: Schema = static()
-    _flags: dict[str, jax.Array] | None = None
     _caption: Caption = static(default=Caption())
 
-    _flagged = "The selection"
     _title = "Selection"
-    _checks = ("no_candidate", *CANDIDATE_CHECKS, "uncorrected", *troubles("result"))
+    _checks = ("no_candidate", *CANDIDATE_CHECKS, "uncorrected")
 
     @property
     def risks(self) -> OrderedDict[Any, Any]:
@@ -132,17 +130,17 @@ class Selection(Report):
 @partial(compiled, static_argnums=0)
 def _decided(rule: str, key: jax.Array, candidates: Candidates, problem: Problem, parts: list[Tree]) -> Tree:
     found = candidates.joined(parts)
-    best = winner(sign(problem.measures[0]) * found.risk, found.standard_error, rule)
+    best = chosen_by(rule, found, problem.measures[0])
     risk = corrected(jax.random.fold_in(keys(key)[3], 1), problem, found, best, rule)
     risk *= jnp.where(jnp.isfinite(found.risk[best]), 1, jnp.nan)
     own = found.risk, found.standard_error, found.failed, found.undefined
-    return best, risk, found.replicates, *own, jax.random.key_data(key), rule_flags(found, problem.measures[0], rule)
+    return best, risk, found.replicates, *own, jax.random.key_data(key)
 
 
 _NO_PATH: Tree = False, None, None
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _along_path(rule: str, key: jax.Array, candidates: Candidates, problem: Problem) -> Tree:
     """Whether it can be trusted, the winner's model, and the decision. As one program, it takes about a millisecond."""
     path = cast(HasPath, candidates.families[0].learners)._path(problem.sample)
@@ -177,8 +175,9 @@ def select(
         y: the targets or class labels, one for each row.
         loss: a loss or a score, such as those in `jaxrisk.losses`.
         plan: the splits, which all candidates share.
-        rule: "best" takes the best risk, and the first of equals. "one_se" takes the first candidate within one
-            standard error of the best, so list them simplest first.
+        rule: "best" takes the best risk, and the first of equals. "one_se" takes the simplest candidate within one
+            standard error of the best: the first, unless the training risks show that the list starts with the most
+            flexible.
         weight: `(n,)` weights of the rows in training.
         test_weight: those of the rows' losses; by default `weight`.
         on_failure: a replicate whose loss is not finite makes the result "nan", or is left out ("drop").
@@ -209,13 +208,12 @@ def select(
                 None,
                 _decided(rule, key, stacked, problem, stacked.each(Partial(assess, key, problem), run)),
             )
-    *decided, flags = decision
     # The caller may write to a NumPy array before the winner is refitted.
     sample = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, problem.sample)
     sample = within(sample, plan)
-    result = Selection(*decided, stacked, sample, jax.random.key_impl(key), names, schema, flags)  # type: ignore[call-arg]
+    result = Selection(*decision, stacked, sample, jax.random.key_impl(key), names, schema)  # type: ignore[call-arg]
     result = reported(loss, [result], schema, problem.sample.y)
-    if not is_traced(decided):
+    if not is_traced(decision):
         assign(result, learner=candidates[result.best])
     if model is not None:
         assign(result, model=with_schema(model, schema))

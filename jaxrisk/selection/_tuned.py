@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import HEALTHY, merged
+from jaxrisk._diagnostics import HEALTHY
 from jaxrisk._numerics.branching import when
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._labels import Target
 from jaxrisk.learners._model import nan_where
 from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike, Sample, exact_fit
-from jaxrisk.losses._measure import Measure, sign
+from jaxrisk.losses._measure import Measure
 from jaxrisk.resampling._problem import LossFunction, Problem
-from jaxrisk.selection._assess import FIVE_FOLDS, assess_inside, checked_criterion, checked_rule, rule_flags, winner
+from jaxrisk.selection._assess import FIVE_FOLDS, assess_inside, checked_criterion, checked_rule, chosen_by
 from jaxrisk.selection._candidates import Candidates, Family, States, check_alike, concrete_index
 
 
@@ -113,10 +113,9 @@ class Tuned(BaseLearner):
         problem = Problem.inside(sample, self.measure, self.plan)
         found = assess_inside(jax.random.fold_in(key, 1), *lax.stop_gradient((self.candidates, state, problem)))
         usable = jnp.isfinite(found.risk)
-        chosen = jnp.where(usable.any(), winner(sign(self.measure) * found.risk, found.standard_error, self.rule), -1)
+        chosen = jnp.where(usable.any(), chosen_by(self.rule, found, self.measure), -1)
         fitted = refitted(key, self.candidates, state, chosen, sample)
-        info = merged(fitted.info, rule_flags(found, self.measure, self.rule))
-        return fitted._replace(info=info | {"failed_candidates": jnp.sum(~usable)})
+        return fitted._replace(info=fitted.info | {"failed_candidates": jnp.sum(~usable)})
 
 
 def tuned(

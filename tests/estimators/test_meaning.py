@@ -147,16 +147,12 @@ def test_kept_labels_are_voted_on(traced):
 
 
 @pytest.mark.slow
-def test_one_se_warns_of_a_grid_that_starts_with_the_weakest_penalty():
+def test_one_se_takes_the_strongest_penalty_from_either_end_of_a_grid():
     (x, y), options = regression(), {"loss": losses.squared, "rule": "one_se", "plan": plans.KFold(4)}
-    rising, falling = (grid(learners.ridge, alpha=alphas) for alphas in ([0.01, 1.0, 10.0], [10.0, 1.0, 0.01]))
-    for choose in (
-        lambda c: jaxrisk.select(KEY, c, x, y, **options),
-        lambda c: jaxrisk.tuned(c, **options).fit(KEY, x, y),
-    ):
-        with pytest.warns(RiskWarning, match="list the simplest first"):
-            choose(rising)
-        choose(falling)
+    for alphas in ([0.01, 1.0, 1e3], [1e3, 1.0, 0.01]):
+        candidates = grid(learners.ridge, alpha=alphas)
+        assert jaxrisk.select(KEY, candidates, x, y, **options).best == "alpha=1.0"
+        assert jaxrisk.tuned(candidates, **options).fit(KEY, x, y).chosen == 1
 
 
 def test_joined_grids_lose_no_candidate():

@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn.inspection import permutation_importance
 from sklearn.linear_model import Ridge
 
-from jaxrisk import RiskWarning, importance, learners, losses, plans
+from jaxrisk import Learner, importance, learners, losses, plans
 from tests.helpers import KEY, messy_table, regression, sklearn_fits
 
 X, Y = regression(100)
@@ -45,11 +45,14 @@ def test_a_column_of_text_is_one_feature(method):
     assert matters == {"age": True, "city": True, "income": True, "rooms": True, "smokes": False}
 
 
-def test_one_group_for_each_test_set_is_warned_of():
-    with pytest.warns(RiskWarning, match="never shuffled"):
-        importance(
-            KEY, learners.constant(), X, Y, loss=losses.squared, plan=plans.LeaveOneOut(groups=np.arange(100) % 9)
-        )
+@pytest.mark.parametrize("folds", [10, 5])
+def test_a_column_that_is_constant_within_groups_has_its_whole_importance(folds):
+    """If y is the column and the model knows it, a shuffle costs twice its variance."""
+    groups = np.arange(100) % 10
+    x = X[groups]
+    echo = Learner(lambda *_: (), lambda model, x: x[:, 0])
+    result = importance(KEY, echo, x, x[:, 0], loss=losses.squared, plan=plans.KFold(folds, 20, groups=groups))
+    assert_allclose(result.importance[0], 2 * x[:, 0].var(), rtol=0.1)
 
 
 @pytest.mark.parametrize(

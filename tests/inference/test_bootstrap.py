@@ -80,7 +80,24 @@ def test_blocks_arrive_in_drawn_order_and_refuse_bca():
     assert np.all(np.diff(rows.reshape(20, 6, 4)) % 24 == 1)
     assert_allclose([np.bincount(r, minlength=24) for r in rows], plan.splits(KEY, 24).train)
     with pytest.raises(ValueError, match="independent rows"):
-        result.interval()
+        result.interval(method="bca")
+
+
+def test_where_rows_may_depend_on_each_other_the_default_is_the_percentile_interval():
+    starts = np.random.default_rng(0).integers(21, size=(200, 6, 1))
+    blocks = plans.Explicit.from_indices((starts + np.arange(4)).reshape(200, 24))
+    for plan in (blocks, plans.BlockBootstrap(200, length=4)):
+        result = bootstrap(KEY, lambda rows: jnp.mean(rows[1:] * rows[:-1]), DATA, plan=plan, weighted=False)
+        assert_allclose(result.interval(), np.quantile(result.distribution, [0.025, 0.975]), rtol=1e-5)
+        assert_allclose(result.to_dict(0.95)["low"], result.interval().low)
+
+
+def test_numpy_code_that_ignores_the_weights_is_refused_but_ties_are_not():
+    with pytest.raises(ValueError, match="ignores weight"):
+        bootstrap(KEY, lambda rows, weight: np.mean(rows), DATA, plan=plans.Bootstrap(20), host=True)
+    with pytest.warns(RiskWarning, match="no width"):
+        tied = np.arange(24) == 0
+        bootstrap(KEY, lambda rows, weight: np.round(weight @ rows / 24), tied, plan=plans.Bootstrap(20), host=True)
 
 
 def test_each_entry_of_a_tree_gets_its_own_interval():

@@ -6,6 +6,7 @@ import pytest
 from mapie.classification import CrossConformalClassifier
 from mapie.regression import CrossConformalRegressor, SplitConformalRegressor
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import log_softmax
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import KFold, LeaveOneOut
 
@@ -76,3 +77,16 @@ def test_the_coverage_of_a_hold_out_is_exact():
     assert_allclose(
         jax.lax.map(lambda data: covers(*data), (jax.random.split(KEY, 2000), skewed)).mean(), 0.8, atol=0.01
     )
+
+
+@pytest.mark.parametrize("scale", [10.0, 1e4])
+def test_tiny_probabilities_keep_their_order(scale):
+    """At the second scale they are all 0 in float32, and in float64 too."""
+    sure = jaxrisk.Learner(lambda *_: (), lambda model, x: scale * x)
+    y = np.arange(60) % 3
+    plan = plans.HoldOut(0.5)
+    test = np.asarray(plan.splits(KEY, 60).test[0]) > 0
+    limit = np.sort(log_softmax(scale * X, axis=1)[np.arange(60), y][test])[30 - 25]  # 0.8 × 31 is 24.8.
+    expected = log_softmax(scale * NEW, axis=1) >= limit
+    assert_array_equal(conformal(KEY, sure, X, y, plan=plan).sets(NEW, 0.8), expected)
+    assert limit < -15 and not expected.all()

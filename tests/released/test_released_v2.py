@@ -26,9 +26,17 @@ READINGS, SIGNATURES, SPLITS, VERSIONS = (
 )
 # Wrong results that have been corrected: for each outcome, the beginnings of the paths that the program now reads
 # otherwise, with the reason.
-CORRECTED = {}
+CORRECTED = {
+    "confidence_set": (".p_values",),  # The room for the overlap of training sets was the same for all learners.
+}
 # Likewise for what a stored pickle works out when it is read.
 CORRECTED_IN_PICKLES = {}
+# The default was BCa under every plan. It is now BCa only where rows or groups are independent.
+SIGNATURES["jaxrisk.BootstrapStatistic.interval"][2][2] = SIGNATURES["jaxrisk.BootstrapStatistic.to_dict"][2][2] = (
+    "None"
+)
+for _readings in READINGS.values():  # The one-standard-error rule flagged such a list, and now reads it rightly.
+    _readings.pop(".replicates.info[misordered]", None)
 
 
 def test_every_name_takes_the_arguments_that_it_took():

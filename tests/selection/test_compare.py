@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.signal
 import scipy.stats
 import statsmodels.api as sm
 from sklearn.dummy import DummyRegressor
@@ -36,7 +37,8 @@ def test_by_default_it_takes_passes_of_ten_folds_and_hardly_depends_on_the_key()
         np.average((fit.predict(x) - y) ** 2 - (x[:, 0] - y) ** 2, weights=test)
         for fit, test in zip(sklearn_fits(DummyRegressor(), x, y, splits), np.asarray(splits.test), strict=True)
     ]
-    error = np.std(gaps, ddof=1) * np.sqrt(1 / 25 + 1 / 9)
+    passes = np.reshape(gaps, (20, 10))
+    error = np.sqrt(passes.var(axis=1, ddof=1).mean() / 10 + 4 * passes.mean(axis=1).var(ddof=1))
     np.testing.assert_allclose(results[0].interval(), scipy.stats.t.interval(0.95, 39, np.mean(gaps), error), rtol=1e-3)
     spread = np.std([result.difference for result in results], ddof=1)
     np.testing.assert_allclose(np.mean([result.monte_carlo_error for result in results]), spread, rtol=0.5)
@@ -80,6 +82,40 @@ def test_size_and_power():
     size, power = rejected(np.array([0.5, 0.5])), rejected(np.array([1.0, 0.0]))
     assert size < 0.07  # 0.05 and three standard errors of this simulation.
     assert power > 0.7
+
+
+@pytest.mark.slow
+def test_the_nearest_neighbour_keeps_the_size():
+    def on_columns(start):
+        def predict(model, x):
+            own, y, weight = model
+            gaps = jnp.sum((x[:, None, start : start + 3] - own) ** 2, axis=2)
+            return y[jnp.argmin(jnp.where(weight > 0, gaps, jnp.inf), axis=1)]
+
+        return jaxrisk.Learner(lambda key, x, y, weight: (x[:, start : start + 3], y, weight), predict)
+
+    a, b = on_columns(0), on_columns(3)
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=(1500, 40))
+    data = jax.random.split(KEY, 1500), rng.normal(size=(1500, 40, 6)) + 0.5 * y[..., None], y
+    p_values = jax.lax.map(lambda each: compare(each[0], a, b, *each[1:], loss=losses.zero_one).p_value, data)
+    assert 0.03 < np.mean(p_values < 0.05) < 0.07
+
+
+@pytest.mark.slow
+def test_a_backtest_of_long_memory_keeps_the_size():
+    z = scipy.signal.lfilter([0.19**0.5], [1, -0.9], np.random.default_rng(0).normal(size=(2000, 300, 3)), axis=1)
+    data = z[:, 60:, :2], z[:, 60:].sum(axis=2)
+    options = {"loss": losses.squared, "plan": plans.TimeSeries(5)}
+    p_values = jax.lax.map(lambda each: compare(KEY, column(0), column(1), *each, **options).p_value, data)
+    assert 0.025 < np.mean(p_values < 0.05) < 0.07
+
+
+def test_a_backtest_of_a_score_is_the_t_test_of_its_stretches():
+    x, y = regression()
+    result = compare(KEY, column(0), column(1), x, y, loss=losses.rmse, plan=plans.TimeSeries(4))
+    stretches = np.sqrt(((x[8:, :2].T - y[8:]) ** 2).reshape(2, 4, 8).mean(axis=2))
+    np.testing.assert_allclose(result.p_value, scipy.stats.ttest_rel(*stretches).pvalue, rtol=1e-3)
 
 
 def test_under_a_given_plan_the_overlap_is_that_plans():
