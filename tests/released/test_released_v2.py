@@ -32,7 +32,8 @@ CORRECTED = {
 # Likewise for what a stored pickle works out when it is read.
 CORRECTED_IN_PICKLES = {}
 # The default was BCa under every plan. It is now BCa only where rows or groups are independent.
-SIGNATURES["jaxrisk.BootstrapStatistic.interval"][2][2] = SIGNATURES["jaxrisk.BootstrapStatistic.to_dict"][2][2] = (
+SIGNATURES["jaxrisk.BootstrapStatistic.interval"][2][2] = "None"
+SIGNATURES["jaxrisk.BootstrapStatistic.to_dict"][2][2] = (
     "None"
 )
 for _readings in READINGS.values():  # The one-standard-error rule flagged such a list, and now reads it rightly.
