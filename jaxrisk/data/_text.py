@@ -15,7 +15,7 @@ _PLAIN = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 # With decimal commas, separators of thousands, a currency, a limit of detection or an accountant's brackets.
 _WRITTEN = re.compile(rf"\s*[(<>~≤≥]?=?\s*[-+\u2212]?[$€£¥]?\s*-?{_DIGITS}([eE][-+]?\d+)?\s*[%$€£¥)]?\s*")
 _WITH_UNIT = re.compile(rf"\s*[-+]?{_DIGITS}\s*([^\W\d][^\d]{{0,7}}|°.?)")
-_DATE = re.compile(r"\s*(\d{4}[-/.]\d\d?([-/.]\d\d?)?|\d\d?[-/.](\d\d?|[A-Za-z]{3})[-/.]\d{2,4})([ T].*)?")
+_DATE = re.compile(r"\s*(\d{4}[-/.](0?[1-9]|1[0-2])([-/.]\d\d?)?|\d\d?[-/.](\d\d?|[A-Za-z]{3})[-/.]\d{2,4})([ T].*)?")
 _FEW = 12  # So many amounts of one unit, such as doses or months, may well be categories.
 _ENOUGH = 2000  # So many levels show what a column holds.
 

@@ -35,12 +35,12 @@ def _tallies(
 def _f1(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
     """F1: the harmonic mean of precision and recall. Higher is better.
 
-    Of two classes, the second in sorted order is positive. With more, it is the mean over the classes.
+    Of two classes, the second is positive. With more, it is the mean over the classes.
     `.using(positive=, threshold=)` scores one class against the rest.
 
     Args:
         prediction: class scores, `(rows, classes)`.
-        y: class codes, from 0. The methods code your labels in sorted order.
+        y: class codes, from 0. The methods code your labels.
         weight: the rows' weights; by default 1.
 
     Returns:
@@ -64,7 +64,7 @@ def _balanced_accuracy(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, *
 
     Args:
         prediction: class scores, `(rows, classes)`.
-        y: class codes, from 0. The methods code your labels in sorted order.
+        y: class codes, from 0. The methods code your labels.
         weight: the rows' weights; by default 1.
 
     Returns:
@@ -83,12 +83,12 @@ def _balanced_accuracy(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, *
 def _precision(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
     """Precision: the share of the rows predicted positive that are so. Higher is better.
 
-    Of two classes, the second in sorted order is positive. With more, it is the mean over the classes, and one that is
+    Of two classes, the second is positive. With more, it is the mean over the classes, and one that is
     never predicted counts 0. `.using(positive=, threshold=)` scores one class against the rest.
 
     Args:
         prediction: class scores, `(rows, classes)`.
-        y: class codes, from 0. The methods code your labels in sorted order.
+        y: class codes, from 0. The methods code your labels.
         weight: the rows' weights; by default 1.
 
     Returns:
@@ -111,12 +111,12 @@ def _precision(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options
 def _recall(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
     """Recall, or sensitivity: the share of the positive rows that are predicted so. Higher is better.
 
-    Of two classes, the second in sorted order is positive. With more, it is the mean over the classes present.
+    Of two classes, the second is positive. With more, it is the mean over the classes present.
     `.using(positive=, threshold=)` scores one class against the rest.
 
     Args:
         prediction: class scores, `(rows, classes)`.
-        y: class codes, from 0. The methods code your labels in sorted order.
+        y: class codes, from 0. The methods code your labels.
         weight: the rows' weights; by default 1.
 
     Returns:
@@ -135,12 +135,12 @@ def _recall(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: A
 def _specificity(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
     """Specificity: the share of the negative rows that are predicted so. Higher is better.
 
-    Of two classes, the second in sorted order is positive. With more, it is the mean over the classes present.
+    Of two classes, the second is positive. With more, it is the mean over the classes present.
     `.using(positive=, threshold=)` scores one class against the rest.
 
     Args:
         prediction: class scores, `(rows, classes)`.
-        y: class codes, from 0. The methods code your labels in sorted order.
+        y: class codes, from 0. The methods code your labels.
         weight: the rows' weights; by default 1.
 
     Returns:
@@ -165,7 +165,7 @@ def _mcc(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any)
 
     Args:
         prediction: class scores, `(rows, classes)`.
-        y: class codes, from 0. The methods code your labels in sorted order.
+        y: class codes, from 0. The methods code your labels.
         weight: the rows' weights; by default 1.
 
     Returns:

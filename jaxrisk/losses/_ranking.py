@@ -99,12 +99,12 @@ def _by_ranks(
 def _auc(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, column: int | None = None) -> jax.Array:
     """The area under the ROC curve: the chance that a positive row outranks a negative one. Ties count half.
 
-    Of two classes, the second in sorted order is positive. With more, it is the mean of each against the rest.
+    Of two classes, the second is positive. With more, it is the mean of each against the rest.
     `.using(positive=)` scores one class against the rest.
 
     Args:
         prediction: class scores, `(rows, classes)`.
-        y: class codes, from 0. The methods code your labels in sorted order.
+        y: class codes, from 0. The methods code your labels.
         weight: the rows' weights; by default 1.
 
     Returns:
@@ -123,12 +123,12 @@ def _auc(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, column: int | N
 def _average_precision(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, column: int | None = None) -> jax.Array:
     """The precision at the rank of each positive row, averaged over those rows. Higher is better.
 
-    Of two classes, the second in sorted order is positive. With more, it is the mean of each against the rest.
+    Of two classes, the second is positive. With more, it is the mean of each against the rest.
     `.using(positive=)` scores one class against the rest.
 
     Args:
         prediction: class scores, `(rows, classes)`.
-        y: class codes, from 0. The methods code your labels in sorted order.
+        y: class codes, from 0. The methods code your labels.
         weight: the rows' weights; by default 1.
 
     Returns:

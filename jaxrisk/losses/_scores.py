@@ -31,7 +31,7 @@ def checked_column(column: int | None, classes: int) -> int:
 
 @pytree
 class ClassScore(Score):
-    """A score of class scores. Of two classes the second in sorted order is positive, unless `using` names one."""
+    """A score of class scores. Of two classes the second is positive, unless `using` names one."""
 
     _positive: Hashable = static(default=None, kw_only=True)  # A label,
     _column: int | None = static(default=None, kw_only=True)  # and its code once the labels are known.

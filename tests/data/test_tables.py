@@ -118,6 +118,10 @@ def test_bands_are_categories():
     )
 
 
+def test_spans_of_years_are_no_dates():
+    assert len(learners.one_hot().fit(KEY, {"built": ["1960-64", "1965-69"] * 60}, Y).names) == 2
+
+
 def test_categories_of_any_objects_are_known_again():
     x, step = pd.DataFrame({"band": pd.cut(FRAME.income, 3)}), learners.one_hot()
     assert_allclose(np.sort(step.predict(step.fit(KEY, x, Y), x).sum(0)), np.sort(x.band.value_counts()))
