@@ -4,7 +4,7 @@ Most scores are biased on the few rows of a fold: on ten rows R² is far too low
 pass is scored whole, and again without each fold, which gives the folds their jackknife pseudo-values.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -60,7 +60,9 @@ def _jackknife(scorer: Scorer, passes: _Pass, b: jax.Array) -> Output:
     weights = scorer.weight * ((fold > 0) & (fold != jnp.arange(FOLDS + 1)[:, None]))
     return Output(
         kept=[
-            jax.vmap(measure, (None, None, 0))(prediction, scorer.y, weights) if is_pooled(measure) else None
+            jax.vmap(cast(Score, measure), (None, None, 0))(prediction, scorer.y, weights)
+            if is_pooled(measure)
+            else None
             for measure in scorer.measures
         ]
     )

@@ -38,7 +38,7 @@ def check_covers(measure: Measure) -> None:
 
 def memorises(measure: Measure, size: int, scores: Scores) -> jax.Array:
     """Whether the samples of the data itself show the measure far nearer to its best on their rows than on others."""
-    first = np.arange(len(scores.test)) <= size
+    first = namespace(scores.test).arange(len(scores.test)) <= size
     seen = scores.mean(scores.train, first)
     unseen = seen + (scores.mean(scores.test, first) - seen) / _OUT_OF_BAG
     best = math.nan if measure.higher_is_better is None else measure._traits.range[measure.higher_is_better]

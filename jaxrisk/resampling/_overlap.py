@@ -64,7 +64,7 @@ class Passes(NamedTuple):
     centre: jax.Array
     of_rows: jax.Array  # From the gaps among a pass's folds: that of its mean, if they all tested one model.
     of_passes: jax.Array  # Among the passes' means. All test the same rows, so they differ only by their models.
-    count: jax.Array
+    repeats: jax.Array
     freedom: jax.Array  # Of `of_rows`, if the passes were independent.
 
     @staticmethod
@@ -87,7 +87,7 @@ class Passes(NamedTuple):
     def estimate(self, error: jax.Array, units: Count) -> Estimate:
         xp = namespace(error)
         freedom = xp.minimum(self.freedom, xp.asarray(units, error.dtype) - 1)
-        return Estimate(self.centre, error, safe_sqrt(self.of_passes / self.count), freedom)
+        return Estimate(self.centre, error, safe_sqrt(self.of_passes / self.repeats), freedom)
 
 
 def difference_t(gaps: jax.Array, present: jax.Array, units: Count, folds: int = FOLDS) -> Estimate:

@@ -134,8 +134,8 @@ def assess_inside(key: jax.Array, candidates: Candidates, states: States, proble
     return candidates.joined(candidates.each(Partial(assess, key, problem), Run(), states, members))
 
 
-def winner(risks: jax.Array, errors: jax.Array, rule: str, complexity: jax.Array) -> jax.Array:
-    """The candidate that the rule picks, where lower is better. One without a risk cannot win."""
+def winner(risks: jax.Array, errors: jax.Array, rule: str, complexity: Number = 0) -> jax.Array:
+    """The candidate that the rule picks, where lower is better, and the first of equals. It must have a risk."""
     risks = jnp.where(jnp.isfinite(risks), risks, jnp.inf)
     best = jnp.argmin(risks)
     if rule == "one_se":

@@ -271,7 +271,7 @@ def compare(
         elif isinstance(problem.plan, plans.KFold) and problem.plan.repeats >= _LEAST_PASSES:
             results.append(_by_passes(problem.plan.folds, units, *rest))
         elif isinstance(plan, plans.TimeSeries):  # No two stretches both train each other's models, so none covary.
-            results.append(_by_any_splits(ALLOWANCE, np.float32(0), *rest))
+            results.append(_by_any_splits(ALLOWANCE, jnp.zeros(()), *rest))
         elif is_given:
             allowance = ALLOWANCE if plan._is_bootstrap else _BLIND_ALLOWANCE
             results.append(_by_any_splits(allowance, _overlap(key, plan, weight, problem.count), *rest))

@@ -73,7 +73,7 @@ def test_leave_one_out_matches_ridge_cv():
 
 def test_rules():
     risks, errors = jnp.array([jnp.nan, 0.5, 0.33, 0.3, 0.3]), jnp.array([9, 9, 0.0, 0.04, 0.04])
-    assert [winner(risks, errors, rule, jnp.arange(5)) for rule in ("best", "one_se")] == [3, 2]
+    assert (winner(risks, errors, "best"), winner(risks, errors, "one_se")) == (3, 2)
     x, y = regression()
     x = y[:, None] + x[:, :1] * [2.0, 1.01, 1.0]
     assert select(KEY, columns(3), x, y, loss=losses.squared, plan=FIVE).best == 2
