@@ -10,10 +10,11 @@ import numpy as np
 
 from jaxrisk._diagnostics import listed
 from jaxrisk._pytree import Tree, is_traced, row_count
-from jaxrisk.data._arrays import as_array, float_type, host_array, is_array_like, rows_of, single_column
-from jaxrisk.data._frames import Table, declared_order, unframed
+from jaxrisk.data._arrays import as_array, float_type, host_array, is_array_like, is_text, rows_of, single_column
+from jaxrisk.data._frames import Table, declared_order, is_categorical, unframed
 from jaxrisk.data._labels import Target, labels_in, targets
 from jaxrisk.data._schema import Labels, Schema
+from jaxrisk.data._text import check_spellings
 from jaxrisk.estimators._kinds import Kind, as_logits, finite_logits
 from jaxrisk.losses._measure import Measure
 
@@ -149,7 +150,7 @@ def _for_classes(values: Any, name: str, measure: Measure, counts: Any, kind: Ki
     if kind == "values" and traits.takes == "logits":
         raise ValueError(f'{traits.name} needs probabilities or logits, but kind="values" says that these are neither.')
     only_ranks = traits.normalises and traits.takes != "logits"
-    if values.dtype.kind in "OUST":
+    if is_text(values):
         rows_of(values, name)  # It names the first text.
     values = finite_logits(values.astype(float_type() if is_traced(values) else float))
     if not is_traced(values):
@@ -157,8 +158,7 @@ def _for_classes(values: Any, name: str, measure: Measure, counts: Any, kind: Ki
     if only_ranks and values.ndim == 1:  # Ranks keep apart what float32 would tie.
         return values if is_traced(values) else np.unique(values, return_inverse=True)[1].astype(float_type())
     # The class of the highest score is the same whatever the scores are.
-    picks_highest = values.ndim > 1 and not (traits.normalises or traits.has_gradient or traits.takes == "logits")
-    kind = "values" if kind is None and picks_highest else kind
+    kind = "values" if kind is None and values.ndim > 1 and _picks_highest(measure) else kind
     return as_logits(values, counts, name, kind, only_ranks).astype(float_type())
 
 
@@ -170,6 +170,41 @@ def _of_classes(given: dict[str, Tree], y: Any, classes: int, measure: Measure, 
     if not measure._traits.of_classes:  # A user's loss gets them as they are.
         return Reading(measure, [rows_of(values, name, own=True) for name, values in scores.items()], codes, schema)
     return Reading(measure, [_for_classes(v, name, measure, counts, kind) for name, v in scores.items()], codes, schema)
+
+
+def _picks_highest(measure: Measure) -> bool:
+    """Whether it looks only at which class has the highest score."""
+    traits = measure._traits
+    return traits.takes == "class scores" and not (traits.normalises or traits.has_gradient)
+
+
+def _predicted_labels(given: dict[str, Tree], y: Any) -> Labels | None:
+    """All the labels, if each prediction is one: text as in `y`, or numbers that `y` holds or that are integers."""
+    if is_traced((given, y)) or any(_row_shape(value, name) != () for name, value in given.items()):
+        return None
+    found = labels_in(y)
+    said = set[Any]()
+    for name, value in given.items():
+        values = _values(value, name)
+        own = set(host_array(values, name).tolist())
+        if is_text(values) != isinstance(found[0], str) or (values.dtype.kind == "f" and not own <= set(found)):
+            return None
+        said |= own
+    labels = said | set(found)
+    if (declared := declared_order(y)) and labels <= set(declared):
+        return tuple(label for label in declared if label in labels or len(declared) == 2)
+    return (0, 1) if labels in ({0}, {1}) else tuple(sorted(labels)) if len(labels) > 1 else None
+
+
+def _of_labels(given: dict[str, Tree], y: Any, labels: Labels, measure: Measure) -> Reading:
+    target = Target(len(labels), labels)
+    if isinstance(labels[0], str) and not is_categorical(y):
+        check_spellings(labels, "prediction, with y,")
+    codes, schema = targets(y, target, Schema())
+    said = [rows_of(targets(value, target, Schema())[0], name, len(codes)) for name, value in given.items()]
+    if not measure._traits.binary:  # The others take a score for each class.
+        said = [(each[:, None] == np.arange(len(labels))).astype(float_type()) for each in said]
+    return Reading(measure._bind(labels), said, codes, schema)
 
 
 def _by_name(prediction: Tree, name: str, y: Tree) -> Tree:
@@ -227,11 +262,13 @@ def readings(given: dict[str, Tree], y: Tree, measure: Measure, counts: Any, kin
     if y_shape == () and shape and len(shape) == 1:
         return [_of_classes(given, y, shape[0], measure, counts, kind)]
     is_about_classes = (shape, y_shape) == ((), ()) and measure._traits.of_classes
+    if is_about_classes and kind is None and _picks_highest(measure) and (labels := _predicted_labels(given, y)):
+        return [_of_labels(given, y, labels, measure)]
     if is_about_classes and _is_calibration(measure) and kind in (None, "values"):
         if kind is None and is_traced(y):
             return [_of_classes(given, y, 2, measure, counts, kind), _of_values(given, y, measure, counts, kind)]
         is_about_classes = kind is None and has_two_values(y)
-    elif is_about_classes and measure._traits.binary and kind is None:  # Integers are the predicted labels.
+    elif is_about_classes and measure._traits.binary and kind is None:  # Integers are the codes of labels.
         is_about_classes = jnp.issubdtype(_values(given["prediction"], "prediction").dtype, jnp.floating)
     if is_about_classes:
         return [_of_classes(given, y, 2, measure, counts, kind)]

@@ -12,7 +12,8 @@ from jaxrisk._diagnostics import HEALTHY
 from jaxrisk._numerics.branching import when
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._labels import Target
-from jaxrisk.learners._model import nan_where
+from jaxrisk.data._schema import Schema
+from jaxrisk.learners._model import described, nan_where
 from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike, Sample, exact_fit
 from jaxrisk.losses._measure import Measure
 from jaxrisk.resampling._problem import LossFunction, Problem
@@ -27,6 +28,7 @@ class Choice:
     chosen: jax.Array  # The winner's index among the candidates; -1 if none had a finite risk.
     _models: tuple[Tree, ...]  # One for each family: zeros for all but the winner's.
     _places: tuple[tuple[int, ...], ...] = static()
+    _names: tuple[str, ...] | None = static(default=None)  # Of the candidates, once the user has the model.
 
     _holds_winner = True  # In a `Model`, its `.model` remembers the columns too.
 
@@ -35,6 +37,15 @@ class Choice:
         """The winner's own model."""
         place = concrete_index(self.chosen, "model") if len(self._models) > 1 else 0
         return next(m for m, places in zip(self._models, self._places, strict=True) if max(place, 0) in places)
+
+    @property
+    def _verdict(self) -> str:
+        if (place := int(self.chosen)) < 0:
+            return "Tuned model: no candidate had a finite risk"
+        return f"Tuned model: {self._names[place] if self._names else f'candidate {place}'} wins"
+
+    def __repr__(self) -> str:
+        return described(self, Schema()) or f"Choice(chosen={self.chosen!r})"
 
 
 def _of_winner(
@@ -145,5 +156,6 @@ def tuned(
     >>> int(learner.fit(jax.random.key(0), x, 2 * x).chosen)
     1
     """
-    stacked = Candidates.of(candidates)[0]
-    return Tuned(stacked, checked_criterion(loss, stacked.target, plan), plan, checked_rule(rule, plan))
+    stacked, names = Candidates.of(candidates)
+    learner = Tuned(stacked, checked_criterion(loss, stacked.target, plan), plan, checked_rule(rule, plan))
+    return replace(learner, _names=tuple(map(str, names)))

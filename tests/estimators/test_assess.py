@@ -231,3 +231,13 @@ def test_several_measures_print_as_one_table_with_intervals():
     assert_allclose(table.loc["squared", ["low", "high"]], results["squared"].interval())
     assert "standard_error" in repr(results) and "&lt;b&gt;" in results._repr_html_()
     assert isinstance(results, dict) and list(jax.jit(lambda results: results)(results)) == ["<b>", "squared"]
+
+
+@pytest.mark.parametrize("labels", [[1, 2], [1.0, 2.0], ["no", "yes"], list("abcde")], ids=str)
+def test_predicted_labels_are_scored_as_labels(labels):
+    y = np.array(labels)[FIVE % len(labels)]
+    for said in (np.array(labels)[LOGITS.argmax(1) % len(labels)], np.full(200, labels[0])):
+        found = assess(said, y, loss={"error": losses.zero_one, "recall": losses.recall})
+        recall = metrics.recall_score(y, said, average=None)
+        assert_allclose(found["error"].risk, np.mean(said != y), 1e-6)
+        assert_allclose(found["recall"].risk, recall[1] if len(labels) == 2 else recall.mean(), 1e-5)

@@ -27,15 +27,17 @@ READINGS, SIGNATURES, SPLITS, VERSIONS = (
 # Wrong results that have been corrected: for each outcome, the beginnings of the paths that the program now reads
 # otherwise, with the reason.
 CORRECTED = {
+    # These three sorted the levels of an ordered categorical anew.
+    "ordered": (".labels", ".value", "predict"),
+    "conformal_sets": ("[labels]",),
+    "select_table": (".model.value[2].names", ".model.value[3].coef"),
     "confidence_set": (".p_values",),  # The room for the overlap of training sets was the same for all learners.
 }
 # Likewise for what a stored pickle works out when it is read.
 CORRECTED_IN_PICKLES = {}
 # The default was BCa under every plan. It is now BCa only where rows or groups are independent.
 SIGNATURES["jaxrisk.BootstrapStatistic.interval"][2][2] = "None"
-SIGNATURES["jaxrisk.BootstrapStatistic.to_dict"][2][2] = (
-    "None"
-)
+SIGNATURES["jaxrisk.BootstrapStatistic.to_dict"][2][2] = "None"
 for _readings in READINGS.values():  # The one-standard-error rule flagged such a list, and now reads it rightly.
     _readings.pop(".replicates.info[misordered]", None)
 
