@@ -27,9 +27,10 @@ READINGS, SIGNATURES, SPLITS, VERSIONS = (
 # Wrong results that have been corrected: for each outcome, the beginnings of the paths that the program now reads
 # otherwise, with the reason.
 CORRECTED = {
-    # These three sorted the levels of an ordered categorical anew.
+    # These sorted the levels of an ordered categorical anew.
     "ordered": (".labels", ".value", "predict"),
     "conformal_sets": ("[labels]",),
+    **dict.fromkeys(("steps", "tabular"), (".value[2].names", ".value[3].coef")),
     "select_table": (".model.value[2].names", ".model.value[3].coef"),
     "confidence_set": (".p_values",),  # The room for the overlap of training sets was the same for all learners.
 }
