@@ -162,19 +162,9 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "note",
     ),
     # The bootstrap estimates of risk.
-    "small_strata": Diagnostic(
-        lambda r: float(r._in_bag) > 0.66,
-        "With such small strata or so few groups, a sample holds {r._in_bag:.2f} of the rows, not 0.632, "
-        "so the .632 estimates are off. Use out_of_bag, or merge strata.",
-    ),
     "model_failed": Diagnostic(
-        lambda r: not r.failed and 2 * r.undefined <= r.used and not _finite(r.apparent),
+        lambda r: not r.failed and 2 * r.undefined <= r.used and not (_finite(r.apparent) or _finite(r.corrected)),
         "The fit on all rows has a loss that is not finite.",
-    ),
-    "overfits": Diagnostic(
-        lambda r: np.any(r.relative_overfitting > 0.5),
-        "The learner overfits heavily, so corrected and e632 flatter it. Trust e632_plus.",
-        "note",
     ),
     "never_tested": Diagnostic(
         lambda r: int(r.never_tested),
@@ -220,11 +210,6 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         ),
         "Of {r.used} samples, those in which a measure is undefined are left out of it: {found}. A score of classes "
         "needs each class in and out of the bag, and a calibration slope needs classes that are not separated.",
-    ),
-    "memorises": Diagnostic(
-        lambda r: listed(name for name, measure in r.items() if measure._memorises),
-        "The learner nearly memorises its rows, so the corrected values of {found}, their intervals and the curves "
-        "flatter it. Report out_of_bag, and take an interval from risk_interval.",
     ),
     # A bound, given the extremes of the losses and their maximum.
     "units_unequal": Diagnostic(

@@ -16,7 +16,7 @@ from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Tree, pytree, replace, static
+from jaxrisk._pytree import Count, Flag, Number, Tree, pytree, replace, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._options import random_key
 from jaxrisk.engine._replicate import replicate
@@ -24,6 +24,7 @@ from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally, folded
 from jaxrisk.engine._until import Until
 from jaxrisk.estimators._no_information import no_information
+from jaxrisk.estimators._overfitting import IN_BAG, SMALL_STRATA, blend, overfitting, rule, with_share
 from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
@@ -42,8 +43,6 @@ from jaxrisk.resampling._problem import (
 from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Replicates, RowSums, Scorer, Scores
 
-IN_BAG = 0.632  # The fraction of many rows that a bootstrap sample holds.
-
 
 @pytree
 class BootstrapRisk(Report):
@@ -52,12 +51,15 @@ class BootstrapRisk(Report):
     Attributes:
         apparent: the value of the fit on all rows, scored on them.
         optimism: the mean of `replicates.full - replicates.train`.
-        corrected: their sum.
+        corrected: their sum if the model barely overfits. The more it does, the nearer this is to `out_of_bag`.
+        out_of_bag_share: from 0 to 1: where `corrected` lies between that sum and `out_of_bag`.
         out_of_bag: the risk on the rows that a replicate did not draw.
         out_of_bag_optimism: the mean of `replicates.test - replicates.train`.
-        no_information: the risk if predictions and targets were paired at random.
+        no_information: the risk if predictions and targets were paired at random. NaN if the loss ignores the
+            targets, as are `relative_overfitting` and `e632_plus` then.
         relative_overfitting: from 0 to 1: where `out_of_bag` lies between `apparent` and `no_information`.
-        e632: `0.368 * apparent + 0.632 * out_of_bag`.
+        e632: `0.368 * apparent + 0.632 * out_of_bag`. In tiny strata, the share of rows that a sample holds
+            takes the place of 0.632.
         e632_plus: the same, with more weight on `out_of_bag` the more the learner overfits.
         monte_carlo_error: the deviation of `out_of_bag` over keys. It is no sampling error.
         model: the fit on all rows.
@@ -95,6 +97,12 @@ class BootstrapRisk(Report):
     _in_bag: jax.Array
     _flags: dict[str, jax.Array]
     _caption: Caption = static(default=Caption())
+    out_of_bag_share: Number = 0.0
+    _risk: jax.Array | None = None  # An older result has none, and reports .632+.
+    _model_failed: Flag = False
+    # The replicates in which a score is undefined: on their test rows, and on any of their parts.
+    _lack_test: Count = 0
+    _lack_any: Count = 0
 
     _flagged = "The fit on all rows"
     _title = "Bootstrap estimates of risk"
@@ -102,12 +110,20 @@ class BootstrapRisk(Report):
         *("apparent", "optimism", "corrected", "out_of_bag", "e632", "e632_plus"),
         *("no_information", "relative_overfitting", "monte_carlo_error", "used"),
     )
-    _checks = (*REPLICATE_CHECKS, "small_strata", *troubles("result"), "model_failed", "overfits", "never_tested")
+    _checks = (*REPLICATE_CHECKS, *troubles("result"), "model_failed", "never_tested")
 
     @property
     def risk(self) -> jax.Array:
-        """The estimate to report: .632+."""
-        return self.e632_plus
+        """The estimate to report: .632+, or `corrected` for a learner that memorises and a measure without .632+."""
+        return self.e632_plus if self._risk is None else self._risk
+
+    def _notes(self) -> list[str]:
+        same = [name for name in ("e632_plus", "corrected") if np.array_equal(self.risk, getattr(self, name), True)]
+        source = same[0] if same else "between e632_plus and corrected"
+        verdict = (
+            f"Report risk = {self._cell(self.risk)}: it is {source}. Here corrected is {rule(self.out_of_bag_share)}."
+        )
+        return [verdict, *super()._notes()]
 
     @public
     def optimism_interval(self, level: float = 0.95) -> Interval:
@@ -122,15 +138,43 @@ class BootstrapRisk(Report):
         return t_interval(self.optimism, self._optimism_error, self._optimism_count - 1, level)
 
 
-def e632_plus(apparent: jax.Array, out_of_bag: jax.Array, no_information: jax.Array) -> tuple[jax.Array, jax.Array]:
+def e632_plus(
+    apparent: jax.Array, out_of_bag: jax.Array, no_information: jax.Array, in_bag: Number = IN_BAG
+) -> tuple[jax.Array, jax.Array]:
     """.632+ and the relative overfitting, where lower is better."""
     xp = namespace(apparent, out_of_bag, no_information)
     excess, room = xp.minimum(out_of_bag, no_information) - apparent, no_information - apparent
     # Without the tolerance, rounding alone would have a majority vote overfit completely.
     harmless = (excess <= 0) | (room <= 1e-5 * abs(no_information))
     relative = xp.where(harmless, 0, excess / xp.where(harmless, 1, room))
-    extra = excess * (1 - IN_BAG) * IN_BAG * relative / (1 - (1 - IN_BAG) * relative)
-    return (1 - IN_BAG) * apparent + IN_BAG * out_of_bag + extra, relative
+    extra = excess * (1 - in_bag) * in_bag * relative / (1 - (1 - in_bag) * relative)
+    return (1 - in_bag) * apparent + in_bag * out_of_bag + extra, relative
+
+
+def _e632_fields(
+    measure: Measure, apparent: jax.Array, out_of_bag: jax.Array, chance: jax.Array, in_bag: jax.Array
+) -> dict[str, jax.Array]:
+    xp = namespace(apparent, out_of_bag, chance)
+    in_bag = xp.where(in_bag > SMALL_STRATA, in_bag, IN_BAG)
+    has_direction = measure.higher_is_better is not None
+    direction = sign(measure) if has_direction else 1
+    exists = has_direction & ~xp.isnan(chance)
+    values = apparent, out_of_bag, xp.where(exists, chance, apparent)
+    plus, relative = e632_plus(*(direction * value for value in values), in_bag)  # type: ignore[call-arg]
+    return {
+        "e632": (1 - in_bag) * apparent + in_bag * out_of_bag,
+        "e632_plus": xp.where(exists, direction * plus, np.nan),
+        "relative_overfitting": xp.where(exists, relative, np.nan),
+    }
+
+
+def _to_report(result: BootstrapRisk, measure: Measure, margins: Flag) -> BootstrapRisk:
+    """With `corrected` and `risk`, from what this measure alone shows of the overfitting."""
+    xp = namespace(result.apparent)
+    found = overfitting(result, measure, margins)
+    result = with_share(result, found.share)
+    share = xp.where(xp.isnan(result.e632_plus), 1, found.memorised)
+    return replace(result, _risk=blend(share, result.e632_plus, result.corrected))
 
 
 def _bucket_count(replicates: int, n: int) -> int:
@@ -189,10 +233,14 @@ def _baselines(
 
 
 @on_host
-def _summary(scorer: Scorer, strata_sizes: jax.Array, whole: Fit, baselines: Tree, tally: Tally) -> list[BootstrapRisk]:
+def _summary(
+    scorer: Scorer, strata_sizes: jax.Array, whole: Fit, margins: Flag, baselines: Tree, tally: Tally
+) -> list[BootstrapRisk]:
     weight, xp = scorer.weight, namespace(tally.used)
     sums = tally.sums._replace(rows=jax.tree.map(lambda buckets: folded(buckets, 1)[0], tally.buckets))
-    in_bag = -xp.expm1(strata_sizes * xp.log1p(-1 / xp.maximum(strata_sizes, 1)))
+    in_bag = xp.mean(-xp.expm1(strata_sizes * xp.log1p(-1 / xp.maximum(strata_sizes, 1))))
+    leaves = [xp.isfinite(leaf).reshape(len(weight), -1) for leaf in jax.tree.leaves(whole.prediction)]
+    predicts = xp.all(xp.concatenate(leaves, axis=1).all(axis=1) | (weight == 0))
 
     def result(
         measure: Measure, rows: Tree, scores: Scores, apparent: Tree, chance: Tree, error: Tree
@@ -202,11 +250,10 @@ def _summary(scorer: Scorer, strata_sizes: jax.Array, whole: Fit, baselines: Tre
         else:
             per_row = ratio(rows.loss, rows.times)
             out_of_bag = scores.unless_failed(weighted_mean(per_row, weight * (rows.times > 0)))
-        direction = np.nan if measure.higher_is_better is None else sign(measure)
-        plus, relative = e632_plus(direction * apparent, direction * out_of_bag, direction * chance)
         gaps = xp.asarray(scores.full) - scores.train
         optimism, present = scores.mean(gaps), scores.has_value(gaps)
         ran = (xp.arange(len(gaps)) < tally.used) & ~scores.failed
+        undefined = ran & ~present | scores.undefined
         return BootstrapRisk(
             apparent=apparent,
             optimism=optimism,
@@ -214,23 +261,27 @@ def _summary(scorer: Scorer, strata_sizes: jax.Array, whole: Fit, baselines: Tre
             out_of_bag=out_of_bag,
             out_of_bag_optimism=scores.mean(scores.test - scores.train),
             no_information=chance,
-            relative_overfitting=relative,
-            e632=(1 - IN_BAG) * apparent + IN_BAG * out_of_bag,
-            e632_plus=direction * plus,
             monte_carlo_error=error,
             per_row=per_row,
             model=whole.model,
             models=tally.kept.model,
             _optimism_error=deviation(gaps, present) / xp.sqrt(count_true(present)),
             _optimism_count=count_true(present),
-            _in_bag=xp.mean(in_bag),
+            _in_bag=in_bag,
             _flags=flags(whole.info),
-            **scores.fields(tally, undefined=ran & ~present | scores.undefined),
+            _model_failed=~xp.isfinite(apparent) & (isinstance(measure, Loss) | xp.isinf(apparent) | ~predicts),
+            _lack_test=count_true(scores.undefined),
+            _lack_any=count_true(undefined),
+            **_e632_fields(measure, apparent, out_of_bag, chance, in_bag),
+            **scores.fields(tally, undefined),
             **sums.fields(weight),
         )
 
     each = zip(scorer.measures, sums.rows, tally.kept.scores, baselines, _errors(weight, tally), strict=True)
-    return [scores.by_entry(partial(result, m, rows), *baseline, error) for m, rows, scores, baseline, error in each]
+    return [
+        _to_report(scores.by_entry(partial(result, measure, rows), *baseline, error), measure, margins)
+        for measure, rows, scores, baseline, error in each
+    ]
 
 
 def bootstrap_pass(
@@ -241,7 +292,7 @@ def bootstrap_pass(
     baselines = _baselines(job.spare_key, scorer, whole.prediction, None if classes is None else np.arange(classes))
     buckets, until = _bucket_count(100, len(scorer.weight)), Until.of(Partial(_errors, scorer.weight), tolerance)
     tally = replicate(score, problem.count, run, job, buckets=buckets, until=until)
-    return _summary(scorer, job.splitter.units.size, whole, baselines, tally), tally
+    return _summary(scorer, job.splitter.units.size, whole, job.learner._target.margins, baselines, tally), tally
 
 
 def bootstrapped(
@@ -304,7 +355,7 @@ def bootstrap_risk(
         run: the batch size, devices, progress bar, checkpoint and workers.
 
     Returns:
-        A `BootstrapRisk`, whose `.risk` is .632+.
+        A `BootstrapRisk`, whose `.risk` is the value to report: .632+, unless that would flatter the learner.
 
     References:
         - Efron (1983), "Estimating the error rate of a prediction rule: improvement on cross-validation".

@@ -1,24 +1,23 @@
-"""A measure corrected for optimism, and its interval from the same replicates."""
+"""A measure corrected for overfitting, and its interval from the same replicates."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import Partial
 
 from jaxrisk._numerics.compiling import compiled
-from jaxrisk._numerics.host import namespace, on_host
-from jaxrisk._numerics.masked import deviation, safe_sqrt, weighted_mean
+from jaxrisk._numerics.host import on_host
+from jaxrisk._numerics.masked import safe_sqrt, weighted_mean
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Number, Tree, pytree, replace, static
+from jaxrisk._pytree import Number, Tree, pytree, replace
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._options import fraction
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
 from jaxrisk.engine._tally import Output
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
+from jaxrisk.estimators._overfitting import blend, spread
 from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._measure import Loss, Measure
 from jaxrisk.plans._units import dense
@@ -41,7 +40,8 @@ class Corrected(Report):
     Attributes:
         apparent: the value of the fit on all rows, scored on them.
         optimism: the mean of `replicates.full - replicates.train`.
-        corrected: their sum: the value to report.
+        corrected: the value to report. It is their sum if the model barely overfits. The more it does, the nearer this
+            is to `out_of_bag`.
         out_of_bag: the value on the rows that a refit did not see, which is a little pessimistic.
         low: the lower limit for the value that the fitted model has on new rows.
         high: the upper one.
@@ -57,7 +57,6 @@ class Corrected(Report):
     _shape: Shape
     _freedom: jax.Array
     _between: jax.Array | float  # See `between_strata`.
-    _best: float | None = static()
 
     _title = "Corrected for optimism"
     _shown = ("apparent", "optimism", "corrected", "low", "high", "out_of_bag")
@@ -69,12 +68,13 @@ class Corrected(Report):
         return self._risk.replicates
 
     @property
-    def _caption(self) -> Caption:  # type: ignore[override]
-        return self._risk._caption
+    def out_of_bag_share(self) -> Number:
+        """The share of `out_of_bag` in `corrected`: that of the report, or 1 if there is no apparent value."""
+        return self._risk.out_of_bag_share
 
     @property
-    def _memorises(self) -> bool:
-        return self._best is not None and bool(np.any(memorises(self._best, self.apparent, self.out_of_bag)))
+    def _caption(self) -> Caption:  # type: ignore[override]
+        return self._risk._caption
 
     @property
     def _curve(self) -> tuple[jax.Array, ...]:
@@ -95,9 +95,14 @@ class Corrected(Report):
 
 @on_host
 def _limits(result: Corrected, level: Number) -> Interval:
-    """A replicate's value on all rows is to that on its own as the true value is to the apparent one."""
-    xp, gaps = namespace(result.corrected), (result.replicates.full - result.replicates.train).T  # type: ignore[operator]
-    error = safe_sqrt(deviation(gaps, xp.isfinite(gaps)) ** 2 + (_DOUBT * result.optimism) ** 2 + result._between)
+    """The error is a blend of those of the two estimates, as the corrected value is of the estimates."""
+    replicates, share = result.replicates, result.out_of_bag_share
+    # A replicate's value on all rows is to that on its own as the true value is to the apparent one.
+    gaps = spread(replicates.full - replicates.train)  # type: ignore[operator]
+    of_optimism = safe_sqrt(blend(share, gaps, 0) ** 2 + blend(share, _DOUBT * result.optimism, 0) ** 2)
+    # The out-of-bag values vary by a little more than their mean errs, since each rests on a third of the rows.
+    error = of_optimism + blend(share, 0, spread(replicates.test))
+    error = safe_sqrt(error**2 + result._between)
     return result._shape.interval(result.corrected, error, t_quantile(level, result._freedom), level)
 
 
@@ -144,19 +149,9 @@ def between_strata(job: Job, whole: Fit, problem: Problem, run: Run) -> list[Any
 def corrected(risks: list[BootstrapRisk], between: list[Any], problem: Problem, level: Number) -> list[Corrected]:
     """One for each of the problem's measures."""
 
-    def of(risk: BootstrapRisk, measure: Measure, shape: tuple[Shape, jax.Array], between: Any) -> Corrected:
+    def of(risk: BootstrapRisk, shape: tuple[Shape, jax.Array], between: Any) -> Corrected:
         values = risk.apparent, risk.optimism, risk.corrected, risk.out_of_bag, risk.corrected, risk.corrected
-        best = best_value(measure)
-        result = Corrected(*values, replace(risk, model=None), *shape, between, best if math.isfinite(best) else None)
+        result = Corrected(*values, replace(risk, model=None), *shape, between)
         return replace(result, **_limits(result, level)._asdict())
 
-    return list(map(of, risks, problem.measures, _shapes_of(problem, [risk.per_row for risk in risks]), between))
-
-
-def memorises(best: float, seen: jax.Array, unseen: jax.Array) -> jax.Array:
-    """Whether a measure on training rows is far nearer to its best value than on others."""
-    return abs(seen - best) < 0.3 * abs(unseen - best)
-
-
-def best_value(measure: Measure) -> float:
-    return math.nan if measure.higher_is_better is None else measure._traits.range[measure.higher_is_better]
+    return list(map(of, risks, _shapes_of(problem, [risk.per_row for risk in risks]), between))

@@ -1,6 +1,6 @@
 """The calibration curve and the net benefit, as scores that are vectors on a fixed grid."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 
 from jaxrisk._numerics.conditioning import nonzero
 from jaxrisk._numerics.linalg import dot
-from jaxrisk._numerics.masked import ratio, weighted_mean
+from jaxrisk._numerics.masked import ratio, safe_sqrt, weighted_mean
 from jaxrisk._numerics.ordered import Sorted, least_reaching, running_sum
 from jaxrisk._pytree import pytree
 from jaxrisk._report import Columns, Report
@@ -21,6 +21,8 @@ _THRESHOLDS = np.arange(1, 100) / 100
 _ODDS = _THRESHOLDS / (1 - _THRESHOLDS)
 _LEVELS = tuple(np.linspace(0.02, 0.98, 25).tolist())  # The grid lies at these quantiles of the all-rows predictions.
 _SPAN = 2 / 3
+_REACH = 1.5  # A window's radius is at least this many times the distance of rows that it must hold.
+_FEWEST = 0.05  # A window that holds less than this share of a refit's predictions has been left.
 _MOST_CURVES = 10
 _TRAITS = Traits(name="curve", chance=np.nan)
 
@@ -37,7 +39,7 @@ class Calibration(_Curves):
     Attributes:
         predicted: the grid: 25 quantiles of the model's predictions.
         apparent: the curve of the fit on all rows, on those rows.
-        corrected: the same, corrected for optimism.
+        corrected: the same, corrected by the rule of the report's measures.
         out_of_bag: the curve on the rows that a refit did not see.
         low: the lower limit of the corrected curve, point by point.
         high: the upper one.
@@ -66,7 +68,7 @@ class NetBenefit(_Curves):
     Attributes:
         threshold: the grid, from 0.01 to 0.99.
         apparent: the curve of the fit on all rows, on those rows.
-        corrected: the same, corrected for optimism.
+        corrected: the same, corrected by the rule of the report's measures.
         out_of_bag: the curve on the rows that a refit did not see.
         low: the lower limit of the corrected curve, point by point.
         high: the upper one.
@@ -104,13 +106,40 @@ def _pairs(prediction: jax.Array, y: jax.Array, column: jax.Array | None) -> tup
     return averageable(prediction, "logits").T, jax.nn.one_hot(y, prediction.shape[1], dtype=prediction.dtype).T
 
 
+class _Windows(NamedTuple):
+    """Those of the fit on all rows, for one curve or stacked for several."""
+
+    grid: jax.Array
+    radius: jax.Array
+    predicted: jax.Array  # By that fit, for each row.
+    weight: jax.Array
+
+    def following(self, predicted: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The centres and radii for a refit. A window that its predictions have left moves with its rows.
+
+        Tied or nearly equal predictions make a window far narrower than their move from sample to sample. To leave such
+        refits out would keep only those that agree with the model, and the band would be too narrow.
+        """
+        predicted = lax.stop_gradient(predicted)
+        before, after = (
+            jnp.abs(each - self.grid[:, None]) < self.radius[:, None] for each in (self.predicted, predicted)
+        )
+        is_left = dot(after.astype(predicted.dtype), self.weight) < _FEWEST * self.weight.sum()
+        move = jnp.where(self.weight > 0, predicted - self.predicted, 0)
+        shares = ratio(before * self.weight, dot(before.astype(move.dtype), self.weight)[:, None], 0)
+        mean, square = dot(jnp.stack([move, move**2]), shares.T)
+        radius = jnp.maximum(self.radius, _REACH * safe_sqrt(square - mean**2))
+        return jnp.where(is_left, self.grid + mean, self.grid), jnp.where(is_left, radius, self.radius)
+
+
 def _smoothed(
-    grid: jax.Array, radius: jax.Array, column: jax.Array | None, prediction: jax.Array, y: jax.Array, weight: jax.Array
+    windows: _Windows, column: jax.Array | None, prediction: jax.Array, y: jax.Array, weight: jax.Array
 ) -> jax.Array:
     """At each point, a line is fitted with tricube weights, as lowess does without its robustness steps."""
 
-    def of_curve(grid: jax.Array, radius: jax.Array, predicted: jax.Array, observed: jax.Array) -> jax.Array:
-        centre = grid[len(grid) // 2]
+    def of_curve(windows: _Windows, predicted: jax.Array, observed: jax.Array) -> jax.Array:
+        centre = windows.grid[len(windows.grid) // 2]
+        grid, radius = windows.following(predicted)
         gap = (predicted - grid[:, None]) / radius[:, None]
         near, observed = jnp.maximum(1 - jnp.abs(gap) ** 3, 0) ** 3, observed - centre
         both = jnp.stack([weight, weight * observed])
@@ -120,7 +149,7 @@ def _smoothed(
         slope = ratio(cross - place * total, second - place * first + 1e-5 * mass, 0)
         return centre + ratio(total, mass) - place * slope
 
-    return jax.vmap(of_curve)(grid, radius, *_pairs(prediction, y, column)).ravel()
+    return jax.vmap(of_curve)(windows, *_pairs(prediction, y, column)).ravel()
 
 
 def calibration_score(prediction: jax.Array, y: jax.Array, weight: jax.Array, column: Any) -> tuple[Score, jax.Array]:
@@ -129,9 +158,15 @@ def calibration_score(prediction: jax.Array, y: jax.Array, weight: jax.Array, co
     grid = Sorted.of(predicted.T).quantiles(weight, _LEVELS)
     distances = jnp.abs(predicted[:, None] - grid[:, :, None])
     radius = least_reaching(distances, weight / weight.mean(), np.floor(_SPAN * len(weight)) * (1 - 1e-6))
-    # If most predictions are equal, as a small tree's are, the window must still have a width.
-    radius = jnp.where(radius > 0, radius, nonzero(1e-2 * jnp.ptp(predicted, axis=1, keepdims=True)))
-    return Score(Partial(_smoothed, grid, radius, column), None, _traits=_TRAITS), grid
+    distances = jnp.where(weight > 0, distances, jnp.inf)
+    # A point may lie midway between two tied values, whose rows would then be on the very edge of its window.
+    radius = jnp.maximum(radius, _REACH * distances.min(axis=-1))
+    # If a window holds only equal predictions, as with a small tree, it is kept narrow and the curve is their mean.
+    farthest = jnp.max(jnp.where(distances < 0.999 * radius[..., None], distances, 0), axis=-1)
+    narrow = nonzero(1e-2 * jnp.ptp(predicted, axis=1, keepdims=True))
+    radius = jnp.where(farthest > 1e-4 * radius, radius, jnp.where(radius > 0, jnp.minimum(radius, narrow), narrow))
+    windows = _Windows(grid, radius, predicted, jnp.broadcast_to(weight, predicted.shape))
+    return Score(Partial(_smoothed, windows, column), None, _traits=_TRAITS), grid
 
 
 def has_curves(kind: Kind, prediction: jax.ShapeDtypeStruct) -> bool:

@@ -6,6 +6,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk._numerics.conditioning import centred
+from jaxrisk._numerics.jaxprs import depends
 from jaxrisk._numerics.masked import ratio, weighted_mean, weighted_sum
 from jaxrisk._pytree import Tree, take
 from jaxrisk.data._arrays import columns
@@ -32,16 +33,24 @@ def _permutation(score: Score, prediction: Tree, y: Tree, weight: jax.Array, see
     return Output(kept=score(prediction, take(y, other), weight * weight[other]))
 
 
+def _ignores_targets(measure: Measure, prediction: Tree, y: Tree) -> bool:
+    """As the loss of a density model does. Pairing its rows with other targets then takes no information away."""
+    program = jax.make_jaxpr(lambda y: measure(prediction, y))(y).jaxpr
+    return not any(depends(program, [True] * len(program.invars)))
+
+
 def no_information(
     key: jax.Array, measure: Measure, prediction: Tree, y: Tree, weight: jax.Array, labels: ArrayLike | None
 ) -> jax.Array:
     """The weighted mean of `loss(prediction[i], y[j])` over all pairs; for a score, over permuted targets.
 
-    `labels` are all the values that `y` can take, if the learner says.
+    `labels` are all the values that `y` can take, if the learner says. It is NaN if the measure ignores `y`.
     """
     n, weight = len(weight), weight / weight.mean()
     if measure._traits.chance is not None:
         return jnp.full((), measure._traits.chance, weight.dtype)
+    if measure._traits.name is None and _ignores_targets(measure, prediction, y):
+        return jnp.full((), jnp.nan, weight.dtype)
     if isinstance(measure, Score):
         count = min(max(_PERMUTED_ROWS // n, 4), 1024)
         scores = replicate(Partial(_permutation, measure, prediction, y, weight, seed_of(key)), count, Run()).kept

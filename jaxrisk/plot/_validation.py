@@ -23,7 +23,7 @@ def _part(result: Any, name: str, kind: type, count: str) -> Any:
 
 
 def calibration(result: Validation | Calibration, *, ax: Axes | None = None) -> Axes:
-    """The mean of `y` against the prediction, as it looks on the training rows and corrected for optimism.
+    """The mean of `y` against the prediction, as it looks on the training rows and corrected for overfitting.
 
     Args:
         result: of `validate`, or its `.calibration`.
@@ -144,6 +144,6 @@ def validation(result: Validation, *, figure: Any = None) -> Any:
     for place, draw in enumerate(panels):
         draw(result, ax=figure.add_subplot(grid[1, place])).set_title(draw.__name__.replace("_", " ").capitalize())
     figure.suptitle(result._heading, **PLAIN)
-    if notes:
-        figure.supxlabel("\n".join(notes), fontsize="small", color="C3", **PLAIN)
+    # The first note names the rule of the corrected values. Any others are reasons for distrust.
+    figure.supxlabel("\n".join(notes), fontsize="small", color="C3" if len(notes) > 1 else "dimgrey", **PLAIN)
     return figure

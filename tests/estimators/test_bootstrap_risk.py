@@ -58,10 +58,14 @@ def test_every_field_against_the_formulas_with_weights():
     chance = np.average(np.abs(fitted[:, None] - y), weights=np.outer(test_weight, test_weight))
     relative = (e1 - e) / (chance - e)
     share = 0.632 / (1 - 0.368 * relative)
+    by_memory = np.clip(((e1 - e) / e1 - 0.25) / 0.45, 0, 1)
+    leaning = max(by_memory, (relative - 0.25) / 0.65)
+    assert 0 < leaning < 1 and by_memory < 0.6
     expected = {
         "apparent": e,
         "optimism": np.mean(full - in_bag),
-        "corrected": e + np.mean(full - in_bag),
+        "corrected": (1 - leaning) * (e + np.mean(full - in_bag)) + leaning * e1,
+        "out_of_bag_share": leaning,
         "out_of_bag": e1,
         "out_of_bag_optimism": np.mean(left_out - in_bag),
         "no_information": chance,
@@ -92,10 +96,10 @@ def test_scores_and_class_losses_from_one_pass():
     (full, in_bag, e1), auc = np.mean(table, axis=0), results["auc"]
     e = metrics.roc_auc_score(y, theirs.fit(x, y).decision_function(x))
     share = 0.632 / (1 - 0.368 * (e - e1) / (e - 0.5))
-    np.testing.assert_allclose([auc.corrected, auc.risk], [e + full - in_bag, (1 - share) * e + share * e1], rtol=1e-4)
+    np.testing.assert_allclose([auc.optimism, auc.e632_plus], [full - in_bag, (1 - share) * e + share * e1], rtol=1e-4)
     assert results["log"].no_information == near(-theirs.predict_log_proba(x)[:, y].mean(), rel=1e-4)
     assert results["balanced"].no_information == near(0.5, abs=0.01)
-    assert np.isnan(results["slope"].e632_plus) and np.isfinite(results["slope"].corrected)
+    assert np.isnan(results["slope"].e632_plus) and results["slope"].risk == results["slope"].corrected
 
 
 def test_632_plus_in_every_regime():
@@ -129,10 +133,58 @@ def test_rows_never_left_out_are_counted_not_scored():
 
 def test_few_groups_leave_some_replicates_without_test_rows():
     plan = plans.Bootstrap(25, groups=np.arange(40) // 10)
-    with pytest.warns(jaxrisk.RiskWarning, match="holds 0.68 of the rows"):
-        result = jaxrisk.bootstrap_risk(KEY, learners.constant(), *regression(), loss=losses.squared, plan=plan)
+    result = jaxrisk.bootstrap_risk(KEY, learners.constant(), *regression(), loss=losses.squared, plan=plan)
     assert np.isnan(result.replicates.test).any() and result.failed == result.undefined == 0
     assert np.isfinite([result.risk, result.out_of_bag_optimism, result.monte_carlo_error]).all()
+    assert result.e632 == near(0.75**4 * result.apparent + (1 - 0.75**4) * result.out_of_bag)
+
+
+def test_strata_of_two_rows_do_not_halve_the_correction():
+    """Least squares with p coefficients on n rows: the risk exceeds the apparent one by about 2 p / n of the noise."""
+    rng, plan = np.random.default_rng(0), plans.Bootstrap(200, strata=np.arange(600) // 2)
+    x = rng.normal(size=(600, 19))
+    result = jaxrisk.bootstrap_risk(
+        KEY, learners.ridge(0), x, x.sum(axis=1) + rng.normal(size=600), loss=losses.squared, plan=plan
+    )
+    expected = 2 * 20 / 580 * result.apparent
+    assert result.optimism == near(expected / 2, rel=0.15)
+    np.testing.assert_allclose(np.array([result.corrected, result.risk]) - result.apparent, expected, rtol=0.15)
+
+
+def kernel_density(width):
+    """It predicts each row's log density."""
+
+    def predict(model, x):
+        rows, weight = model
+        return jax.nn.logsumexp(jax.scipy.stats.norm.logpdf(x[:, None], rows, width), axis=1, b=weight / weight.sum())
+
+    return jaxrisk.Learner(lambda key, x, y, weight: (x, weight), predict)
+
+
+def test_a_loss_that_ignores_y_has_no_no_information_rate_but_a_risk_with_a_gradient():
+    x, new = np.random.default_rng(0).normal(size=(2, 300)).astype(np.float32)
+
+    def estimate(width):
+        return jaxrisk.bootstrap_risk(KEY, kernel_density(width), x, x, loss=lambda p, y: -p, plan=plans.Bootstrap(40))
+
+    both = jax.jit(jax.value_and_grad(lambda width: ((r := estimate(width)).risk, r), has_aux=True))
+    (risk, result), slope = both(0.4)
+    assert np.isnan([result.no_information, result.relative_overfitting, result.e632_plus]).all()
+    assert risk == near(result.apparent + result.optimism) and np.isfinite(slope)
+    assert risk == near(-stats.gaussian_kde(x, 0.4 / x.std()).logpdf(new).mean(), abs=0.1)
+    (risk, result), slope = both(0.005)  # Now each row makes its own peak.
+    assert risk == near(result.out_of_bag, rel=0.05) and result.apparent + result.optimism < risk / 2
+    assert slope == near((both(0.00505)[0][0] - both(0.00495)[0][0]) / 1e-4, rel=0.01)
+
+
+def test_the_nearest_neighbour_is_not_flattered_where_632_plus_does():
+    """With labels of which a share q is flipped, its error is 2 q (1 - q)."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=1000)
+    y = (x > 0) ^ (rng.permutation(1000) < 150)
+    result = jaxrisk.bootstrap_risk(KEY, learners.knn(1, 2), x, y, loss=losses.zero_one, plan=plans.Bootstrap(20))
+    assert result.risk == result.corrected == near(2 * 0.15 * 0.85, abs=0.02)
+    assert result.e632_plus < 0.22 and "it is corrected. Here corrected is out_of_bag" in str(result)
 
 
 def test_a_majority_vote_does_not_overfit_and_tolerance_stops_it():
@@ -145,11 +197,11 @@ def test_a_majority_vote_does_not_overfit_and_tolerance_stops_it():
     assert 200 < result.used < 50_000 and 0.0005 < result.monte_carlo_error < 0.001
 
 
-def test_memorising_is_flagged_and_100_000_rows_are_no_trouble():
+def test_memorising_is_corrected_for_and_100_000_rows_are_no_trouble():
     memory = jaxrisk.Learner(lambda key, x, y, weight: jnp.where(weight > 0, y, 0), lambda model, x: model[x])
     y = np.random.default_rng(0).random(100_000)
     result = jaxrisk.bootstrap_risk(KEY, memory, np.arange(100_000), y, loss=losses.absolute, plan=plans.Bootstrap(20))
-    assert result.no_information == near(1 / 3, abs=0.002) and "overfits heavily" in str(result)
+    assert result.no_information == near(1 / 3, abs=0.002) and result.corrected == result.out_of_bag
 
 
 def test_no_information_of_squared_loss_is_the_mean_over_pairs():

@@ -2,14 +2,17 @@
 
 import pickle
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
+from scipy import stats
 from scipy.special import expit
 from sklearn import metrics
 from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
 
 import jaxrisk
 from jaxrisk import RiskWarning, learners, losses, plans, validate
@@ -177,11 +180,82 @@ def test_a_class_that_is_separated_costs_only_the_slope():
     assert np.isnan(result["calibration_slope"].corrected) and 0.95 < result["auc"].low < result["auc"].high <= 1
 
 
-def test_a_learner_that_memorises_is_not_flattered_in_silence():
-    with pytest.warns(RiskWarning, match="memorises its rows.*Report out_of_bag"):
-        result = validate(KEY, learners.knn(1, classes=2), X, np.arange(N) % 2, loss=losses.zero_one, plan=PLAN)
-    assert result["zero_one"].corrected < 0.25 < 0.45 < result["zero_one"].out_of_bag
-    assert "Note: The learner nearly memorises" in repr(result)
+def out_of_bag(predict, measure, y):
+    others = [np.setdiff1d(np.arange(N), rows) for rows in SAMPLES]
+    return np.mean([measure(predict(rows)[out], y[out]) for rows, out in zip(SAMPLES, others, strict=True)])
+
+
+def auc(z, y):
+    return metrics.roc_auc_score(y, z)
+
+
+def slope(z, y):
+    return sm.Logit(y, sm.add_constant(z)).fit(disp=0).params[1]
+
+
+def test_a_model_that_barely_overfits_keeps_harrells_value(two_classes):
+    assert two_classes.out_of_bag_share == 0 and "are apparent + optimism." in repr(two_classes)
+    assert all(measure.corrected == measure.apparent + measure.optimism for _, measure in two_classes.items())
+
+
+def test_one_share_serves_all_measures_and_curves_whichever_are_asked_for():
+    y = (np.random.default_rng(2).logistic(size=N) < 0.3 * X[:, 0]).astype(int)
+
+    def fitted(rows):
+        return sm.add_constant(X) @ sm.Logit(y[rows], sm.add_constant(X[rows])).fit(disp=0).params
+
+    apparent, unseen = corrected(fitted, auc, y)[0], out_of_bag(fitted, auc, y)
+    share = ((apparent - unseen) / (apparent - 0.5) - 0.25) / 0.65
+    result = validate(KEY, PLAIN, X, np.where(y, "yes", "no"), plan=PLAN)
+    assert 0.2 < share < 0.8 and f"{share:.2f} * out_of_bag" in repr(result)
+    for name, measure in {"auc": auc, "calibration_slope": slope}.items():
+        expected = (1 - share) * corrected(fitted, measure, y)[2] + share * out_of_bag(fitted, measure, y)
+        assert_allclose(result[name].corrected, expected, atol=2e-3)
+
+    def benefit(z, y):
+        return np.mean((z >= 0) * (2 * y - 1))
+
+    expected = (1 - share) * corrected(fitted, benefit, y)[2] + share * out_of_bag(fitted, benefit, y)
+    assert_allclose(result.net_benefit.corrected[49], expected, atol=1e-3)
+    alone = validate(KEY, PLAIN, X, np.where(y, "yes", "no"), loss=losses.calibration_slope, plan=PLAN)
+    assert list(alone) == ["calibration_slope"]
+    assert_allclose(alone["calibration_slope"]._curve, result["calibration_slope"]._curve, atol=1e-5)
+
+
+def test_a_learner_that_memorises_noise_has_no_skill_and_a_slope_of_0():
+    y = np.arange(N) % 2
+    result = validate(KEY, learners.knn(1, classes=2), X, y, plan=PLAN)
+    expected = out_of_bag(lambda rows: KNeighborsClassifier(1).fit(X[rows], y[rows]).predict(X), auc, y)
+    found = result["auc"]
+    assert_allclose(found.corrected, expected, atol=1e-5)
+    assert found.low < 0.5 < found.high < 0.8 < found.apparent + found.optimism
+    found = result["calibration_slope"]  # The training rows are separated.
+    assert np.isnan(found.apparent) and -0.1 < found.low < 0 < found.high < 0.1
+    assert_allclose(result.calibration.corrected, 0.5, atol=0.1)
+    assert_allclose(result.net_benefit.corrected[49], 0, atol=0.1)
+    assert "The corrected values are out_of_bag" in repr(result)
+
+
+def test_memorised_log_odds_are_not_judged_as_if_they_were_values():
+    def nearest(model, x):
+        rows, y, weight = model
+        return 20.0 * y[jnp.argmin(jnp.where(weight > 0, abs(x[:, :1] - rows), jnp.inf), axis=1)] - 10
+
+    own = jaxrisk.Learner(lambda key, x, y, weight: (x[:, 0], y, weight), nearest)
+    assert abs(validate(KEY, own, X, np.arange(N) % 2, loss=losses.auc, plan=PLAN)["auc"].corrected - 0.5) < 0.1
+
+
+@pytest.mark.parametrize("first", [120, 75])
+def test_the_band_of_tied_predictions_is_that_of_their_share_of_events(first):
+    group = np.arange(N) >= first
+    y = np.arange(N) % np.where(group, 2, 5) == 0
+    curve = validate(KEY, PLAIN, 0 * X + group[:, None], np.where(y, "yes", "no"), plan=PLAN).calibration
+    assert np.isfinite(curve.low).all()
+    for point, side in ((0, False), (-1, True)):
+        gaps = [y[group == side].mean() - y[rows][group[rows] == side].mean() for rows in SAMPLES]
+        error = np.hypot(np.std(gaps, ddof=1), 2 / 3 * np.mean(gaps))
+        assert_allclose(curve.apparent[point], y[group == side].mean(), atol=1e-4)
+        assert_allclose(curve.high[point] - curve.low[point], 2 * stats.t.ppf(0.975, N - 1) * error, rtol=0.01)
 
 
 @pytest.mark.parametrize(

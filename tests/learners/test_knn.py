@@ -64,13 +64,13 @@ def test_ipred_on_wine():
 
 
 def test_one_neighbour_on_noise():
-    """Efron and Tibshirani's example: the true risk is 0.5, and only out-of-bag and .632+ find it."""
+    """Efron and Tibshirani's example: the true risk is 0.5, and the optimism alone does not find it."""
     x, y = np.random.default_rng(0).normal(size=(2000, 4)), np.arange(2000) % 2
     learner, plan = learners.knn(1, classes=2), plans.Bootstrap(100)
     result = jaxrisk.bootstrap_risk(KEY, learner, x, y, loss=losses.zero_one, plan=plan)
     assert result.apparent == 0
-    found = [result.corrected, result.e632, result.out_of_bag, result.e632_plus]
-    assert_allclose(found, [0.184, 0.316, 0.5, 0.5], rtol=0.07)
+    found = [result.optimism, result.e632, result.out_of_bag, result.e632_plus, result.corrected]
+    assert_allclose(found, [0.184, 0.316, 0.5, 0.5, 0.5], rtol=0.07)
 
 
 def test_bad_input():
