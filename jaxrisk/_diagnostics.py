@@ -344,21 +344,6 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
     ),
     # Host estimators.
     "estimator_failed": Diagnostic(len, "{found} fits raised an exception and were left out. First, {r[0]}"),
-    "splits_copies": Diagnostic(
-        bool,
-        "{r} splits its training rows again, and a bootstrap sample puts copies of a row on both sides, so it "
-        "tunes or stops as if it could not overfit. Use plans.KFold, or jaxrisk.tuned, which keeps copies together.",
-    ),
-    "splits_groups": Diagnostic(
-        bool,
-        "{r} splits its training rows again, and knows nothing of the plan's groups or order in time. Put a "
-        "jaxrisk.grid of estimators in jaxrisk.tuned, which keeps to them.",
-    ),
-    "decides_otherwise": Diagnostic(
-        bool,
-        "The predict method of {r} does not pick the class of the highest score, but this measure does. To score a "
-        "threshold, give it to the measure, as in losses.recall.using(threshold=0.2).",
-    ),
     # Runs.
     "tolerance_missed": Diagnostic(
         lambda r: r.tolerance is not None and not (entries(r.error).max() < r.tolerance and entries(r.error).any()),

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, cast
 
+import numpy as np
 from jax.tree_util import Partial
 
 from jaxrisk import losses
 from jaxrisk._pytree import assign, replace
 from jaxrisk.data._schema import Schema
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
-from jaxrisk.learners import EarlyStopping
+from jaxrisk.learners import EarlyStopping, _hosting
 from jaxrisk.losses import _scores
 from jaxrisk.losses._measure import Loss, Measure, Score
 from jaxrisk.plans import Plan
@@ -92,7 +93,16 @@ class _OldMeasure:
         self.__class__ = cast(Any, type(today))
 
 
+class _OldHostData:
+    """Version 2 kept a selection's rows for host estimators as the bytes of their pickle, in an array."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        assign(self, pickled=np.asarray(state["rows"]).tobytes())
+        self.__class__ = cast(Any, _hosting.StoredRows)
+
+
 def register_old_pickles() -> None:
+    assign(_hosting, HostData=_OldHostData)
     for kind in _REPLACED:
         kind.__setstate__ = _restore
     sys.modules["jaxrisk.losses._loss"] = old_losses = ModuleType("jaxrisk.losses._loss")

@@ -6,7 +6,7 @@ import jaxrisk
 LAYERS = [
     {"_pytree", "_version"},
     {"_diagnostics"},
-    {"_workers"},
+    {"_host_call"},
     {"_report", "data", "_numerics"},
     {"plans", "losses", "statistics"},
     {"learners", "engine"},

@@ -8,8 +8,8 @@ from typing import Any, ParamSpec, TypeVar, cast
 import jax
 import numpy as np
 
+from jaxrisk._host_call import host_scope
 from jaxrisk._pytree import Tree, is_key
-from jaxrisk._workers import host_scope
 
 P = ParamSpec("P")
 T = TypeVar("T")

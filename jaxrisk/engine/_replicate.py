@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jax.stages import Traced
 
+from jaxrisk._host_call import check_call
 from jaxrisk._numerics import memory
 from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.compiling import awaited, closes_over_tracers, program_of, shapes_of, under_trace
 from jaxrisk._numerics.jaxprs import cost
 from jaxrisk._pytree import Tree, byte_count
-from jaxrisk._workers import check_workers
 from jaxrisk.engine._checkpoint import NO_CHECKPOINT_IN_TRACE, Section
 from jaxrisk.engine._driver import Driver
 from jaxrisk.engine._run import Run, progress_bar
@@ -86,7 +86,7 @@ def replicate(
         for first, stop in stretches(count, until):
             driver, most = driver_of(size if until is None else size_until(run, size, stop - first))
             for part in driver.tallies(first, tally.used, stop, most):
-                check_workers(tally.used + int(part.used))
+                check_call(tally.used + int(part.used))
                 tally = add_range(tally, part)
                 if section:
                     section.save(tally[:2], tally.kept, tally.used)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import jax
 
+from jaxrisk._host_call import NOT_IN_TRACE, current_call
 from jaxrisk._numerics.compiling import under_trace
 from jaxrisk._pytree import Tree, assign, pytree, replace, static
-from jaxrisk._workers import NOT_IN_TRACE, current_workers
 from jaxrisk.data._options import whole_number
 from jaxrisk.engine._checkpoint import NO_CHECKPOINT_IN_TRACE, Checkpoint
 
@@ -57,12 +57,13 @@ def running(run: Run, method: str, **job: Tree) -> Iterator[Run]:
     """An entry point's `run`, checked, with its checkpoint open. `job` names all that the replicates depend on."""
     if not isinstance(run, Run):
         raise ValueError(f"run must be a jaxrisk.Run, such as Run(batch_size=64), but it is {run!r}.")
-    if workers := current_workers():
+    if call := current_call():
         if under_trace(job):
             raise ValueError(NOT_IN_TRACE)
-        count = workers.start(run.jobs)
-        run = replace(run, batch_size=run.batch_size or _FITS_FOR_WORKER * count, devices=None)
-    if workers and run.checkpoint is not None and job.get("keep", (False, False))[1]:
+        call.start_workers(run.jobs)
+        run = replace(run, batch_size=run.batch_size or _FITS_FOR_WORKER * call.workers, devices=None)
+        job |= call.data()
+    if call and run.checkpoint is not None and job.get("keep", (False, False))[1]:
         raise ValueError(
             'A checkpoint holds arrays alone, so it cannot keep fitted estimators. Leave out keep="models".'
         )

@@ -19,7 +19,6 @@ from jaxrisk._numerics.masked import deviation, safe_sqrt
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Caption, Report
-from jaxrisk._workers import check_workers
 from jaxrisk.data._labels import Ids, Target, identifiers, is_text_column
 from jaxrisk.data._options import fraction, hyperparameter
 from jaxrisk.data._rows import indexes
@@ -294,9 +293,6 @@ def evaluate(
     if target.own or any(measure._traits.name is None for measure in measures):
         check_integers(_predict_and_score, (sample.x, sample.y), learner, model, measures)
     prediction, data = predictions(learner, model, sample.x), (sample.y, sample.weight, groups)
-    if target.hosted:
-        jax.block_until_ready(prediction)
-        check_workers()
     with running(run, "evaluate", predictions=prediction, data=data, loss=measures) as run:
         results = [evaluated(measure, prediction, sample.y, sample.weight, groups, run) for measure in measures]
     if target.own:

@@ -321,7 +321,7 @@ def validate(
     True
     """
     key, learner, level = random_key(key), checked_learner(learner), fraction(level, "level")
-    problem, schema = checked_problem([learner], x, y, losses.zero_one, plan, weight, test_weight, (), on_failure)
+    problem, schema = checked_problem([learner], x, y, None, plan, weight, test_weight, (), on_failure)
     check_samples(plan, "validate")
     kind, y, weight = kind_of(learner, problem), problem.sample.y, problem.test_weight
     job, whole = job_and_whole(key, learner, problem.for_fitting(), None)

@@ -19,16 +19,16 @@ from jaxrisk._numerics.modes import public
 from jaxrisk._numerics.places import first_true
 from jaxrisk._pytree import Number, Tree, pytree, replace, static, take
 from jaxrisk._report import Caption, Columns, Report
-from jaxrisk.data._arrays import columns, is_missing
-from jaxrisk.data._frames import Table, unframed, with_moved_values
+from jaxrisk.data._arrays import columns
+from jaxrisk.data._frames import Table
 from jaxrisk.data._options import one_of, random_key
 from jaxrisk.data._schema import Schema, header_of
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.learners._boundary import checked_learner, new_rows
-from jaxrisk.learners._hosting import HostData, own_rows, with_moved_column
-from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
+from jaxrisk.learners._hosting import with_moved_column
+from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike, Sample
 from jaxrisk.losses._measure import sign
 from jaxrisk.plans._random import seed_of, shuffled, stream_of
 from jaxrisk.resampling._intervals import Interval, t_interval
@@ -153,23 +153,19 @@ def _kept(scorer: Scorer, drawn: Draw, fit: Fit) -> Output:
     return Output(kept=scorer(drawn, fit).kept)
 
 
-def _dropping(key: jax.Array, learner: BaseLearner, problem: Problem, width: int, run: Run, given: Tree) -> Tally:
-    """A run for each column, so that each has its shared work. `given` are the user's `x`, `y`, weights and labels."""
+def _dropping(key: jax.Array, learner: BaseLearner, problem: Problem, width: int, run: Run) -> Tally:
+    """A run for each column, so that each has its shared work."""
 
-    def tally_of(x: Tree, host: HostData | None) -> Tally:
-        job = job_of(key, learner, replace(problem, sample=replace(problem.sample, x=x, host=host)).for_fitting())
+    def tally_of(sample: Sample) -> Tally:
+        job = job_of(key, learner, replace(problem, sample=sample).for_fitting())
         return replicate(Partial(_kept, Scorer.of(problem)), problem.count, run, job)
 
     def risks(column: Any) -> jax.Array:
-        x, host = problem.sample.x, problem.sample.host
-        if learner._target.reads_rows:
-            rows = own_rows(given[0], None)[0]
-            values = np.asarray(unframed(rows), object).reshape(len(x), -1)[:, column]
-            first = next((row for row, value in enumerate(values) if not is_missing(value)), 0)
-            host = HostData.of(with_moved_values(rows, int(column), np.full(len(x), first)), *given[1:])
-        return tally_of(_without(x, column) if learner._target.reads_arrays else x, host).kept.scores[0].test
+        sample = problem.sample.telling_host(constant=column)
+        x = _without(sample.x, column) if learner._target.reads_arrays else sample.x
+        return tally_of(replace(sample, x=x)).kept.scores[0].test
 
-    tally, places = tally_of(problem.sample.x, problem.sample.host), np.arange(width, dtype=np.int32)
+    tally, places = tally_of(problem.sample), np.arange(width, dtype=np.int32)
     each = lax.map(risks, places) if under_trace((key, learner, problem)) else np.stack(list(map(risks, places)))
     return tally._replace(kept=tally.kept._replace(extra=each.T))
 
@@ -262,6 +258,6 @@ def importance(
             )
             tally = replicate(score, problem.count, run, job)
         else:
-            tally = _dropping(key, learner, problem, len(names), run, (x, y, weight, schema.labels))
+            tally = _dropping(key, learner, problem, len(names), run)
     fields = _summary(sign(measure), tested_for_trained(job.splitter, problem.count), tally)
     return reported(loss, [Importance(**fields, _names=names)], schema, problem.sample.y)

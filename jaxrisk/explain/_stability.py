@@ -102,7 +102,9 @@ def stability(
     3
     """
     key, learner, seeds = random_key(key), checked_learner(learner), whole_number(seeds, "seeds")
-    problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, (), on_failure)
+    problem, schema = checked_problem(
+        [learner], x, y, loss, plan, weight, test_weight, (), on_failure, shows_scores=True
+    )
     kind, rows = kind_of(learner, problem), None if at is None else new_rows(learner, schema, at)
     with running(run, "stability", key=key, learner=learner, seeds=seeds, at=rows, **problem.parts()) as run:
         job, whole = job_and_whole(key, learner, replace(problem, keeps_models=at is not None).for_fitting(), None)

@@ -26,9 +26,8 @@ from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output
 from jaxrisk.learners._boundary import checked_learner, features_for, ready_model
-from jaxrisk.learners._hosting import claimed
+from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
-from jaxrisk.losses import zero_one
 from jaxrisk.plans._plan import Splitter
 from jaxrisk.plans._units import dense
 from jaxrisk.resampling._forms import Kind, averageable, kind_of
@@ -228,7 +227,7 @@ def conformal(
     (49, 51)
     """
     key, learner = random_key(key), checked_learner(learner)
-    problem, schema = checked_problem([learner], x, y, zero_one, plan, weight, test_weight, "models")
+    problem, schema = checked_problem([learner], x, y, None, plan, weight, test_weight, "models")
     if (kind := kind_of(learner, problem)) in ("labels", "hazards"):
         raise ValueError("conformal needs predictions shaped like y, or scores of shape (rows, classes).")
     with running(run, "conformal", key=key, learner=learner, **problem.parts()) as run:
@@ -242,7 +241,7 @@ def conformal(
         tally.used,
         mass,
         learner,
-        claimed(tally.kept.model),
+        with_schema(tally.kept.model, Schema()),
         awaited(job.splitter),
         schema,
         kind,

@@ -9,12 +9,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrisk._diagnostics import announce, troubles
+from jaxrisk._host_call import NOT_IN_TRACE, check_call, needed_call
 from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.integers import check_integers
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced, replace, row_count
-from jaxrisk._workers import NOT_IN_TRACE, needed_workers
 from jaxrisk.data._arrays import weights
 from jaxrisk.data._columns import Columns, LevelsUnknown
 from jaxrisk.data._labels import Target, targets
@@ -23,7 +23,7 @@ from jaxrisk.data._rounding import check_residuals
 from jaxrisk.data._rows import check_order, indexes
 from jaxrisk.data._schema import Header, Schema, read, read_table
 from jaxrisk.data._tables import with_levels
-from jaxrisk.learners._hosting import HostData, is_estimator, lent, own_rows
+from jaxrisk.learners._hosting import HostLink, StoredRows, expect, is_estimator, lent, own_rows, users_rows
 from jaxrisk.learners._model import nan_where, portable, schema_of, unwrapped, with_schema, wrapped
 from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample, plain_fit
 from jaxrisk.learners.adapters._host import Host
@@ -109,6 +109,10 @@ def _check_counts(weight: np.ndarray, k: int) -> None:
         )
 
 
+def _nodes(tree: Tree, kind: Any) -> list[Any]:
+    return [node for node in jax.tree.leaves(tree, lambda node: isinstance(node, kind)) if isinstance(node, kind)]
+
+
 def checked_sample(
     learners: Sequence[BaseLearner],
     x: Tree,
@@ -138,14 +142,34 @@ def checked_sample(
         sample = replace(sample, pair_rows=largest + -largest % step)
     sample = replace(sample, labels=schema.labels if schema.is_recoded else None, columns=header and header.columns)
     if target.hosted and fitted is None:
-        sample = replace(
-            sample, host=HostData.of(own_rows(x, n)[0] if target.reads_rows else None, y, weight, schema.labels)
-        )
+        rows = users_rows(own_rows(x, n)[0] if target.reads_rows else None, y, weight, schema.labels, arrays)
+        for host in _nodes(learners, Host):
+            host._check_columns(rows.x)
+        expect(target, _nodes(learners, Measure))  # Those by which a learner tunes itself.
+        sample = replace(sample, host=HostLink.to(rows))
     return sample, schema._replace(x=header, candidates=learners[0]._names if len(learners) == 1 else None)
 
 
-@compiled
+def stored(sample: Sample) -> Sample:
+    """A copy that outlives its call, for `fit_sample`. The caller may write to a NumPy array in the meantime."""
+    sample = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, sample)
+    return replace(sample, host=sample.host.stored()) if isinstance(sample.host, HostLink) else sample
+
+
+def _settled(learner: BaseLearner, result: Tree) -> Tree:
+    """`result`, once any exception of a host estimator that works on it has been raised."""
+    if learner._target.hosted:
+        jax.block_until_ready(result)
+        check_call()
+    return result
+
+
 def predictions(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
+    return _settled(learner, _predictions(learner, model, x))
+
+
+@compiled
+def _predictions(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
     try:
         return learner._predict(unwrapped(model), x)
     except AttributeError as error:
@@ -168,7 +192,9 @@ def ready_model(learner: BaseLearner, model: Tree, x: Tree, schema: Schema) -> T
 def new_rows(learner: BaseLearner, schema: Schema, x: Tree) -> Tree:
     """`x` for the models of a run that is about to begin, each of which is to predict for it."""
     if learner._target.hosted:
-        needed_workers().new_rows = own_rows(x, None)[0] if learner._target.reads_rows else None, schema.labels
+        call = needed_call()
+        call.new_rows = own_rows(x, None)[0] if learner._target.reads_rows else None
+        call.releases = True
     return features_for(learner, schema, x)
 
 
@@ -177,17 +203,25 @@ def features_for(learner: BaseLearner, schema: Schema, x: Tree) -> Tree:
     return _features([learner], learner._target, x, None, schema)[0]
 
 
-def predict(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
-    features = features_for(learner, schema_of(model), x)
+def predict(learner: BaseLearner, model: Tree, x: Tree, decides: bool = False) -> Tree:
+    """If it `decides`, a host estimator's highest score is that of the class which its own `predict` gives."""
+    schema = schema_of(model)
+    features = features_for(learner, schema, x)
     if not learner._target.hosted:
         return predictions(learner, model, features)
-    return jax.block_until_ready(predictions(learner, ready_model(learner, model, x, schema_of(model)), features))
+    needed_call().picks_classes = decides
+    if isinstance(learner, Host) and is_estimator(unwrapped(model)):
+        return learner._predict_directly(unwrapped(model), x, schema.labels)
+    return predictions(learner, ready_model(learner, model, x, schema), features)
 
 
 def fit_sample(key: jax.Array, learner: BaseLearner, sample: Sample) -> tuple[Tree, dict[str, jax.Array]]:
     if sample.host is not None and is_traced((key, learner)):
         raise ValueError(NOT_IN_TRACE)
-    return _fit_sample(key, learner, replace(sample, host=sample.host and sample.host.for_this_call()))
+    if isinstance(sample.host, StoredRows):
+        sample = replace(sample, host=sample.host.linked())
+        expect(learner._target, _nodes(learner, Measure))
+    return _settled(learner, _fit_sample(key, learner, sample))
 
 
 @compiled

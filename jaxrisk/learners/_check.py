@@ -12,7 +12,6 @@ from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Report
 from jaxrisk.learners._boundary import checked_learner, checked_sample, fit_sample, predictions
-from jaxrisk.learners._hosting import claimed
 from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample, exact_fit
 from jaxrisk.losses._classification import log_loss, prediction_flags
 
@@ -107,7 +106,7 @@ def check_learner(learner: LearnerLike, x: Tree, y: Tree) -> LearnerCheck:
         raise ValueError("check_learner compares values, so call it outside jit, vmap and grad.")
     sample = checked_sample([learner := checked_learner(learner)], x, y)[0]
     if learner._target.hosted:  # An estimator is handed its training rows alone, with repeats written out.
-        claimed(fit_sample(jax.random.key(0), learner, sample)[0])
+        fit_sample(jax.random.key(0), learner, sample)
         return LearnerCheck(True)
     x, y, n = sample.x, sample.y, len(sample.weight)
     if n < _FEWEST:

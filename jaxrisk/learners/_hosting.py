@@ -1,20 +1,22 @@
-"""What passes between compiled programs and scikit-learn estimators: the user's rows as bytes, and models by number."""
+"""What stands for the host's objects in a compiled program: a link to the user's rows, and handles of estimators."""
 
 import pickle
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
+from jaxrisk._host_call import ALL_ROWS, NOT_IN_TRACE, Held, Rows, check_call, needed_call
 from jaxrisk._numerics.compiling import under_trace
 from jaxrisk._pytree import Tree, pytree, replace, static
-from jaxrisk._workers import ALL_ROWS, NOT_IN_TRACE, Workers, check_workers, held, needed_workers
 from jaxrisk.data._arrays import host_array, single_column
 from jaxrisk.data._frames import in_memory
+from jaxrisk.data._labels import Target
 from jaxrisk.data._schema import Labels
+from jaxrisk.losses._measure import Measure
 
 
 def is_estimator(value: object) -> bool:
@@ -34,38 +36,56 @@ def own_rows(x: Any, rows: int | None) -> tuple[Any, int]:
     return x, length
 
 
-@pytree
-class HostData:
-    """The part of a sample that host estimators read."""
+def users_rows(x: Any, y: Any, weight: Any, labels: Labels | None, codes: Any) -> Rows:
+    """With the user's own labels, and numbers in float64. `codes` is `y` as compiled programs have it."""
+    if under_trace([value for value in (y, weight) if isinstance(value, jax.Array)]):
+        raise ValueError(NOT_IN_TRACE)
+    y = single_column(host_array(y, "y", exact=True))
+    if labels is not None and not set(y.tolist()) <= set(labels):  # One label has several spellings.
+        y = np.array(labels, object)[codes]
+    weight = None if weight is None else single_column(host_array(weight, "weight")).astype(float)
+    return Rows(x, y.astype(float) if labels is None else y, weight, labels)
 
-    rows: jax.Array  # The pickle of the user's `x` (None if no estimator takes it), `y` and weights, and the labels.
-    workers: jax.Array
-    replicate: jax.Array
+
+@pytree
+class HostLink:
+    """The part of a sample by which an estimator's fit finds the user's rows, and what the method has done to them."""
+
+    call: Any
+    rows: Any  # Their place among those of the call.
+    replicate: Any
     classes: int | None = static()
     keeps_models: bool = static(default=True)
     shuffle: jax.Array | None = None  # (2, n): for each row, the rows whose target and whose weight it takes.
+    constant: Any = None  # A column that is to have one value in all rows.
 
     @staticmethod
-    def of(x: Any, y: Any, weight: Any, labels: Labels | None) -> "HostData":
-        if under_trace([value for value in (y, weight) if isinstance(value, jax.Array)]):
-            raise ValueError(NOT_IN_TRACE)
-        y = single_column(host_array(y, "y", exact=True))
-        weight = None if weight is None else single_column(host_array(weight, "weight")).astype(float)
-        y = y.astype(float) if labels is None else y
-        pickled = pickle.dumps((x, y, weight, labels), protocol=5)
-        step = 1 << max(len(pickled).bit_length() - 4, 0)  # Rounded up, so that like data shares a compiled program.
-        rows: Any = np.frombuffer(pickled + bytes(-len(pickled) % step), np.uint8)
-        return HostData(rows, *np.array([needed_workers().number, ALL_ROWS], np.int32), classes=labels and len(labels))  # type: ignore[arg-type,misc]
+    def to(rows: Rows) -> "HostLink":
+        call = needed_call()
+        call.rows.append(rows)
+        classes = None if rows.labels is None else len(rows.labels)
+        return HostLink(np.int32(call.number), np.int32(len(call.rows) - 1), np.int32(ALL_ROWS), classes)
 
-    def for_this_call(self) -> "HostData":
-        return replace(self, workers=np.int32(needed_workers().number))
+    def stored(self) -> "StoredRows":
+        return StoredRows(pickle.dumps(tuple(needed_call().rows[int(self.rows)])))
 
 
 @pytree
-class Ticket:
+class StoredRows:
+    """In the place of a link, in a result that refits after its call has ended. The user cannot write to this copy."""
+
+    pickled: bytes = static(repr=False)
+
+    def linked(self) -> HostLink:
+        return HostLink.to(Rows(*pickle.loads(self.pickled)))
+
+
+@pytree
+class EstimatorHandle:
     """Stands for a fitted estimator. Number 0 stands for none."""
 
-    number: jax.Array
+    call: Any
+    number: Any
     outputs: tuple[int, ...] = static()  # The shape of one row's prediction.
     moved: tuple[jax.Array, jax.Array] | None = None  # It is to predict as if this column had these rows' values.
 
@@ -77,53 +97,64 @@ class Unfitted:
         return "Unfitted()"
 
 
-class Lent(NamedTuple):
-    """A fitted estimator that is to predict."""
-
-    estimator: Any
-    x: Any
-    labels: Labels | None
-    workers: Workers
+def _is_handle(node: object) -> bool:
+    return isinstance(node, EstimatorHandle)
 
 
-def _is_ticket(node: object) -> bool:
-    return isinstance(node, Ticket)
+def expect(
+    target: Target, measures: Iterable[Measure] = (), *, shows_scores: bool = False, drops_failures: bool = False
+) -> None:
+    """Tell the call's estimators, if it has any, whether they are judged by their classes, their scores or both."""
+    if not target.hosted:
+        return
+    call = needed_call()
+    call.reads_scores |= shows_scores
+    call.drops_failures |= drops_failures
+    for traits in (measure._traits for measure in measures):
+        picks = traits.takes == "class scores" and not (traits.normalises or traits.has_gradient)
+        call.picks_classes |= picks
+        call.reads_scores |= not picks
 
 
 def with_moved_column(model: Tree, column: jax.Array, rows: jax.Array) -> Tree:
-    def marked(ticket: Ticket) -> Ticket:
-        lead = ticket.number.shape
-        return replace(ticket, moved=(jnp.broadcast_to(column, lead), jnp.broadcast_to(rows, (*lead, len(rows)))))
+    def marked(handle: EstimatorHandle) -> EstimatorHandle:
+        lead = handle.number.shape
+        return replace(handle, moved=(jnp.broadcast_to(column, lead), jnp.broadcast_to(rows, (*lead, len(rows)))))
 
-    return jax.tree.map(lambda node: marked(node) if _is_ticket(node) else node, model, is_leaf=_is_ticket)
+    return jax.tree.map(lambda node: marked(node) if _is_handle(node) else node, model, is_leaf=_is_handle)
 
 
 def claimed(model: Tree) -> Tree:
-    """With estimators for tickets. A stack of tickets becomes an array of objects."""
-    if not any(map(_is_ticket, jax.tree.leaves(model, _is_ticket))):
+    """With estimators for handles. A stack of handles becomes an array of objects."""
+    if not any(map(_is_handle, jax.tree.leaves(model, _is_handle))):
         return model
+    held = needed_call().held
 
-    def claim(ticket: Ticket) -> Any:
-        estimators = np.empty(np.shape(ticket.number), object)
-        for index, number in np.ndenumerate(np.asarray(ticket.number)):
-            estimators[index] = Unfitted() if held(number) is None else held(number).estimator
+    def claim(handle: EstimatorHandle) -> Any:
+        estimators = np.empty(np.shape(handle.number), object)
+        for index, number in np.ndenumerate(np.asarray(handle.number)):
+            estimators[index] = held[number].estimator if number in held else Unfitted()
         return estimators[()] if estimators.ndim == 0 else estimators
 
-    model = jax.tree.map(lambda node: claim(node) if _is_ticket(node) else node, model, is_leaf=_is_ticket)
-    check_workers()
+    model = jax.tree.map(lambda node: claim(node) if _is_handle(node) else node, model, is_leaf=_is_handle)
+    check_call()
     return model
 
 
 def lent(model: Tree, x: Any, labels: Labels | None, outputs: tuple[int, ...]) -> Tree:
-    """With tickets for estimators, each of which is to predict for the rows `x`."""
-    workers = needed_workers()
+    """With handles for estimators, each of which is to predict for the rows `x`."""
+    call = needed_call()
 
     def number(estimator: Any) -> int:
-        return 0 if isinstance(estimator, Unfitted) else workers.hold(Lent(estimator, x, labels, workers))
+        return 0 if isinstance(estimator, Unfitted) else call.hold(Held(estimator, x, labels))
 
     def lend(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype == object:
-            return Ticket(np.vectorize(number, [np.int32])(leaf), outputs)
-        return Ticket(np.int32(number(leaf)), outputs) if is_estimator(leaf) or isinstance(leaf, Unfitted) else leaf  # type: ignore[arg-type]
+            numbers = np.vectorize(number, [np.int32])(leaf)
+        elif is_estimator(leaf) or isinstance(leaf, Unfitted):
+            numbers = np.int32(number(leaf))
+        else:
+            return leaf
+        return EstimatorHandle(np.full_like(numbers, call.number), numbers, outputs)
 
     return jax.tree.map(lend, model)

@@ -78,7 +78,7 @@ def predict(
     target = learner._target
     if one_of(kind, "kind", (None, "probabilities", "labels")) and not (target.classifies or target.own):
         raise ValueError(f"kind={kind!r} is for classifiers, but the learner predicts values. It may need classes=.")
-    prediction = _boundary.predict(learner, model, x)
+    prediction = _boundary.predict(learner, model, x, decides=kind == "labels")
     if kind == "labels":
         return _labels(prediction, schema_of(model).labels or target.labels)
     return prediction if kind is None else _probabilities(prediction, target)

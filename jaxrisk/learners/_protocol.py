@@ -15,7 +15,6 @@ from jaxrisk.data._arrays import columns
 from jaxrisk.data._columns import Columns, numbered, refuse_categories, require_numbers
 from jaxrisk.data._labels import Ids, Target
 from jaxrisk.data._schema import Labels
-from jaxrisk.learners._hosting import HostData
 from jaxrisk.learners._lineage import Affine, Lineage, Mixing
 
 
@@ -40,13 +39,17 @@ class Sample:
     columns: Columns | None = static(default=None)  # If the boundary has described them.
     y_varies: bool = static(default=False)  # Each replicate has other targets, so shared work must not read these.
     periods: bool = static(default=False)  # `groups` count through time, whatever the order of the rows.
-    host: HostData | None = None  # If a scikit-learn estimator is among the learners.
+    host: Any = None  # A `HostLink`, if a scikit-learn estimator is among the learners.
     given: jax.Array | None = None  # Once a plan has drawn from the rows: the weights that they had before.
 
     def resampled(self, counts: jax.Array, sizes: tuple[int, ...] | None = None) -> "Sample":
         """With each row there so often."""
         given = self.weight if self.given is None else self.given
         return replace(self, weight=counts * self.weight, given=given, sizes=sizes, whole=False)
+
+    def telling_host(self, **facts: Any) -> "Sample":
+        """With these fields of its `HostLink`, if it has one. The user's own rows do not change when `x` or `y` do."""
+        return self if self.host is None else replace(self, host=replace(self.host, **facts))
 
     @property
     def described(self) -> Columns:

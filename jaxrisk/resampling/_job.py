@@ -89,15 +89,12 @@ class Job:
         sample = self.problem.sample
         assert drawn.counts.train.shape == sample.weight.shape
         if (shuffle := drawn.shuffle) is not None:
-            host = sample.host and replace(sample.host, shuffle=jnp.stack(shuffle))
-            sample = replace(
-                sample, y=take(sample.y, shuffle.targets), weight=sample.weight[shuffle.weights], host=host
-            )
+            sample = replace(sample, y=take(sample.y, shuffle.targets), weight=sample.weight[shuffle.weights])
+            sample = sample.telling_host(shuffle=jnp.stack(shuffle))
         if self.centre is not None:
             sample = replace(sample, factors=Weights((drawn.counts.train, sample.weight)))
-        if (host := sample.host) is not None:
-            number = host.replicate if self.problem.inner else drawn.replicate
-            sample = replace(sample, host=replace(host, replicate=number, keeps_models=self.problem.keeps_models))
+        outer = {} if self.problem.inner else {"replicate": drawn.replicate}
+        sample = sample.telling_host(keeps_models=self.problem.keeps_models, **outer)
         sample = sample.resampled(drawn.split.train, self.problem.sizes)
         return jax.random.fold_in(self.fit_key, drawn.replicate), sample
 

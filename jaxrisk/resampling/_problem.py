@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 
 from jaxrisk import plans
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
-from jaxrisk._workers import needed_workers
 from jaxrisk.data._arrays import weights
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import one_of
@@ -18,7 +17,9 @@ from jaxrisk.data._rows import indexes
 from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run
 from jaxrisk.learners._boundary import check_users_integers, checked_sample, common_target
+from jaxrisk.learners._hosting import expect
 from jaxrisk.learners._protocol import BaseLearner, Sample
+from jaxrisk.losses import zero_one
 from jaxrisk.losses._measure import Measure, as_measure
 from jaxrisk.plans._inner import inner_plan
 from jaxrisk.plans._plan import Plan, checked_plan
@@ -90,7 +91,6 @@ class Problem:
             "keep": (self.keeps_predictions, self.keeps_models),
             "on_failure": self.drop,
             **({"columns": self.sample.columns} if self.sample.columns else {}),
-            **({"rows": self.sample.host.rows} if self.sample.host else {}),
         }
 
     def with_sizes(self, train_units: Callable[[int], Iterable[int]]) -> "Problem":
@@ -127,11 +127,7 @@ def bound_measures(
     """`checked_measures`, for the labels of this data. Traced labels are their own codes."""
     labels = schema.labels or tuple(range(target.classes or 0)) or None
     measures = tuple(measure._bind(labels) for measure in checked_measures(loss, target, plan))
-    if target.hosted:
-        traits = [measure._traits for measure in measures]
-        needed_workers().scores_classes = any(
-            t.takes == "class scores" and not (t.normalises or t.has_gradient) for t in traits
-        )
+    expect(target, measures)
     return measures
 
 
@@ -149,14 +145,19 @@ def checked_problem(
     learners: Sequence[BaseLearner],
     x: Tree,
     y: Tree,
-    loss: LossFunction | Losses,
+    loss: LossFunction | Losses | None,
     plan: Plan,
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
     keep: str | Iterable[str] = (),
     on_failure: str = "nan",
+    shows_scores: bool | None = None,
 ) -> tuple[Problem, Schema]:
-    """An entry point's arguments, checked, and what its models are to remember of the data."""
+    """An entry point's arguments, checked, and what its models are to remember of the data.
+
+    A method `shows_scores` if its result holds more of the predictions than the losses: by default if it keeps them,
+    or has no `loss` yet.
+    """
     target, others = common_target(learners), indexes(test_weight=test_weight) | getattr(plan, "_indexes", {})
     sample, schema = checked_sample(learners, x, y, weight, others=others)
     n = len(sample.weight)
@@ -166,7 +167,7 @@ def checked_problem(
     problem = Problem(
         sample,
         sample.weight if test_weight is None else weights(test_weight, "test_weight", n),
-        bound_measures(loss, target, schema, plan),
+        (zero_one._bind(schema.labels),) if loss is None else bound_measures(loss, target, schema, plan),
         plan,
         plan._sizes(n) if weight is None else None,
         "predictions" in keep,
@@ -175,8 +176,8 @@ def checked_problem(
         own=target.own,
         classes=_classes(sample.y) if target.own and "predictions" in keep else None,
     )
-    if target.hosted:
-        needed_workers().drops_failures = problem.drop
+    shows_scores = loss is None or "predictions" in keep if shows_scores is None else shows_scores
+    expect(target, shows_scores=shows_scores, drops_failures=problem.drop)
     check_users_integers(learners, sample, problem.measures)
     return problem, schema
 

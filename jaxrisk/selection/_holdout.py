@@ -17,13 +17,11 @@ from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Caption, Columns, Report
-from jaxrisk._workers import check_workers
 from jaxrisk.data._labels import Ids
 from jaxrisk.data._options import random_key, real_numbers
 from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators._evaluate import Evaluation, evaluated
-from jaxrisk.learners._hosting import claimed
 from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner, LearnerLike
 from jaxrisk.losses._measure import sign
@@ -212,10 +210,10 @@ def holdout(
         problem = _choosing(key, problem, second, sizes, both)
         each = stacked.each(Partial(assess, key, problem), run)
         best, found, fit, assessed = _chosen(key, stacked, problem, each)
-        check_workers()
+        choice = with_schema(fit.model, Schema())
         evaluation = evaluated(problem.measures[0], fit.prediction, problem.sample.y, assessed, plan.groups, run)
     parts = cast(_FirstTwo, problem.plan).parts
-    result = Holdout(best, parts, evaluation, found, claimed(fit.model), flags(fit.info), stacked, names, schema)
+    result = Holdout(best, parts, evaluation, found, choice, flags(fit.info), stacked, names, schema)
     result = reported(loss, [result], schema, problem.sample.y)
     announce([evaluation], evaluation._checks)
     return result

@@ -7,7 +7,6 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
@@ -21,7 +20,7 @@ from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._options import random_key
 from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run, running
-from jaxrisk.learners._boundary import checked_learner, fit_sample
+from jaxrisk.learners._boundary import checked_learner, fit_sample, stored
 from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample
 from jaxrisk.learners._smoother import HasPath
@@ -199,7 +198,9 @@ def select(
     key, (stacked, names) = random_key(key), Candidates.of(candidates)
     measure = checked_criterion(loss, stacked.target, plan)
     rule, keep = checked_rule(rule, plan), ["predictions"] * isinstance(measure, Score)
-    problem, schema = checked_problem(stacked.kinds, x, y, measure, plan, weight, test_weight, keep, on_failure)
+    problem, schema = checked_problem(
+        stacked.kinds, x, y, measure, plan, weight, test_weight, keep, on_failure, shows_scores=False
+    )
     with running(run, "select", key=key, candidates=stacked, **problem.parts()) as run:
         quick = has_path(stacked, problem) and run.checkpoint is None and not under_trace((key, stacked, problem))
         exact, model, decision = _along_path(rule, key, stacked, problem) if quick else _NO_PATH
@@ -208,13 +209,11 @@ def select(
                 None,
                 _decided(rule, key, stacked, problem, stacked.each(Partial(assess, key, problem), run)),
             )
-    # The caller may write to a NumPy array before the winner is refitted.
-    sample = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, problem.sample)
-    sample = within(sample, plan)
+    sample = within(stored(problem.sample), plan)
     result = Selection(*decision, stacked, sample, jax.random.key_impl(key), names, schema)  # type: ignore[call-arg]
     result = reported(loss, [result], schema, problem.sample.y)
     if not is_traced(decision):
-        assign(result, learner=candidates[result.best])
+        assign(result, learner=checked_learner(candidates[result.best]))
     if model is not None:
         assign(result, model=with_schema(model, schema))
     return result

@@ -10,23 +10,26 @@ import weakref
 import jax
 import joblib
 import numpy as np
+import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
-from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier, VotingClassifier
+from sklearn.datasets import load_digits
+from sklearn.ensemble import RandomForestClassifier, VotingClassifier
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LassoCV, LogisticRegression, Ridge
-from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import FixedThresholdClassifier
-from sklearn.naive_bayes import MultinomialNB
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, KFold
+from sklearn.naive_bayes import GaussianNB, MultinomialNB
 from sklearn.neighbors import KNeighborsRegressor
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler, TargetEncoder
 from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
@@ -124,11 +127,17 @@ def test_xgboost_predicts_the_users_labels_whichever_a_sample_lacks():
         )
 
 
-def test_a_rule_of_the_estimators_own_is_warned_of():
+def test_a_rule_of_the_estimators_own_is_what_measures_of_classes_judge():
     (x, y), eager = classification(classes=2), FixedThresholdClassifier(LogisticRegression(), threshold=0.1)
-    with pytest.warns(RiskWarning, match="FixedThresholdClassifier does not pick the class of the highest score"):
-        estimate(eager, x, y, losses.zero_one)
-    found = jaxrisk.evaluate(eager.fit(x, y), eager, x, y, loss=losses.precision.using(threshold=0.1))
+    splits = PLAN.splits(KEY, len(y))
+    wrong = [fit.predict(x) != y for fit in sklearn_fits(eager, x, y, splits)]
+    assert_allclose(
+        estimate(eager, x, y, losses.zero_one).replicates.test, np.average(wrong, 1, splits.test), rtol=1e-5
+    )
+    with pytest.raises(ValueError, match="cannot judge both its classes"):
+        estimate(eager, x, y, {"error": losses.zero_one, "brier": losses.brier})
+    assert_array_equal(jaxrisk.predict(eager.fit(x, y), eager, x, kind="labels"), eager.predict(x))
+    found = jaxrisk.evaluate(eager, eager, x, y, loss=losses.precision.using(threshold=0.1))
     assert_allclose(found.risk, y[eager.predict(x) == 1].mean(), rtol=1e-6)
     with pytest.raises(ValueError, match="pairs of classes"):
         estimate(SVC(decision_function_shape="ovo"), *classification(classes=3), losses.zero_one)
@@ -141,6 +150,42 @@ def test_names_that_an_estimator_has_respelt_are_matched():
     assert_allclose(found.risk, model.score(x, VALUES), rtol=1e-4)
     with pytest.raises(ValueError, match="lacks 'smokes'"):
         jaxrisk.evaluate(model, model, x.rename(columns={"smokes": "drinks"}), VALUES, loss=losses.r2)
+
+
+def test_columns_whose_names_are_numbers_are_matched():
+    x = pd.DataFrame(X[:, :2], columns=[5, 7])
+    own = Ridge().fit(x, Y)
+    found = jaxrisk.evaluate(Ridge(), jaxrisk.fit(KEY, Ridge(), x, Y), x[[7, 5]], Y, loss=losses.r2)
+    assert_allclose(found.risk, own.score(x, Y), rtol=1e-4)
+    with pytest.raises(ValueError, match="numbered out of order"):
+        jaxrisk.evaluate(own, own, x[[7, 5]], Y, loss=losses.r2)
+
+
+def test_neither_an_index_nor_row_numbers_become_a_feature():
+    frame = pd.DataFrame(X, index=pd.Index(np.argsort(np.argsort(Y)), name="rank")).add_prefix("x")
+    assert_allclose(estimate(Ridge(), pa.Table.from_pandas(frame)).replicates.test, looped(Ridge(), X, Y), rtol=1e-4)
+    with pytest.raises(ValueError, match="looks like row numbers"):
+        estimate(Ridge(), frame.assign(id=frame.index).reset_index(drop=True))
+
+
+def test_the_estimator_gets_float64_and_cannot_write_to_the_users_rows():
+    x = 1.7e9 + np.arange(40.0)[:, None]
+    learner = learners.pipeline(make_pipeline(StandardScaler(copy=False), Ridge(1e-9)))
+    assert_allclose(
+        learner.predict(learner.fit(KEY, x, Y), x), np.polyval(np.polyfit(x[:, 0] - 1.7e9, Y, 1), range(40))
+    )
+    assert x[1, 0] == 1.7e9 + 1
+
+
+def test_tiny_probabilities_keep_their_order_and_zero_has_a_finite_loss():
+    x, y = load_digits(return_X_y=True)
+    model = GaussianNB().fit(x[:700], y[:700])
+    probabilities = model.predict_proba(x[700:])
+    found = jaxrisk.evaluate(model, model, x[700:], y[700:], loss=losses.auc.using(positive=8))
+    assert_allclose(found.risk, roc_auc_score(y[700:] == 8, probabilities[:, 8]), atol=5e-4)
+    for each, tolerance in ((model, 1e-3), (DecisionTreeClassifier(random_state=0).fit(x[:700], y[:700]), 1e-5)):
+        found = jaxrisk.evaluate(each, each, x[700:], y[700:], loss=losses.log_loss)
+        assert_allclose(found.risk, log_loss(y[700:], each.predict_proba(x[700:])), rtol=tolerance)
 
 
 def test_a_model_that_the_user_fitted_is_evaluated():
@@ -167,8 +212,10 @@ def test_margins_are_not_taken_for_logits():
     assert_allclose(
         estimate(LinearSVC(), x, y, losses.hinge).replicates.test, np.average(hinges, 1, splits.test), rtol=1e-4
     )
-    with pytest.raises(ValueError, match="margins"):
-        estimate(LinearSVC(), x, y, losses.log_loss)
+    swapping = GridSearchCV(Pipeline([("model", LogisticRegression())]), {"model": [LinearSVC()]})
+    for estimator in (LinearSVC(), swapping, xgboost.XGBClassifier(objective="binary:logitraw")):
+        with pytest.raises(ValueError, match="margins"):
+            estimate(estimator, x, y, losses.log_loss)
 
 
 def test_weights_and_several_targets():
@@ -190,6 +237,18 @@ def test_the_key_seeds_an_estimator_that_has_no_seed():
         for run in (HERE, Run(2, jobs=1))
     ]
     assert seeds[0] == seeds[1] and len(set(seeds[0])) == 6
+
+
+def test_the_key_also_fixes_what_has_no_seed_to_set_and_leaves_numpys_generator_alone():
+    x = np.c_[np.arange(len(Y)) % 4]
+    encoding = make_pipeline(TargetEncoder(target_type="continuous"), Ridge())
+    search = GridSearchCV(encoding, {"ridge__alpha": [0.1, 1.0]}, cv=KFold(2, shuffle=True))
+    found = []
+    for seed in (1, 2):
+        np.random.seed(seed)
+        found.append(jaxrisk.fit(KEY, search, x, Y).cv_results_["mean_test_score"])
+        assert np.random.random() == np.random.RandomState(seed).random()
+    assert_array_equal(*found)
 
 
 def test_estimators_that_differ_only_in_a_closure_are_told_apart():
@@ -215,8 +274,9 @@ def test_select_beside_jax_learners():
     result = jaxrisk.select(KEY, candidates, X, Y, loss=losses.squared, run=HERE)
     expected = estimate(learners.ridge(1e3), plan=plans.KFold(10)).risk
     assert_allclose(result.risks["alpha=1000.0"], expected, rtol=1e-4)
-    assert result.learner is candidates["alpha=1.0"]
+    assert result.learner.alpha == 1 and type(clone(result.learner)) is Ridge
     assert_allclose(pickle.loads(pickle.dumps(result)).model.coef_, Ridge().fit(X, Y).coef_)
+    assert_allclose(result.learner.predict(result.model, -X), Ridge().fit(X, Y).predict(-X))
 
 
 def ridges(make):
@@ -292,17 +352,6 @@ def test_a_checkpoint_spares_the_fits_that_are_done(tmp_path, monkeypatch):
             estimate(**other, run=run)
 
 
-@pytest.mark.parametrize(
-    "estimator", [LassoCV(cv=2, alphas=2), HistGradientBoostingRegressor(max_iter=2, early_stopping=True)], ids=type
-)
-def test_an_inner_split_of_bootstrap_copies_is_warned_of(estimator):
-    with pytest.warns(RiskWarning, match="copies of a row on both sides"):
-        estimate(make_pipeline(StandardScaler(), estimator))
-    with pytest.warns(RiskWarning, match="nothing of the plan's groups"):
-        estimate(estimator, plan=plans.KFold(2, groups=np.arange(len(Y)) // 4))
-    assert np.isfinite(estimate(estimator, plan=plans.KFold(2)).risk)
-
-
 def test_fitted_estimators_are_not_kept_behind_the_users_back():
     model = weakref.ref(jaxrisk.bootstrap_risk(KEY, Ridge(), X, Y, loss=losses.squared, plan=PLAN, run=HERE).model)
     gc.collect()
@@ -327,19 +376,24 @@ def test_refusals():
 @slow
 def test_workers_are_other_processes_that_never_load_jax_and_scikit_learn_is_optional():
     program = """
-import os, sys, jaxrisk, numpy as np
+import os, sys, warnings, jaxrisk, numpy as np, threadpoolctl
 assert "sklearn" not in sys.modules and "joblib" not in sys.modules
 from sklearn.dummy import DummyRegressor
 class Telling(DummyRegressor):
     def fit(self, x, y):
-        self.told_ = os.getpid(), "jax" in sys.modules
+        warnings.warn("The caller's filters should silence this.")
+        threads = max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
+        self.told_ = os.getpid(), "jax" in sys.modules or threads > 1
         return super().fit(x, y)
+warnings.simplefilter("ignore")
+os.environ["OMP_NUM_THREADS"] = "2"
 options = {"loss": jaxrisk.losses.squared, "keep": "models", "run": jaxrisk.Run(jobs=2)}
 result = jaxrisk.cross_validate(0, Telling(), np.zeros((20, 1)), np.arange(20.0), **options)
 assert all(model.told_[0] != os.getpid() and not model.told_[1] for model in result.models)
 print(len(result.models))
 """
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "10\n"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert done.stdout == "10\n" and "silence" not in done.stderr
 
 
 @slow

@@ -32,6 +32,7 @@ CORRECTED = {
     "conformal_sets": ("[labels]",),
     **dict.fromkeys(("steps", "tabular"), (".value[2].names", ".value[3].coef")),
     "select_table": (".model.value[2].names", ".model.value[3].coef"),
+    "select_hosts": (".learner",),  # It was the bare estimator, whose `predict` takes no model.
     "confidence_set": (".p_values",),  # The room for the overlap of training sets was the same for all learners.
 }
 # Likewise for what a stored pickle works out when it is read.
