@@ -126,11 +126,11 @@ class HostCall:
         for failure in filter(self._is_fatal, self._failures):
             advice = "" if failure.replicate in (None, ALL_ROWS) else '\non_failure="drop" leaves such replicates out.'
             raise ValueError(f"{failure}{advice}") from failure.error
-        for failure in [each for each in self._failures if each.replicate in range(done)]:
+        for failure in [each for each in self._failures if each.replicate is not None and 0 <= each.replicate < done]:
             self._failures.remove(failure)
             self.notes.append(str(failure))
         for number, held in list(self.held.items()):
-            if self.releases and held.replicate in range(done):
+            if self.releases and 0 <= held.replicate < done:
                 del self.held[number]
 
     def close(self) -> None:

@@ -85,7 +85,7 @@ def _lined_up(x: Any, estimator: Any) -> Any:
     table = Table.of(x)
     if not isinstance(table, Table):
         return x
-    names = getattr(estimator, _COLUMNS, getattr(estimator, "feature_names_in_", None))
+    names = getattr(estimator, "feature_names_in_", getattr(estimator, _COLUMNS, None))
     if names is None or names[0] == "Column_0":
         if all(isinstance(name, int) for name in table.names) and list(table.names) != sorted(table.names):  # type: ignore[type-var]
             raise Refusal(
@@ -174,7 +174,7 @@ def held_predictions(call: HostCall, name: str, margins: bool, held: Held, moved
             x = np.asarray(features, float)
         else:
             x = with_moved_values(held.x, int(moved[0]), np.asarray(moved[1])) if moved else held.x
-            x = _sklearn.copied(_lined_up(x, held.estimator))
+            x = _sklearn.to_predict(held.estimator, _lined_up(x, held.estimator))
         with config_context(**call.config):
             return predicted(held.estimator, x, _wanted(call, held.labels, margins))
     except Refusal as refusal:

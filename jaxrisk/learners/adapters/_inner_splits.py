@@ -48,8 +48,10 @@ class Inputs(NamedTuple):
 
 def _has_cv(part: Any) -> bool:
     own = settings(part)
-    if "cv" not in own or str(own["cv"]) == "prefit" or is_a(own.get("estimator"), "FrozenEstimator"):
-        return False
+    if "cv" not in own or isinstance(own["cv"], str) or is_a(own.get("estimator"), "FrozenEstimator"):
+        return False  # What is "prefit" or frozen is not fitted to any split.
+    if isinstance(own["cv"], float):
+        return is_a(part, "TunedThresholdClassifierCV")
     return own["cv"] is not None or not is_a(part, "ClassifierChain", "RegressorChain")
 
 
@@ -61,7 +63,8 @@ def _stops_early(part: Any, rows: int) -> bool:
 
 def splits_rows(part: Any, rows: int) -> bool:
     """Whether it holds out some of its `rows` training rows to tune, calibrate or stop on."""
-    return _has_cv(part) or _stops_early(part, rows) or settings(part).get("probability") in (True, 1)
+    calibrates = is_a(part, "BaseSVC") and settings(part).get("probability") in (True, 1)
+    return calibrates or _has_cv(part) or _stops_early(part, rows)
 
 
 def _refusal(part: Any, structure: Structure, how: str, remedy: str) -> Refusal:
@@ -71,7 +74,7 @@ def _refusal(part: Any, structure: Structure, how: str, remedy: str) -> Refusal:
 def _splitter(part: Any, y: Any) -> Any:
     """The one that it would use by itself."""
     cv = part.cv
-    if isinstance(cv, Real) and not isinstance(cv, Integral):
+    if isinstance(cv, float):
         return splitters.StratifiedShuffleSplit(1, test_size=cv, random_state=part.random_state)
     if is_a(part, "TargetEncoder") and isinstance(cv, Integral):
         of_classes = part.target_type != "continuous" and type_of_target(y) in ("binary", "multiclass")

@@ -62,7 +62,7 @@ def _is_choice(values: Any) -> bool:
 
 def finals(estimator: Any) -> Iterator[Any]:
     """The estimators that may come to give its predictions: a pipeline's last step, and each candidate of a search."""
-    if hasattr(estimator, "steps"):
+    if is_a(estimator, "Pipeline"):
         yield from finals(estimator.steps[-1][1])
     elif hasattr(estimator, "best_estimator_"):
         yield from finals(estimator.best_estimator_)
@@ -88,10 +88,10 @@ def has_raw_scores(final: Any) -> bool:
 
 
 def takes_codes(estimator: Any) -> bool:
-    """XGBoost takes no labels but 0, 1, ..., with none left out. Ensembles of several estimators code them anyway."""
+    """XGBoost takes no labels but 0, 1, ..., with none left out. Most ensembles code them anyway."""
     for final in finals(estimator):
-        inner = settings(final).get("estimator")
-        if is_a(final, "XGBModel") or (inner is not None and takes_codes(inner)):
+        hands_on = is_a(final, "CalibratedClassifierCV", "BaseThresholdClassifier") and final.estimator is not None
+        if is_a(final, "XGBModel") or (hands_on and takes_codes(final.estimator)):
             return True
     return False
 

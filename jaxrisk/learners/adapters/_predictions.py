@@ -3,6 +3,7 @@
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from sklearn.base import is_regressor
 
 from jaxrisk.learners.adapters._parts import Refusal, finals, has_raw_scores
 
@@ -78,7 +79,7 @@ def _decided(scores: np.ndarray, said: np.ndarray, wanted: Wanted) -> np.ndarray
 def predicted(estimator: Any, x: Any, wanted: Wanted, classes: Any = None) -> np.ndarray:
     """`classes` are the labels that the estimator's own stand for, if those are codes."""
     if wanted.labels is None:
-        if hasattr(estimator, "classes_"):
+        if hasattr(estimator, "classes_") and not is_regressor(estimator):
             raise Refusal("It has classes_, but does not say that it is a classifier. Let it inherit ClassifierMixin.")
         return np.asarray(estimator.predict(x), float)
     column = {label: place for place, label in enumerate(wanted.labels)}

@@ -19,6 +19,9 @@ class Relabelled:
     def __repr__(self) -> str:
         return f"Relabelled({self.estimator_!r}, {self.classes_.tolist()})"
 
+    def __sklearn_tags__(self) -> Any:
+        return self.estimator_.__sklearn_tags__()
+
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         return self.estimator_.get_params(deep)
 

@@ -85,7 +85,7 @@ def unweighted_part(part: Any, is_scored: bool = False) -> str | None:
         if not all(map(_scorer_takes_weights, _scorers(part).values())):
             return f"The scoring of {name}"
         is_scored = not _scorers(part)
-    elif not hasattr(part, "steps"):
+    elif not is_a(part, "Pipeline"):
         is_scored = False
     models = [member for member in members(part) if hasattr(member, "predict")]
     return next(filter(None, (unweighted_part(model, is_scored) for model in models)), None)
@@ -250,7 +250,7 @@ def fitted(estimator: Any, x: Any, y: Any, weight: Any, origin: np.ndarray, stru
         estimator.fit(x, y)
         return estimator
     for part in every_part:
-        if hasattr(part, "steps"):
+        if is_a(part, "Pipeline"):
             part.memory = None  # A pipeline's cache could not name a subclass that is made here.
     with config_context(enable_metadata_routing=True):
         preparation.prepare(estimator)

@@ -21,8 +21,14 @@ from jaxrisk.learners.adapters._routing import fitted, unweighted_part
 _MOST_COPIES = 20  # For an estimator that takes no weights, whole ones up to this mean are written out.
 
 
-def copied(x: Any) -> Any:
-    """All rows, for an estimator to predict. One with `copy=False` would write to the user's own."""
+def _matrix(x: Any) -> Any:
+    """A precomputed kernel or distance without its names, of which a sample with copies would have some twice."""
+    return x if scipy.sparse.issparse(x) else np.asarray(x)
+
+
+def to_predict(model: Any, x: Any) -> Any:
+    """A copy of all rows, since a step with `copy=False` would write to the user's own."""
+    x = _matrix(x) if get_tags(model).input_tags.pairwise and not hasattr(model, "feature_names_in_") else x
     return _safe_indexing(x, np.arange(x.shape[0] if hasattr(x, "shape") else len(x)))
 
 
@@ -41,7 +47,7 @@ def _model(estimator: Any, x: Any, y: np.ndarray, weight: Any, origin: np.ndarra
     rows = origin[:, 0]
     if not get_tags(estimator).input_tags.pairwise:
         return fitted(estimator, _safe_indexing(x, rows), y, weight, origin, structure)
-    x = x if scipy.sparse.issparse(x) else np.asarray(x)
+    x = _matrix(x)
     if x.shape != (x.shape[0], x.shape[0]):
         raise Refusal(f"A precomputed kernel or distance has a column for each row, but x has shape {x.shape}.")
     model = fitted(estimator, x[np.ix_(rows, rows)], y, weight, origin, structure)
@@ -91,7 +97,7 @@ def fit_each(
         has_structure = counts.max() > 1 or structure.has_groups or structure.gap is not None
         weight = None if weight is None else weight[rows]
         model = _model(estimator, x, targets, weight, origin, structure if has_structure else None)
-        scores = predicted(model, copied(x), wanted, classes)
+        scores = predicted(model, to_predict(model, x), wanted, classes)
         prediction = scores.reshape(y.shape) if wanted.labels is None else scores
         return {"prediction": prediction, "estimator": model if keep else None, "classes": classes}
 
