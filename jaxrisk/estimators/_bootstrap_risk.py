@@ -153,7 +153,7 @@ def e632_plus(
 
 def _e632_fields(
     measure: Measure, apparent: jax.Array, out_of_bag: jax.Array, chance: jax.Array, in_bag: jax.Array
-) -> dict[str, jax.Array]:
+) -> dict[str, Any]:
     xp = namespace(apparent, out_of_bag, chance)
     in_bag = xp.where(in_bag > SMALL_STRATA, in_bag, IN_BAG)
     has_direction = measure.higher_is_better is not None

@@ -253,7 +253,7 @@ def _r2_by_chance(prediction: jax.Array, y: Tree, weight: jax.Array) -> jax.Arra
 
 @on_host
 def _by_one_rule(
-    risks: list[BootstrapRisk], gauged: tuple[Measure, BootstrapRisk] | None, own: list[jax.Array], margins: Flag
+    risks: list[BootstrapRisk], gauged: tuple[Measure, BootstrapRisk] | None, own: list[Number], margins: Flag
 ) -> tuple[list[BootstrapRisk], jax.Array]:
     """Also the share of the out-of-bag value. If the gauge has no value, the largest of the measures' `own` serves."""
     xp = namespace(*own)
