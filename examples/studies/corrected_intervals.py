@@ -47,7 +47,8 @@ def one_pass(key, x, y, fresh, stratified=False):
 
 def two_stages(key, x, y, fresh):
     logits = LEARNER.predict(LEARNER.fit(key, x, y), fresh[0])
-    results = jaxrisk.risk_interval(key, LEARNER, x, y, loss=MEASURES, method="two_stage", repeats=50)
+    loss = {name: MEASURES[name] for name in ("auc", "brier")}  # The method refuses a slope.
+    results = jaxrisk.risk_interval(key, LEARNER, x, y, loss=loss, method="two_stage", repeats=50)
     return {
         (name, "two-stage"): (r.low, r.high, MEASURES[name](logits, fresh[1]).mean()) for name, r in results.items()
     }

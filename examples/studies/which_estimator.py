@@ -25,7 +25,7 @@ PLANS = {
     "leave-one-out": plans.LeaveOneOut(),
     "Monte-Carlo": plans.MonteCarlo(50, test=0.1),
 }
-BOOTSTRAP = {"optimism": "corrected", "out-of-bag": "out_of_bag", ".632": "e632", ".632+": "e632_plus"}
+BOOTSTRAP = ("optimism", "out-of-bag", ".632", ".632+")
 
 
 def draw(key, n, gap):
@@ -40,7 +40,8 @@ def experiment(key, gap, learner, n):
     boot = jaxrisk.bootstrap_risk(key, learner, x, y, loss=losses.zero_one, plan=plans.Bootstrap(100))
     estimates = [jaxrisk.cross_validate(key, learner, x, y, loss=losses.zero_one, plan=p).risk for p in PLANS.values()]
     truth = jaxrisk.evaluate(learner, boot.model, *draw(fresh_key, FRESH, gap), loss=losses.zero_one).risk
-    return jnp.where(gap == 0, 0.5, truth), jnp.stack(estimates + [getattr(boot, f) for f in BOOTSTRAP.values()])
+    estimates += [boot.apparent + boot.optimism, boot.out_of_bag, boot.e632, boot.e632_plus]
+    return jnp.where(gap == 0, 0.5, truth), jnp.stack(estimates)
 
 
 @jax.jit(static_argnums=3)

@@ -189,7 +189,7 @@ def tune(
         x: the features: an array, a frame or a tree of them, with `n` rows.
         y: the targets or class labels, one for each row.
         loss: a loss or a score that has a gradient, unlike `zero_one` and `auc`.
-        plan: the splits, which are the same in every step. Under a bootstrap plan the risk is .632+.
+        plan: the splits, which are the same in every step. Under a bootstrap plan the risk is `bootstrap_risk`'s.
         optimizer: one of optax's; by default Adam at rate 0.1, which suits logarithms of penalties.
         steps: of the descent.
         weight: `(n,)` weights of the rows in training.
