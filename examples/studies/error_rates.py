@@ -113,6 +113,8 @@ SETTINGS = {
     "compare": {
         "KFold(5)": (data(*HALVES), RIDGE, SQUARED, plans.KFold(5)),
         "KFold(5, repeats=10), 1-NN": (data(*HALVES), NEAREST, SQUARED, plans.KFold(5, repeats=10)),
+        "KFold(5), 1-NN": (data(*HALVES), NEAREST, SQUARED, plans.KFold(5)),
+        "MonteCarlo(100), 1-NN": (data(*HALVES), NEAREST, SQUARED, plans.MonteCarlo(100)),
         "Bootstrap(100), 1-NN": (data(*HALVES), NEAREST, SQUARED, plans.Bootstrap(100)),
         "backtest, independent rows": (data(*HALVES, n=240), RIDGE, SQUARED, BACKTEST),
         "backtest, autocorrelation 0.7": (data(*HALVES, n=240, memory=0.7), RIDGE, SQUARED, BACKTEST),
