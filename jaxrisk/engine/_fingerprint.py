@@ -3,10 +3,11 @@
 import dataclasses
 import hashlib
 import inspect
+import pickle
 from collections.abc import Iterable, Iterator
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -14,14 +15,28 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 
 from jaxrisk._pytree import is_key
 from jaxrisk.data._labels import Target
+from jaxrisk.engine._content import canonical, digest
 from jaxrisk.engine._tally import without_keys
 
 
-class Fingerprint:
-    """A digest of values. Functions and unknown objects count by name alone."""
+@runtime_checkable
+class _Hosted(Protocol):
+    """The learner of a scikit-learn estimator."""
 
-    def __init__(self, value: Any) -> None:
+    description: str
+    after_steps: bool
+    estimator: Any
+
+
+class Fingerprint:
+    """A digest of values. Functions and unknown objects count by name alone, since their traces are compared too.
+
+    Without `by_content` it is the digest of 0.2.0, which knew an estimator by its repr.
+    """
+
+    def __init__(self, value: Any, by_content: bool = True) -> None:
         self._hash = hashlib.sha256()
+        self._by_content = by_content
         self.has_users_code = False  # If so, equal digests do not yet show equal work.
         self._add(value)
         self.digest = self._hash.hexdigest()
@@ -29,6 +44,7 @@ class Fingerprint:
     def _add(self, value: Any) -> None:
         if isinstance(value, jax.Array | np.ndarray | np.generic):
             array = np.asarray(jax.tree.leaves(without_keys(value))[0], order="C")
+            array = np.asarray(canonical(array), order="C") if self._by_content else array
             self._add(f"{array.dtype}{array.shape}")
             self._hash.update(array.reshape(-1).view(np.uint8).data)
         elif value is None or isinstance(value, str | int | float | complex | Enum | np.dtype):
@@ -49,6 +65,10 @@ class Fingerprint:
         if isinstance(value, ClosedJaxpr | Jaxpr):
             return _operations(value)
         if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jaxrisk."):
+            if isinstance(value, _Hosted):
+                if self._by_content:
+                    return digest(value.estimator), value.after_steps
+                self.has_users_code |= "<" in value.description or "..." in value.description  # The repr hid something.
             fields = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr]
             # Leaving out what is unset lets a later release add a setting.
             return type(value).__name__, *((name, v) for name, v in fields if v is not None and v is not False)
@@ -56,6 +76,17 @@ class Fingerprint:
         # JAX's names say too little: its wrappers hide what they call, and its modules repeat each other's names.
         self.has_users_code |= not str(named.__module__).startswith("jaxrisk.") or "<locals>" in named.__qualname__
         return [named.__name__, *(leaf for leaf in jax.tree.leaves(value) if leaf is not value)]
+
+
+def of_part(name: str, part: Any, by_content: bool = True) -> Fingerprint:
+    """Of one part of a job. The rows that estimators get are the user's own objects, which nothing traces."""
+    if name not in ("rows", "new_rows"):
+        return Fingerprint(part, by_content)
+    if by_content:
+        return Fingerprint(digest(part))
+    pickled = pickle.dumps(part, protocol=5)
+    step = 1 << max(len(pickled).bit_length() - 4, 0)
+    return Fingerprint(np.frombuffer(pickled + bytes(-len(pickled) % step), np.uint8), by_content)
 
 
 def _operations(jaxpr: Any) -> Iterator[Any]:

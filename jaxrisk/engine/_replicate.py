@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, reduce
 
 import jax
 import numpy as np
@@ -69,10 +69,6 @@ def replicate(
         tally = scanned(layout._replace(size=size), count, *awaited((score, fitting, until)))
         return tally._replace(kept=with_keys(tally.kept))
 
-    tally, section = host_tally(shapes, count, buckets), _section(run, traces)
-    if section:
-        tally = tally._replace(used=section.restore(tally[:2], tally.kept, count))
-
     @cache
     def driver_of(size: int) -> tuple[Driver, int]:
         """Also the most batches that it is given at once."""
@@ -82,7 +78,17 @@ def replicate(
         drivers.enter_context(driver.working())
         return driver, min(batches, batches_in_range(size, sum(stage.work for stage in costs)))
 
-    with ExitStack() as drivers, progress_bar(run, count, tally.used, "replicates") as advance:
+    def again(stop: int) -> Tree:
+        driver, most = driver_of(size if until is None else size_until(run, size, 0))
+        fresh = reduce(add_range, driver.tallies(0, 0, stop, most), host_tally(shapes, stop, buckets))
+        check_call(stop)
+        return fresh.kept
+
+    tally = host_tally(shapes, count, buckets)
+    with ExitStack() as drivers:
+        if section := _section(run, traces):
+            tally = tally._replace(used=section.restore(tally[:2], tally.kept, count, again))
+        advance = drivers.enter_context(progress_bar(run, count, tally.used, "replicates"))
         for first, stop in stretches(count, until):
             driver, most = driver_of(size if until is None else size_until(run, size, stop - first))
             for part in driver.tallies(first, tally.used, stop, most):
@@ -114,16 +120,27 @@ def run_steps(step: Callable[[Tree], tuple[Tree, Tree]], state: Tree, count: int
     if _is_inside_trace(run, (step, state), [traced]):
         state, kept = _all_steps(step, state, count)
         return with_keys(state), kept
+
+    def take_step(state: Tree, kept: Tree, number: int) -> Tree:
+        state, new = program_of(_one_step.trace(step, state), (step, state), _one_step)(step, state)
+        for table, entry in zip(jax.tree.leaves(kept), jax.tree.leaves(new), strict=True):
+            table[number] = entry
+        return state
+
+    def again(stop: int) -> Tree:
+        now, fresh = state, blanks(traced.out_info[1], stop)
+        for number in range(stop):
+            now = take_step(now, fresh, number)
+        return fresh
+
     kept, done, section = blanks(traced.out_info[1], count), 0, _section(run, [traced])
     if section:
         stored = jax.tree.map(np.array, state)
-        done = section.restore(stored, kept, count)
+        done = section.restore(stored, kept, count, again)
         state = stored if done else state
     with progress_bar(run, count, done, "steps") as advance:
         for number in range(done, count):
-            state, new = program_of(_one_step.trace(step, state), (step, state), _one_step)(step, state)
-            for table, entry in zip(jax.tree.leaves(kept), jax.tree.leaves(new), strict=True):
-                table[number] = entry
+            state = take_step(state, kept, number)
             if section:
                 section.save(state, kept, number + 1)
             advance(1)

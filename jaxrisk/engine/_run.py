@@ -12,7 +12,7 @@ from jaxrisk._host_call import NOT_IN_TRACE, current_call
 from jaxrisk._numerics.compiling import under_trace
 from jaxrisk._pytree import Tree, assign, pytree, replace, static
 from jaxrisk.data._options import whole_number
-from jaxrisk.engine._checkpoint import NO_CHECKPOINT_IN_TRACE, Checkpoint
+from jaxrisk.engine._checkpoint import NO_CHECKPOINT_IN_TRACE, Checkpoint, opened
 
 _FITS_FOR_WORKER = 25  # In a batch, at whose end the workers wait for the last.
 
@@ -72,9 +72,8 @@ def running(run: Run, method: str, **job: Tree) -> Iterator[Run]:
         return
     if under_trace(job):
         raise ValueError(NO_CHECKPOINT_IN_TRACE)
-    checkpoint = Checkpoint(Path(run.checkpoint), method, job)
-    yield replace(run, _open=checkpoint)
-    checkpoint.write()
+    with opened(Path(run.checkpoint), method, job, call.notes if call else []) as checkpoint:
+        yield replace(run, _open=checkpoint)
 
 
 @contextmanager

@@ -12,8 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import loguniform
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import Ridge
+from sklearn.preprocessing import FunctionTransformer
 
 import jaxrisk
 from jaxrisk import Run, learners, losses, plans, statistics
@@ -259,11 +265,120 @@ def test_a_damaged_or_later_file_is_refused_and_left_alone(path):
         risk(path)
 
 
-def test_after_an_upgrade_users_code_cannot_be_checked_and_that_is_said(path):
-    risk(path, learner=scaled(1.0))
+def as_older(path):
     rewritten(path, lambda stored: stored | {"loops": [stored["loops"][0] | {"code": "other", "versions": "older"}]})
-    with pytest.warns(jaxrisk.RiskWarning, match="other versions"):
-        assert_same(risk(path, 160, learner=scaled(1.0)), risk(None, 160, learner=scaled(1.0)), rtol=1e-4)
+
+
+def test_after_an_upgrade_users_code_is_checked_by_its_results(path, worked):
+    risk(path, learner=scaled(1.0))
+    as_older(path)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match="come out otherwise"):
+        risk(path, 160, learner=scaled(3.0))
+    assert path.read_bytes() == before
+    worked.clear()
+    resumed = risk(path, 160, learner=scaled(1.0))
+    assert sum(worked) == 10
+    assert_same(resumed, risk(None, 160, learner=scaled(1.0)), rtol=1e-4)
+
+
+def test_after_an_upgrade_that_changed_the_results_the_run_starts_again(path):
+    risk(path)
+    job = header(path)["job"]
+    path.unlink()
+    risk(path, y=2 * Y)  # It stands for a release that got this job wrong.
+    rewritten(path, lambda stored: stored | {"job": job})
+    as_older(path)
+    assert_same(risk(path), risk(None))
+
+
+def test_a_host_score_is_checked_by_its_results(path):
+    def call(power):
+        return risk(path, 20, loss=losses.Score(lambda p, y, w: np.mean(abs(p - y) ** power), False, host=True))
+
+    assert_same(call(1), call(1))
+    with pytest.raises(ValueError, match="another job"):
+        call(2)
+
+
+class Given(RegressorMixin, BaseEstimator):
+    """A mean with a parameter that may be anything. It fails on samples that lack the row `needs`."""
+
+    def __init__(self, setting=None, needs=None):
+        self.setting, self.needs = setting, needs
+
+    def fit(self, x, y):
+        if self.needs is not None and Y[self.needs] not in y:
+            raise ArithmeticError("a row is missing")
+        self.mean_ = np.mean(y)
+        return self
+
+    def predict(self, x):
+        return np.full(len(x), self.mean_)
+
+
+def hosted(path, estimator, x=X, **options):
+    run = Run(checkpoint=path, jobs=1)
+    return jaxrisk.cross_validate(KEY, estimator, x, Y, loss=losses.squared, plan=plans.KFold(4), run=run, **options)
+
+
+def times(factor):
+    return FunctionTransformer(lambda x: factor * x)
+
+
+SETTINGS = {
+    "distributions": lambda other: loguniform(1e-3, 1 + other),
+    "long masks": lambda other: np.arange(1200) == 600 + other,
+    "closures": lambda other: times(2 + other),
+    "code": lambda other: (lambda x: x + 1) if other else (lambda x: x - 1),
+    "the ninth digit": lambda other: np.array([1 + other * 1e-9]),
+    "fitted parts": lambda other: FrozenEstimator(Ridge().fit(X, Y + other)),
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS.values(), ids=list(SETTINGS))
+def test_an_estimator_is_known_by_the_values_of_its_parameters(path, setting, worked):
+    hosted(path, Given(setting(0)))
+    np.random.random()  # A distribution holds the global generator.
+    hosted(path, Given(setting(0)))
+    assert sum(worked) == 4
+    with pytest.raises(ValueError, match="differs in its learner"):
+        hosted(path, Given(setting(1)))
+
+
+def test_equal_frames_are_one_job_however_they_were_built(path, worked):
+    values, words = np.where(X > 1.5, np.nan, X), [f"w{row % 3}" for row in range(40)]
+    frame = pd.DataFrame(values, columns=["a", "b", "c"]).assign(word=words)
+    by_columns = pd.DataFrame(
+        {name: (-(0 - frame[name])).tolist() for name in "abc"} | {"word": np.array(words, object)}
+    )
+    for same in (frame, by_columns, pd.concat([frame[:7], frame[7:]]), frame.astype({"word": object})):
+        hosted(path, Given(), same)
+    assert sum(worked) == 4
+    for other in (frame.replace("w2", "w3"), frame.rename(columns={"a": "d"}), frame.fillna(0)):
+        with pytest.raises(ValueError, match="differs in its rows"):
+            hosted(path, Given(), other)
+
+
+def test_a_finished_run_gives_its_warnings_again(path):
+    said = []
+    for _ in range(3):
+        with pytest.warns(jaxrisk.RiskWarning) as caught:
+            hosted(path, Given(needs=0), on_failure="drop")
+        said.append([str(warning.message) for warning in caught])
+    assert said[0] == said[1] == said[2] and "a row is missing" in " ".join(said[0])
+
+
+def test_a_second_writer_is_refused_by_name(path, monkeypatch):
+    def intrude(count):
+        with pytest.raises(ValueError, match=r"job\.ckpt is in use"):
+            risk(path)
+        refused.append(count)
+
+    refused = []
+    monkeypatch.setattr("jaxrisk.engine._replicate.progress_bar", lambda *_: nullcontext(intrude))
+    risk(path)
+    assert refused and done(path) == [150] and list(path.parent.iterdir()) == [path]
 
 
 def test_what_cannot_be_saved(path, tmp_path):

@@ -128,10 +128,15 @@ EARLIER = (
     *("ridge", "lasso", "knn", "kernel_ridge", "svm", "tuned", "averaged", "gradient_tuned"),
 )
 
+
 # Each takes a plan and a run. A stored checkpoint holds `SAVED` replicates of it.
 SAVED = 30
 CHECKPOINTS = {
     "table": lambda plan, run: jaxrisk.bootstrap_risk(KEY, steps(), TABLE, Y, plan=plan, run=run, **SQUARED),
+    "table_plain": lambda plan, run: jaxrisk.cross_validate(
+        KEY, learners.tabular(learners.ridge()), TABLE.drop(columns="stage"), Y, plan=plan, run=run, **SQUARED
+    ),
+    "assess": lambda plan, run: jaxrisk.assess(LOGITS, TWO, loss=losses.auc, run=run),
     "host": lambda plan, run: jaxrisk.bootstrap_risk(KEY, Ridge(2.0), X, Y, plan=plan, run=run, **SQUARED),
     "host_frame": lambda plan, run: jaxrisk.bootstrap_risk(KEY, Ridge(2.0), FRAME, Y, plan=plan, run=run, **SQUARED),
     "statistic": lambda plan, run: jaxrisk.bootstrap(KEY, statistics.median, Y, plan=plan, run=run),

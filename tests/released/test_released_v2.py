@@ -88,5 +88,5 @@ def test_a_stored_checkpoint_resumes(name, tmp_path, monkeypatch):
     expected = program.readings(call(program.SAMPLES, Run(jobs=1)))
     monkeypatch.setattr("jaxrisk.engine._replicate.progress_bar", lambda *_: nullcontext(worked.append))
     resumed = call(program.SAMPLES, Run(checkpoint=shutil.copy(RELEASE / f"{name}.ckpt", tmp_path), jobs=1))
-    assert sum(worked) == program.SAMPLES.replicates - program.SAVED
+    assert sum(worked) == (0 if name == "assess" else program.SAMPLES.replicates - program.SAVED)
     assert_readings(program.readings(resumed), expected)
