@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxrisk._host_call import host_scope
+from jaxrisk._numerics.caching import counted_call
 from jaxrisk._pytree import Tree, is_key
 
 P = ParamSpec("P")
@@ -91,6 +92,7 @@ def public(fn: Callable[P, T]) -> Callable[P, T]:
                 modes.enter_context(jax.default_device(min(devices, key=lambda device: device.id)))
             if jax.sharding.get_abstract_mesh().empty and (on_mesh := list(filter(_is_on_mesh, leaves))):
                 modes.enter_context(jax.sharding.use_abstract_mesh(jax.typeof(on_mesh[0]).sharding.mesh))
+            modes.enter_context(counted_call(current_device()))
             if committed or any(map(_is_on_mesh, leaves)):
                 args, kwargs = tuple(map(_settled, args)), _settled(kwargs)
             return cast(Any, fn)(*args, **kwargs)
