@@ -36,9 +36,6 @@ _TROUBLES = {
         "needed more digits than the floating type has",
         "Standardise the features, use a stronger penalty, or turn on x64.",
     ),
-    "probabilities": _Trouble(
-        False, "gave class scores that look like probabilities, but were taken as logits", "Return their log."
-    ),
 }
 HEALTHY = {name: trouble.healthy for name, trouble in _TROUBLES.items()}
 
@@ -348,11 +345,6 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
     "tolerance_missed": Diagnostic(
         lambda r: r.tolerance is not None and not (entries(r.error).max() < r.tolerance and entries(r.error).any()),
         "All {r.used} {r.unit} did not reach tolerance={r.tolerance}.",
-    ),
-    "code_unverified": Diagnostic(
-        bool,
-        "The checkpoint {r.path} was written by other versions of jaxrisk or JAX, so it cannot show that the code "
-        "of your own functions is unchanged. If you changed them, delete it and start again.",
     ),
 }
 

@@ -15,12 +15,13 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr
 from jax.stages import Traced
 
+from jaxrisk._numerics import memory
 from jaxrisk._numerics.blocks import are_many
 from jaxrisk._numerics.caching import Jitted, charge
 from jaxrisk._numerics.interrupts import interruptible
 from jaxrisk._numerics.jaxprs import cost
 from jaxrisk._numerics.modes import current_device
-from jaxrisk._pytree import Tree, is_traced
+from jaxrisk._pytree import Tree, byte_count, is_traced
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,6 +44,7 @@ class Program:
     """A compiled function, or one that soon will be. Any thread may call it, with the arguments that are not static."""
 
     def __init__(self, traced: Traced, placed: bool, runs_once: bool) -> None:
+        memory.require(byte_count(traced.out_info), "The result", "Use a smaller model, or fewer rows.")
         work = cost(traced.jaxpr.jaxpr).work if runs_once else math.inf
         options, self.is_long = _CPU_OPTIONS | (_QUICK if work < _LITTLE_WORK else {}), work > _MUCH_WORK
         if not any(are_many(length) for aval in traced.jaxpr.in_avals for length in aval.shape):

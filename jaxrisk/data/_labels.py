@@ -40,6 +40,7 @@ class Target(NamedTuple):
     reads_arrays: bool = True  # Some part takes `x` as arrays.
     counts_classes: bool = False  # It is a classifier with as many classes as `y` has.
     outcome: Literal["", "counts", "positive", "survival"] = ""  # What `y` must hold, if not just any numbers.
+    logits: bool = False  # A user's network trains on a loss that takes logits.
 
     @property
     def classifies(self) -> bool:

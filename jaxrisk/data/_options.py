@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Collection, Hashable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,28 @@ from jax.tree_util import Partial
 
 from jaxrisk._pytree import as_partial, is_traced
 
+# By the argument's name. A larger value is a slip, which would cost days or all the memory there is before it showed.
+_MOST = {
+    "repeats": 10**7,
+    "permutations": 10**7,
+    "seeds": 10**4,
+    "steps": 10**6,
+    "trees": 10**6,
+    "hidden": 10**6,
+    "knots": 100,
+    "degree": 100,
+    "jobs": 10**4,
+}
 
-def whole_number(value: Any, name: str, least: int = 1) -> int:
+
+def whole_number(value: Any, name: str, least: int = 1, most: int = 2**31 - 1) -> int:
     """A count, which fixes shapes and so cannot be traced."""
     if is_traced(value):
         raise ValueError(f"{name} fixes the shape of the program, so it cannot be traced. Pass a Python int.")
     number = value.item() if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0 else value
-    if not isinstance(number, numbers.Real) or not least <= float(number) < 2**31 or number % 1:
-        raise ValueError(f"{name} must be a whole number from {least} to 2**31 - 1, but it is {value!r}.")
+    most = min(most, _MOST.get(name, most))
+    if not isinstance(number, numbers.Real) or not least <= cast(float, number) <= most or number % 1:
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, but it is {value!r}.")
     return int(float(number))
 
 

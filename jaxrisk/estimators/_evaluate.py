@@ -17,7 +17,7 @@ from jaxrisk._numerics.host import on_host
 from jaxrisk._numerics.integers import check_integers
 from jaxrisk._numerics.masked import deviation, safe_sqrt
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static
+from jaxrisk._pytree import Number, Tree, is_traced, pytree, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._labels import Ids, Target, identifiers, is_text_column
 from jaxrisk.data._options import fraction, hyperparameter
@@ -28,7 +28,6 @@ from jaxrisk.engine._tally import Output
 from jaxrisk.learners._boundary import checked_learner, checked_sample, predictions, ready_model
 from jaxrisk.learners._model import schema_of
 from jaxrisk.learners._protocol import BaseLearner, LearnerLike
-from jaxrisk.losses._classification import prediction_flags
 from jaxrisk.losses._measure import Loss, Measure, Score
 from jaxrisk.plans._random import shuffled
 from jaxrisk.plans._units import Units, dense
@@ -295,6 +294,4 @@ def evaluate(
     prediction, data = predictions(learner, model, sample.x), (sample.y, sample.weight, groups)
     with running(run, "evaluate", predictions=prediction, data=data, loss=measures) as run:
         results = [evaluated(measure, prediction, sample.y, sample.weight, groups, run) for measure in measures]
-    if target.own:
-        results = [replace(r, _flags=prediction_flags([m], prediction)) for r, m in zip(results, measures, strict=True)]
     return reported(loss, results, schema, sample.y)

@@ -216,7 +216,8 @@ def _checked_method(method: str | None, measures: tuple[Measure, ...]) -> str:
 def _planned(problem: Problem, method: str, repeats: int | None) -> Problem:
     """`problem`, whose plan is a hold-out with the user's strata and groups, with the method's own plan."""
     if method == "two_stage":
-        samples = plans.Bootstrap(_two_stage.SIZE if repeats is None else whole_number(repeats, "repeats", 2))
+        size = _two_stage.SIZE if repeats is None else whole_number(repeats, "repeats", 2, 10**4)  # It is squared.
+        samples = plans.Bootstrap(size)
         samples = replace(samples, strata=problem.plan.strata, groups=problem.plan.groups)
         return replace(problem, plan=samples).with_sizes(samples._train_units)
     if method == "repeated_cv":

@@ -28,6 +28,7 @@ from jaxrisk.engine._tally import Output
 from jaxrisk.learners._boundary import checked_learner, features_for, ready_model
 from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
+from jaxrisk.losses._probabilities import as_logits
 from jaxrisk.plans._plan import Splitter
 from jaxrisk.plans._units import dense
 from jaxrisk.resampling._forms import Kind, averageable, kind_of
@@ -120,7 +121,7 @@ def _scores(prediction: jax.Array, kind: Kind) -> jax.Array:
     """
     if kind != "logits":
         return averageable(prediction, kind)
-    logs = jax.nn.log_softmax(prediction.astype(float))
+    logs = jax.nn.log_softmax(as_logits(prediction.astype(float)))
     shortfall = jnp.clip(_LEAST_LOG - logs, 0, jnp.finfo(logs.dtype).max)
     return jnp.where(shortfall > 0, math.exp(_LEAST_LOG) * (1 - jnp.log1p(shortfall)), jnp.exp(logs))
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrisk._numerics import memory
 from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced
@@ -47,6 +48,7 @@ def resample(key: jax.Array, fn: Callable[[jax.Array, Split], Tree], n: int, *, 
     """
     key, n, fn = random_key(key), whole_number(n, "n"), function(fn, "fn", "lambda key, split: split.test.sum()")
     uncounted = checked_plan(plan, n)._uncounted()
+    memory.require(64 * n, f"A split of {n:,} rows", "Check n, which is the number of rows.")
     with running(run, "resample", key=key, fn=fn, n=n, plan=uncounted) as run:
         kept = replicate(Partial(_replicate, fn, *_prepare(key, uncounted, n)), plan._count(n), run).kept
     return kept if is_traced(kept) else jax.device_put(kept)

@@ -6,14 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrisk._diagnostics import announce
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Report
 from jaxrisk.learners._boundary import checked_learner, checked_sample, fit_sample, predictions
 from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample, exact_fit
-from jaxrisk.losses._classification import log_loss, prediction_flags
 
 _FEWEST = 6
 # Fractions of the predictions' spread. Shared work also moves the start of a solver that stops at a tolerance.
@@ -39,7 +37,7 @@ def _fit(learner: BaseLearner, everyone: Sample, weight: jax.Array, x: Tree, sta
     """One replicate, run as an estimator runs it: its model, and its predictions for the sample and for `x`."""
 
     def replicate(weight: jax.Array) -> Tree:
-        fit = exact_fit(learner, state, jax.random.key(0), replace(everyone, weight=weight))
+        fit = exact_fit(learner, state, jax.random.key(0), everyone.resampled(weight, everyone.sizes))
         return fit.model, fit.prediction, learner._predict(fit.model, x)
 
     return jax.tree.map(lambda leaf: leaf[0], jax.vmap(replicate)(weight[None]))
@@ -87,8 +85,8 @@ def _altered(x: Tree, y: Tree, held: np.ndarray) -> Iterator[tuple[Tree, Tree, b
 def check_learner(learner: LearnerLike, x: Tree, y: Tree) -> LearnerCheck:
     """Fit with a third of the rows at weight 0, alter those rows, and raise `ValueError` if anything moves.
 
-    It also raises if one row's prediction depends on other rows, and warns if class scores look like probabilities,
-    where the losses expect logits. It takes a few fits, on concrete data. Passing is evidence, not proof.
+    It also raises if one row's prediction or training loss depends on other rows. It takes a few fits, on concrete
+    data. Passing is evidence, not proof.
 
     Args:
         learner: your own `Learner`.
@@ -155,8 +153,6 @@ def check_learner(learner: LearnerLike, x: Tree, y: Tree) -> LearnerCheck:
                     "Rows of weight 0 may leak through it. Standardise the features and check again."
                 )
 
-    if _table(y).shape[1] == 1:
-        announce([prediction_flags([log_loss], prediction)], ["fit_probabilities"])
     written_out = np.repeat(np.arange(n), counts)
     # Padding to `n` saves a compilation, but would hide a user's division by the number of rows.
     index = written_out if learner._target.own else np.resize(written_out, n)

@@ -41,6 +41,10 @@ class Model:
     @property
     def value(self) -> Tree:
         """The learner's bare model, built anew at each reading. Keep it in a variable to change it."""
+        return _as_written(self._bare)
+
+    @property
+    def _bare(self) -> Tree:
         leaves = [other if array is None else array for array, other in zip(self._arrays, self._others, strict=True)]
         return jax.tree.unflatten(self._structure, leaves)
 
@@ -112,6 +116,20 @@ def portable(model: Tree) -> Tree:
     return model if plain else wrapped(model, None)
 
 
+def _as_written(model: Tree) -> Tree:
+    """With the user's own objects for the nodes that stand for them, since JAX cannot carry those unharmed."""
+
+    def stands_in(node: object) -> bool:
+        return isinstance(node, Model) or hasattr(type(node), "_as_written")
+
+    def written(node: Any) -> Any:
+        return node._as_written() if hasattr(type(node), "_as_written") else node
+
+    nodes, structure = jax.tree.flatten(model, stands_in)
+    has_any = any(hasattr(type(node), "_as_written") for node in nodes)
+    return jax.tree.unflatten(structure, map(written, nodes)) if has_any else model
+
+
 def _with_names(model: Tree, names: tuple[str, ...]) -> Tree:
     """The model of a tuned learner, which may end a pipeline, with the names of its candidates."""
     if type(model) is tuple:
@@ -125,12 +143,12 @@ def with_schema(model: Tree, schema: Schema) -> Tree:
     if schema.candidates:
         model, schema = _with_names(model, schema.candidates), schema._replace(candidates=None)
     if model is None or schema == Schema() or (is_estimator(model) and schema_of(model) == schema._replace(x=None)):
-        return model
+        return _as_written(model)
     return replace(wrapped(unwrapped(model), schema.labels), _headers=(schema.x, schema.y))
 
 
 def unwrapped(model: Tree) -> Tree:
-    return model.value if isinstance(model, Model) else model
+    return model._bare if isinstance(model, Model) else model
 
 
 def schema_of(model: Tree) -> Schema:

@@ -14,7 +14,7 @@ from jaxrisk.data._schema import Labels
 from jaxrisk.learners import _boundary
 from jaxrisk.learners._model import schema_of
 from jaxrisk.learners._protocol import LearnerLike
-from jaxrisk.losses._classification import are_probabilities
+from jaxrisk.losses._probabilities import are_probabilities
 
 
 def _has_scores(prediction: Tree) -> bool:

@@ -1,7 +1,7 @@
 """Losses of class scores `(rows, classes)` against codes `0..classes-1`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
 
 import jax
@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrisk._numerics.masked import weighted_mean, weighted_sum
-from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import float_type, single_column
-from jaxrisk.losses._measure import Loss, Measure, Traits
+from jaxrisk.losses._measure import Loss, Traits
 
 _FEW = 8  # XLA reduces a short last axis slowly, so up to this many classes are compared column by column.
 
@@ -44,17 +43,6 @@ def usable(scores: jax.Array, is_class: jax.Array) -> jax.Array:
     """Rows with a label in range and no NaN score."""
     top = reduce(jnp.maximum, scores.T) if scores.shape[1] <= _FEW else jnp.max(scores, axis=1)
     return is_class.any(axis=1) & (top > -jnp.inf)
-
-
-def are_probabilities(scores: jax.Array) -> jax.Array:
-    return jnp.all(scores >= 0) & jnp.all(jnp.abs(scores.sum(axis=-1, dtype=float) - 1) < 1e-2)
-
-
-def prediction_flags(measures: Sequence[Measure], prediction: Tree) -> dict[str, jax.Array]:
-    """Whether a user's class scores are probabilities, if some measure would take them for logits."""
-    classes = prediction.shape[1] if getattr(prediction, "ndim", None) == 2 else 0
-    matters = any(m._traits.takes == "logits" or (m._traits.normalises and classes > 2) for m in measures)
-    return {"probabilities": are_probabilities(prediction)} if matters and classes > 1 else {}
 
 
 def _has_tokens(prediction: jax.Array, y: jax.Array) -> bool:

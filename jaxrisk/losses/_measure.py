@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,11 @@ from jaxrisk._pytree import Tree, as_partial, assign, pytree, replace, row_count
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._options import function, one_of
 from jaxrisk.data._schema import Labels
+from jaxrisk.losses._coupling import reads_other_rows
 from jaxrisk.losses._on_host import host_score
+from jaxrisk.losses._probabilities import as_logits
+
+_FLOOR = float(np.finfo(float).eps)  # Of probabilities, as in scikit-learn's log loss.
 
 
 class Traits(NamedTuple):
@@ -34,10 +38,22 @@ class Traits(NamedTuple):
     chance: float | None = None  # Its value for predictions that say nothing about the targets, if that is fixed.
     weighs_classes: bool = False  # Its precision rests on the rarest class.
     best_at_mean: bool = False  # It is a Bregman divergence: the loss of the targets' mean, plus that against the mean.
+    of_own: bool = False  # It takes logits from a user's code, which may give probabilities in their place.
 
     @property
     def of_classes(self) -> bool:
         return self.takes in ("class scores", "logits")
+
+
+def _taken(prediction: Tree, traits: Traits) -> Tree:
+    if not traits.of_own:
+        return prediction
+    return as_logits(prediction) if traits.normalises else as_logits(prediction, _FLOOR)  # A floor would tie ranks.
+
+
+def _is_users(measure: "Measure") -> bool:
+    module = getattr(getattr(measure.fn, "func", None), "__module__", None)
+    return measure._traits.name is None and not str(module).startswith("jaxrisk.")
 
 
 @pytree
@@ -59,13 +75,20 @@ class Loss:
 
     def __call__(self, prediction: Tree, y: Tree) -> jax.Array:
         with needing_jax("loss", "Write it with jax.numpy, or use losses.Score(fn, False, host=True)."):
-            values = jnp.asarray(self.fn(prediction, y), float_type())
+            values = jnp.asarray(self.fn(_taken(prediction, self._traits), y), float_type())
         rows = row_count(y) if np.ndim(jax.tree.leaves(y)[0]) else len(y)
         if values.shape != (rows,):
             raise ValueError(
                 f"loss must return one number for each row, shape ({rows},), but returned {values.shape}. "
                 "Do not average over rows, and mind that (n,) - (n, 1) is (n, n). For a score of a whole "
                 "sample, use losses.Score."
+            )
+        if _is_users(self) and reads_other_rows(self.fn, prediction, y, rows, weighted=False):
+            raise ValueError(
+                "With this loss, one row's value depends on other rows, as with InfoNCE or a mean over the batch. A "
+                "loss is handed rows that must not count, so they would leak into it. Give each row its own "
+                "negatives. Or, to measure, write a losses.Score that ignores rows of weight 0; and to train, write "
+                "the loop in Learner.from_rows."
             )
         return values
 
@@ -108,6 +131,7 @@ class Score:
 
     def __call__(self, prediction: Tree, y: Tree, weight: ArrayLike | None = None) -> jax.Array:
         weight = jnp.ones(row_count(y)) if weight is None else jnp.asarray(weight, float_type())
+        prediction = _taken(prediction, self._traits)
         with needing_jax("The score", "For a NumPy function, pass host=True to losses.Score."):
             value = (partial(host_score, self.fn) if self.host else self.fn)(prediction, y, weight)
         value = jnp.asarray(value, float_type())
@@ -116,10 +140,16 @@ class Score:
                 f"A Score must return one number or a vector for the sample, but returned shape {value.shape}. For a "
                 "number for each row, pass the function itself as the loss."
             )
+        if _is_users(self) and not self.host and reads_other_rows(self.fn, prediction, y, len(weight), weighted=True):
+            raise ValueError(
+                "This Score depends on rows of weight 0, so training rows would leak into the test score. Weight "
+                "every sum and mask every comparison in it, or pass host=True, which hands it only the rows that count."
+            )
         return value
 
 
 Measure = Loss | Score
+M = TypeVar("M", bound=Measure)
 
 
 def as_measure(loss: object) -> Measure:
@@ -128,6 +158,12 @@ def as_measure(loss: object) -> Measure:
     if not callable(loss):
         raise ValueError(f"loss must be one function, such as losses.squared, or a Score, but it is {loss!r}.")
     return Loss(loss)
+
+
+def for_own_learner(measure: M) -> M:
+    """`measure` for predictions that may be probabilities."""
+    takes_logits = measure._traits.takes == "logits" or measure._traits.normalises
+    return replace(measure, _traits=measure._traits._replace(of_own=True)) if takes_logits else measure
 
 
 def sign(measure: Measure) -> int:

@@ -19,6 +19,8 @@ from jaxrisk.plans._random import seed_of
 from jaxrisk.plans._strata import checked_strata
 from jaxrisk.plans._units import Units, dense
 
+_MOST_REPLICATES = 10**8  # Each keeps some numbers, and the quickest take microseconds.
+
 
 class Split(NamedTuple):
     """Who trains and who tests, as weights over all rows.
@@ -137,6 +139,8 @@ def checked_plan(plan: object, n: int) -> Plan:
         if ids is not None and len(ids) != n:
             raise ValueError(f"{name} has {len(ids)} entries but the data has {n} rows. Give one for each row.")
     plan._sizes(n)
+    if (count := plan._count(n)) > _MOST_REPLICATES:
+        raise ValueError(f"A plan can have up to {_MOST_REPLICATES:,} replicates, but this one has {count:,}.")
     return plan
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxrisk._pytree import replace
 from jaxrisk.data._arrays import float_type, single_column
 from jaxrisk.learners._protocol import BaseLearner, plain_fit
+from jaxrisk.losses._probabilities import as_logits
 from jaxrisk.resampling._problem import Problem
 
 Kind = Literal["values", "logits", "margins", "labels", "hazards"]
@@ -31,4 +32,6 @@ def kind_of(learner: BaseLearner, problem: Problem) -> Kind:
 
 def averageable(prediction: jax.Array, kind: Kind) -> jax.Array:
     """Probabilities for logits."""
-    return jax.nn.softmax(prediction) if kind == "logits" else single_column(jnp.asarray(prediction, float_type()))
+    if kind == "logits":
+        return jax.nn.softmax(as_logits(prediction))
+    return single_column(jnp.asarray(prediction, float_type()))

@@ -20,7 +20,7 @@ from jaxrisk.learners._boundary import check_users_integers, checked_sample, com
 from jaxrisk.learners._hosting import expect
 from jaxrisk.learners._protocol import BaseLearner, Sample
 from jaxrisk.losses import zero_one
-from jaxrisk.losses._measure import Measure, as_measure
+from jaxrisk.losses._measure import Measure, as_measure, for_own_learner
 from jaxrisk.plans._inner import inner_plan
 from jaxrisk.plans._plan import Plan, checked_plan
 
@@ -58,8 +58,7 @@ class Problem:
     keeps_models: bool = static(default=False)
     drop: bool = static(default=False)  # Failed replicates are left out of the estimate.
     inner: bool = static(default=False)  # The plan splits only the rows of positive weight.
-    own: bool = static(default=False)  # A user's code predicts, and may give probabilities or labels.
-    classes: jax.Array | None = None  # If such predictions are kept: the values of `y`, among which they vote.
+    classes: jax.Array | None = None  # If a user's predicted labels are kept: the values of `y`, among which they vote.
 
     @staticmethod
     def inside(sample: Sample, measure: Measure, plan: Plan) -> "Problem":
@@ -118,7 +117,7 @@ def checked_measures(loss: LossFunction | Losses, target: Target, plan: Plan | N
             "A score of a whole sample, such as AUC or R², is undefined on the single test row of leave-one-out. "
             "Use plans.KFold (with strata for classes), or a loss for each row."
         )
-    return measures
+    return tuple(map(for_own_learner, measures)) if target.own else measures
 
 
 def bound_measures(
@@ -173,7 +172,6 @@ def checked_problem(
         "predictions" in keep,
         "models" in keep,
         drops_failures(on_failure),
-        own=target.own,
         classes=_classes(sample.y) if target.own and "predictions" in keep else None,
     )
     shows_scores = loss is None or "predictions" in keep if shows_scores is None else shows_scores

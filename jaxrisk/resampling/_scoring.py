@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrisk._diagnostics import merged
 from jaxrisk._numerics.host import namespace
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import count_true, deviation, ratio, weighted_mean
 from jaxrisk._pytree import Number, Tree, by_row, pytree, replace, static
 from jaxrisk.engine._tally import Droppable, Output, Tally
 from jaxrisk.learners._protocol import Fit
-from jaxrisk.losses._classification import prediction_flags
 from jaxrisk.losses._measure import Loss, Measure, Score
 from jaxrisk.plans._plan import Split
 from jaxrisk.resampling._job import Draw
@@ -209,15 +207,12 @@ class Scorer:
     drop: bool = static()
     keeps_predictions: bool = static()
     full: bool = static()  # For the bootstrap: also score each fit on all rows, and sum rows' losses in buckets.
-    own: bool = static()
     classes: jax.Array | None
 
     @staticmethod
     def of(problem: Problem, full: bool = False) -> "Scorer":
         y, weight = problem.sample.y, problem.test_weight
-        return Scorer(
-            problem.measures, y, weight, problem.drop, problem.keeps_predictions, full, problem.own, problem.classes
-        )
+        return Scorer(problem.measures, y, weight, problem.drop, problem.keeps_predictions, full, problem.classes)
 
     def loss_sums(self, loss: Loss, prediction: Tree, split: Split) -> tuple[LossSums, jax.Array]:
         """Also each row's loss."""
@@ -256,10 +251,9 @@ class Scorer:
         if self.keeps_predictions:
             times = split.test * _finite_rows(prediction) if self.drop else split.test
             held_out = jax.tree.map(lambda leaf: self._held_out(leaf, times), prediction), times
-        info = merged(fit.info, prediction_flags(self.measures, prediction)) if self.own else fit.info
         scores, rows = zip(*each, strict=True)
         tested = None if any(rows) and not self.drop else split.test
-        return self.output(Sums(rows, tested, held_out), Kept(scores, info, fit.model))
+        return self.output(Sums(rows, tested, held_out), Kept(scores, fit.info, fit.model))
 
     def output(self, sums: Sums, kept: Tree) -> Output:
         return Output(sums._replace(rows=()), sums.rows, kept) if self.full else Output(sums, kept=kept)

@@ -14,6 +14,7 @@ from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.engine._tally import Tally
 from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._classification import predicted_class
+from jaxrisk.losses._probabilities import as_logits
 from jaxrisk.resampling._forms import Kind, averageable
 from jaxrisk.resampling._scoring import Replicates, Scores
 
@@ -62,7 +63,9 @@ class Stability(Report):
 
 
 def anchored(prediction: jax.Array, kind: Kind, fit: Fit, weight: jax.Array) -> jax.Array:
-    """A log hazard has no level of its own, so it is counted from the fit's mean over the rows."""
+    """Class scores as logits. A log hazard has no level of its own, so it is counted from the fit's mean."""
+    if kind == "logits":
+        return as_logits(prediction)
     return prediction - weighted_mean(fit.prediction.ravel(), weight) if kind == "hazards" else prediction
 
 

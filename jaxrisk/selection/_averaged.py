@@ -13,19 +13,23 @@ from jaxrisk import losses, plans
 from jaxrisk._diagnostics import HEALTHY
 from jaxrisk._numerics.linalg import dot, solve
 from jaxrisk._numerics.masked import weighted_mean
-from jaxrisk._pytree import Tree, choose, is_traced, pytree, replace, static, take
+from jaxrisk._pytree import Flag, Tree, choose, is_traced, pytree, replace, static, take
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._labels import Target
+from jaxrisk.learners._averaging import as_noted, average_of_own, noted, scores_classes
 from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike, Sample, exact_fit
 from jaxrisk.learners._responses import average
-from jaxrisk.losses._classification import are_probabilities
-from jaxrisk.losses._measure import Loss, Measure, sign
+from jaxrisk.losses._measure import Loss, Measure, for_own_learner, sign
 from jaxrisk.resampling._problem import LossFunction, Problem
 from jaxrisk.selection._assess import FIVE_FOLDS, assess_inside, checked_criterion
 from jaxrisk.selection._candidates import Candidates, Family, Names, States
 from jaxrisk.selection._tune import has_gradient
 
 _STEPS = 300
+
+
+def _mixed(weights: jax.Array, predictions: Tree, of_logits: Flag, own: bool) -> Tree:
+    return average_of_own(weights, predictions, of_logits) if own else average(weights, predictions, bool(of_logits))
 
 
 @pytree
@@ -36,10 +40,12 @@ class _Stacking:
     y: Tree
     weight: jax.Array
     measure: Measure
+    found: jax.Array | None  # Whether a user's predictions are class scores, if only the data could tell.
     of_logits: bool = static()
+    own: bool = static()
 
     def __call__(self, weights: jax.Array) -> jax.Array:
-        prediction = average(weights, self.predictions, self.of_logits)
+        prediction = _mixed(weights, self.predictions, self.of_logits if self.found is None else self.found, self.own)
         if isinstance(self.measure, Loss):
             return weighted_mean(self.measure(prediction, self.y), self.weight)
         return sign(self.measure) * self.measure(prediction, self.y, self.weight)
@@ -117,21 +123,22 @@ class Averaged(BaseLearner):
 
     @property
     def _of_logits(self) -> bool:
-        return self.classifies and not self._target.margins
+        return (self.classifies or self._target.logits) and not self._target.margins
 
-    def _mix(self, weights: jax.Array, stacks: list[Tree]) -> Tree:
-        predictions = self.candidates.in_order(stacks)
-        if self.classifies and (jnp.ndim(predictions) != 3 or predictions.shape[2] < 2):
+    def _mix(self, weights: jax.Array, predictions: Tree, of_logits: Flag) -> Tree:
+        if self.classifies and (jnp.ndim(predictions) < 3 or predictions.shape[-1] < 2):
             raise ValueError("To be averaged, classifiers must predict scores of shape (rows, classes), not labels.")
-        return average(weights, predictions, self._of_logits)
+        return _mixed(weights, predictions, of_logits, self._target.own)
 
     def _predict(self, model: Average, x: Tree) -> Tree:
         def of_family(family: Family, models: Tree) -> Tree:
             return family.map(lambda learner, index: learner._predict(take(models, index), x))
 
-        return self._mix(model.weights, list(map(of_family, self.candidates.families, model.models)))
+        models, of_logits = as_noted(model.models, self._of_logits)
+        stacks = list(map(of_family, self.candidates.families, models))
+        return self._mix(model.weights, self.candidates.in_order(stacks), of_logits)
 
-    def _weights(self, state: States, key: jax.Array, sample: Sample) -> jax.Array:
+    def _weights(self, state: States, key: jax.Array, sample: Sample, of_logits: Flag) -> jax.Array:
         if self.measure is None or self.plan is None:
             return self.weights
         problem = Problem.inside(sample, self.measure, self.plan)
@@ -143,7 +150,10 @@ class Averaged(BaseLearner):
             if not self.classifies:
                 raise ValueError("The loss has no gradient to learn weights from. Use a smooth one, or weights=.")
             measure = losses.brier if self._of_logits else losses.hinge
-        return _learned(_Stacking(predictions, sample.y, sample.weight * tested, measure, self._of_logits), usable)
+            measure = for_own_learner(measure) if self._target.own else measure
+        known = None if isinstance(of_logits, bool) else of_logits
+        kind = known, self._of_logits, self._target.own
+        return _learned(_Stacking(predictions, sample.y, sample.weight * tested, measure, *kind), usable)
 
     def _train(self, state: States, key: jax.Array, sample: Sample) -> Fit:
         def fit_family(family: Family, states: Tree) -> Fit:
@@ -151,17 +161,18 @@ class Averaged(BaseLearner):
 
         candidates = self.candidates
         fits = [fit_family(*pair) for pair in candidates.with_states(state)]
-        weights = self._weights(state, jax.random.fold_in(key, 1), sample)
+        predictions = candidates.in_order([f.prediction for f in fits])
+        is_unsaid = self._target.own and not self._target.margins
+        of_logits = self._of_logits or (is_unsaid and scores_classes(predictions, sample))
+        weights = self._weights(state, jax.random.fold_in(key, 1), sample, of_logits)
         info = {"weights": weights}
         for name, healthy in HEALTHY.items():
             if any(name in f.info for f in fits):
                 pairs = zip(fits, candidates.families, strict=True)
                 flags = candidates.in_order([f.info.get(name, np.full(len(family), healthy)) for f, family in pairs])
                 info[name] = healthy ^ jnp.any((flags != healthy) & (weights > 0))
-        prediction = self._mix(weights, [f.prediction for f in fits])
-        if self._target.own and self._of_logits:
-            info["probabilities"] = jnp.stack([jax.vmap(are_probabilities)(f.prediction).any() for f in fits]).any()
-        return Fit(Average(weights, tuple(f.model for f in fits)), prediction, info)
+        models = noted(tuple(f.model for f in fits), of_logits, len(weights))
+        return Fit(Average(weights, models), self._mix(weights, predictions, of_logits), info)
 
     def _prepare(self, key: jax.Array, sample: Sample) -> States:
         return self.candidates.prepare(key, sample)
@@ -212,7 +223,7 @@ def averaged(
     if loss is None and weights is None:
         raise ValueError("averaged needs weights=, or a loss= to learn them with.")
     measure = None if loss is None else checked_criterion(loss, stacked.target, plan)
-    # Nothing but the loss tells whether a user's learners classify.
+    # The loss may tell that a user's learners classify.
     classifies = stacked.target.classifies or (measure is not None and measure._traits.of_classes)
     if weights is None:
         return Averaged(stacked, None, measure, plan, classifies)

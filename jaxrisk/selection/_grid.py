@@ -1,8 +1,9 @@
 """Named candidates from lists of settings."""
 
 import itertools
+import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, Self
 
 import jax
@@ -11,6 +12,8 @@ import numpy as np
 from jaxrisk._pytree import is_traced
 from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._protocol import BaseLearner
+
+_MOST_CANDIDATES = 100_000
 
 
 def _label(value: Any, position: int, digits: int) -> str:
@@ -89,6 +92,9 @@ def grid(make_learner: Callable[..., Any], /, **settings: Any) -> OrderedDict[st
     """
     if not callable(make_learner) or not settings:
         raise ValueError("grid takes a function and lists of its arguments: grid(learners.ridge, alpha=[1, 10]).")
+    count = math.prod(len(values) for values in settings.values() if isinstance(values, Sized) and np.iterable(values))
+    if count > _MOST_CANDIDATES:
+        raise ValueError(f"A grid can have up to {_MOST_CANDIDATES:,} candidates, but these settings make {count:,}.")
     candidates = Grid()
     for combination in itertools.product(*itertools.starmap(_labelled, settings.items())):
         labels, values = zip(*combination, strict=True)

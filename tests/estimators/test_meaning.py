@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 
 import jaxrisk
-from jaxrisk import RiskWarning, grid, learners, losses, plans, plot
+from jaxrisk import grid, learners, losses, plans, plot
 from tests.helpers import KEY, classification, regression
 
 X, TWO = classification()
@@ -100,20 +100,32 @@ SHARES = jaxrisk.Learner(
 )
 
 
+def gap_of_means(key, x, y, weight):
+    return (weight * (2 * y - 1)) @ x / weight.sum()
+
+
+def as_logits(model, x):
+    return jnp.stack([0 * x[:, 0], x @ model], axis=1)
+
+
+def validated(learner):
+    result = jaxrisk.validate(KEY, learner, X, TWO, loss=losses.brier, plan=plans.Bootstrap(20))
+    return result["brier"].corrected, result.calibration.corrected, result.net_benefit.apparent, result.stability.mape
+
+
 @pytest.mark.parametrize(
     "call",
     [
-        lambda **data: jaxrisk.cross_validate(KEY, SHARES, **data),
-        lambda **data: jaxrisk.bootstrap_risk(KEY, SHARES, plan=plans.Bootstrap(20), **data),
-        lambda **data: jaxrisk.evaluate(SHARES, np.array([0.4, 0.6]), **data),
-        lambda **data: jaxrisk.select(KEY, {"shares": SHARES}, **data),
-        lambda **data: jaxrisk.cross_validate(KEY, jaxrisk.averaged({"a": SHARES, "b": NEVER}, weights=[1, 1]), **data),
+        validated,
+        lambda learner: jaxrisk.select(KEY, {"one": learner}, X, TWO, loss=losses.log_loss).risk,
+        lambda learner: jaxrisk.conformal(KEY, learner, X, TWO).errors,
     ],
 )
-def test_probabilities_taken_as_logits_are_warned_of(call):
-    with pytest.warns(RiskWarning, match="look like probabilities"):
-        result = call(x=X, y=TWO, loss=losses.log_loss)
-    assert "look like probabilities" in repr(result)
+@pytest.mark.slow
+def test_probabilities_give_what_their_logits_give(call):
+    chances = jaxrisk.Learner(gap_of_means, lambda model, x: jax.nn.softmax(as_logits(model, x)))
+    expected = call(jaxrisk.Learner(gap_of_means, as_logits))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-4), call(chances), expected)
 
 
 def test_probabilities_are_fine_where_only_their_order_counts():

@@ -4,7 +4,6 @@ import numpy as np
 import optax
 import pytest
 
-import jaxrisk
 from jaxrisk import Learner, check_learner, learners, losses
 from jaxrisk._pytree import pytree, replace
 from jaxrisk.learners.linear._constant import Constant
@@ -109,10 +108,9 @@ def test_features_with_a_bounded_domain_raise_no_false_alarm():
     assert check_learner(Learner(fit, lambda model, x: x @ model), 1 / (1 + np.exp(X)), Y).weight_is_duplicate
 
 
-def test_probabilities_are_warned_of():
+def test_probabilities_pass():
     shares = Learner(lambda key, x, y, w: w @ jnp.eye(3)[y] / w.sum(), lambda model, x: jnp.tile(model, (len(x), 1)))
-    with pytest.warns(jaxrisk.RiskWarning, match="look like probabilities"):
-        check_learner(shares, X, LABELS)
+    assert check_learner(shares, X, LABELS).weight_is_duplicate
 
 
 def test_what_cannot_be_checked():

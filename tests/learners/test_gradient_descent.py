@@ -124,8 +124,7 @@ def test_a_replicate_is_the_fit_to_its_written_out_sample(batch_size):
     learner = linear(
         lambda key, x: 0.0, lambda level, x: level + 0 * x[:, 0], optimizer=optimizer, epochs=4, batch_size=batch_size
     )
-    counts = plans.Bootstrap(6).splits(KEY, 24).train[0]
-    found = [*resampled(learner, y=1 + 0 * Y).models, learner.fit(KEY, X, 1 + 0 * Y, counts)]
+    found = resampled(learner, y=1 + 0 * Y).models
     rates = 0.1 * (1 - np.arange(4 * 24 // (batch_size or 24)) / 20)
     np.testing.assert_allclose(found, 1 - np.prod(1 - 2 * rates), 1e-5)
 

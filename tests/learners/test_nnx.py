@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from jax.tree_util import Partial
 from numpy.testing import assert_allclose
@@ -83,3 +84,37 @@ def test_a_hypergradient_follows_the_batch_statistics(call):
 
     fn = jax.jit(jax.value_and_grad(risk))
     assert_allclose(fn(0.2)[1], finite_difference(lambda rate: fn(rate)[0], 0.2, step=1e-3), 5e-3)
+
+
+class Tied(nnx.Module):
+    def __init__(self):
+        self.first, self.second = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.Linear(3, 3, rngs=nnx.Rngs(1))
+        self.second.kernel = self.first.kernel
+
+    def __call__(self, x):
+        return self.second(nnx.tanh(self.first(x)))[:, 0]
+
+
+@pytest.mark.nnx
+def test_tied_weights_train_as_one_and_come_back_tied():
+    expected = Tied()
+    optimizer = nnx.Optimizer(expected, SGD, wrt=nnx.Param)
+    for _ in range(8):
+        optimizer.update(expected, nnx.grad(lambda model: ((model(X) - Y) ** 2).mean())(expected))
+    learner, named = trainer(lambda key, x: Tied()), pd.DataFrame(X, columns=["a", "b", "c"])
+    risk = jaxrisk.bootstrap_risk(KEY, learner, X, Y, loss=losses.squared, plan=plans.Bootstrap(3))
+    for model in (learner.fit(KEY, X, Y), learner.fit(KEY, named, Y).value, risk.model):
+        assert isinstance(model, Tied) and model.first.kernel is model.second.kernel
+        assert_allclose(learner.predict(model, X), expected(X), atol=1e-5)
+    bag = learners.bagged(learner, plans.KFold(2))
+    assert bag.predict(bag.fit(KEY, X, Y), X).shape == Y.shape
+
+
+@pytest.mark.nnx
+def test_separate_modules_that_share_a_parameter_are_refused():
+    def init(key, x):
+        whole = Tied()
+        return whole.first, whole.second
+
+    with pytest.raises(ValueError, match="share a Param"):
+        trainer(init, lambda layers, x: layers[1](layers[0](x))[:, 0]).fit(KEY, X, Y)

@@ -15,6 +15,7 @@ from jaxrisk.data._labels import Target
 from jaxrisk.data._options import function
 from jaxrisk.learners._model import portable, unwrapped
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._row_wise import check_row_wise
 
 _MOST_SIZES = 32  # Each training size is compiled, and run, for every replicate.
 
@@ -89,6 +90,7 @@ class Learner(BaseLearner):
         for leaf in jax.tree.leaves(prediction):
             if jnp.shape(leaf)[:1] != (row_count(x),):
                 raise ValueError(f"predict must give one entry for each of {row_count(x)} rows: got {jnp.shape(leaf)}.")
+        check_row_wise(partial(self._predict_with, unwrapped(model)), x, prediction)
         return prediction
 
     def _info(self, model: Tree) -> dict[str, jax.Array]:

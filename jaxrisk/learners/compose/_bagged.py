@@ -6,15 +6,18 @@ from jax import lax
 
 from jaxrisk import plans
 from jaxrisk._diagnostics import HEALTHY, flags
-from jaxrisk._pytree import Tree, pytree, replace, row_count
+from jaxrisk._pytree import Flag, Tree, pytree, replace, row_count
 from jaxrisk.data._labels import Target
+from jaxrisk.learners._averaging import as_noted, average_of_own, noted, scores_classes
 from jaxrisk.learners._boundary import checked_learner
+from jaxrisk.learners._model import unwrapped, wrapped
 from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike, Sample, exact_fit, prepared
 from jaxrisk.learners._responses import average
 from jaxrisk.plans._inner import inner_plan
 from jaxrisk.plans._plan import Splitter, keys
 
 _BATCH = 10
+_MOST_MEMBERS = 100_000
 
 
 @pytree
@@ -32,11 +35,16 @@ class Bagged(BaseLearner):
     def _members(self) -> list[BaseLearner]:
         return [self.learner]
 
-    def _average(self, predictions: Tree) -> Tree:
+    @property
+    def _of_logits(self) -> bool:
+        """As far as the learner says."""
+        return (self._target.classifies or self._target.logits) and not self._target.margins
+
+    def _average(self, predictions: Tree, of_logits: Flag) -> Tree:
         if any(leaf.dtype.kind != "f" for leaf in jax.tree.leaves(predictions)):
             raise ValueError("To be averaged, classifiers must predict scores of shape (rows, classes), not labels.")
-        count, target = row_count(predictions), self._target
-        return average(jnp.full(count, 1 / count), predictions, target.classifies and not target.margins)
+        weights = jnp.full(row_count(predictions), 1 / row_count(predictions))
+        return (average_of_own if self._target.own else average)(weights, predictions, of_logits)  # type: ignore[arg-type]
 
     def _prepare(self, key: jax.Array, sample: Sample) -> Tree:
         return prepared(self.learner, key, sample)
@@ -54,18 +62,22 @@ class Bagged(BaseLearner):
         size = max(size for size in range(1, _BATCH + 1) if count % size == 0)
         models, predictions, found = lax.map(member, jnp.arange(count, dtype=jnp.int32), batch_size=size)
         info = {name: values.all() if HEALTHY[name] else values.any() for name, values in found.items()}
-        return Fit(models, self._average(predictions), info)
+        of_logits = self._of_logits or (self._target.own and scores_classes(predictions, sample))
+        return Fit(noted(models, of_logits, count), self._average(predictions, of_logits), info)
 
     def _predict(self, model: Tree, x: Tree) -> Tree:
-        return self._average(lax.map(lambda member: self.learner._predict(member, x), model))
+        models, of_logits = as_noted(model, self._of_logits)
+        # Wrapped, since a module may have leaves that are no arrays.
+        each = lax.map(lambda member: self.learner._predict(unwrapped(member), x), wrapped(unwrapped(models), None))
+        return self._average(each, of_logits)
 
 
 def bagged(learner: LearnerLike, plan: plans.Plan = plans.Bootstrap(25)) -> BaseLearner:
     """Fit `learner` to each of a plan's samples of the training rows, and average the predictions.
 
     Args:
-        learner: any learner. The class scores of a built-in classifier are averaged as probabilities; whatever a
-            `Learner` predicts is averaged as it is.
+        learner: any learner. A classifier's logits are averaged as probabilities. Your own learner counts as one if
+            it trains on `log_loss` or `brier`, or predicts a column for each class that `y` names.
         plan: it keeps copies of a row together, and takes the outer plan's groups if it has none.
 
     Returns:
@@ -80,4 +92,6 @@ def bagged(learner: LearnerLike, plan: plans.Plan = plans.Bootstrap(25)) -> Base
     """
     if not isinstance(plan, plans.Plan) or isinstance(plan, plans.LeaveOneOut):
         raise ValueError(f"plan must draw samples, as plans.Bootstrap(25) does, but it is {plan!r}.")
+    if plan._count_field and (count := plan._count(0)) > _MOST_MEMBERS:
+        raise ValueError(f"bagged takes up to {_MOST_MEMBERS:,} samples, but the plan has {count:,}.")
     return Bagged(checked_learner(learner), plan)

@@ -19,11 +19,12 @@ from jaxrisk.learners._early_stopping import EarlyStopping
 from jaxrisk.learners._epochs import as_carry
 from jaxrisk.learners._model import unwrapped
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._row_wise import check_row_wise
 from jaxrisk.learners.neural._batches import Batch, Batches
 from jaxrisk.learners.neural._optimizer import Optimizer
-from jaxrisk.learners.neural._parameters import after_call, has_statistics, live, merged, parted, trainable
-from jaxrisk.learners.neural._training import Schedule, State, checked_stopping
-from jaxrisk.losses._measure import Loss, as_measure
+from jaxrisk.learners.neural._parameters import after_call, finished, has_statistics, live, merged, parted, trainable
+from jaxrisk.learners.neural._training import Schedule, State, checked_epochs, checked_stopping
+from jaxrisk.losses._measure import Loss, as_measure, for_own_learner
 
 
 def _pair(value: Any, what: str) -> tuple[Tree, Tree]:
@@ -46,7 +47,11 @@ class GradientDescent(BaseLearner):
 
     @property
     def _target(self) -> Target:
-        return Target(own=True)
+        return Target(own=True, logits=self.loss._traits.takes == "logits")
+
+    @property
+    def _loss(self) -> Loss:
+        return for_own_learner(self.loss)
 
     def _parts(self, model: Tree) -> tuple[Tree, Tree]:
         model = unwrapped(model)
@@ -77,7 +82,7 @@ class GradientDescent(BaseLearner):
 
         def losses(values: Tree, rows: jax.Array) -> jax.Array:
             x, y = take(data, rows)
-            return fixed.loss(fixed._predict(fixed._model(merged(params, values), state), x), y)
+            return fixed._loss(fixed._predict(fixed._model(merged(params, values), state), x), y)
 
         usable = jnp.isfinite(losses(trainable(params), absent.rows))
         rows, weight = jnp.where(usable, absent.rows, stand_in), jnp.where(usable, absent.weight, 0)
@@ -88,7 +93,7 @@ class GradientDescent(BaseLearner):
 
         def objective(values: Tree) -> tuple[jax.Array, Tree]:
             out, model = self._applied(merged(params, values), state, x, key, True)
-            return weighted_sum(self.loss(out, y), batch.weight), model
+            return weighted_sum(self._loss(out, y), batch.weight), model
 
         (value, model), grad = jax.value_and_grad(objective, has_aux=True)(values := trainable(params))
         if has_statistics(params):  # Flax cuts their derivative, but predictions depend on them.
@@ -128,10 +133,12 @@ class GradientDescent(BaseLearner):
             raise ValueError(f"init must return floating-point parameters to train, but returned {model!r}.")
         start = model, self.optimizer.start(values)
         model, info = schedule.run(
-            epoch, lambda model, x, y: self.loss(self._predict(model, x), y), start, self.history
+            epoch, lambda model, x, y: self._loss(self._predict(model, x), y), start, self.history
         )
         params, buffers = self._parts(model)
-        return Fit(self._model(live(params, False), buffers), self._predict(model, sample.x), info)
+        prediction = self._predict(model, sample.x)
+        check_row_wise(partial(self._predict, model), sample.x, prediction)
+        return Fit(self._model(finished(params), buffers), prediction, info)
 
 
 def gradient_descent(
@@ -188,7 +195,7 @@ def gradient_descent(
         measure,
         checked_stopping(early_stopping),
         Optimizer.of(optimizer),
-        whole_number(epochs, "epochs"),
+        checked_epochs(epochs, early_stopping, history),
         None if batch_size is None else whole_number(batch_size, "batch_size"),
         bool(stateful),
         one_of(history, "history", (False, True)),

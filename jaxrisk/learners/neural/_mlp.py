@@ -16,6 +16,7 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxrisk._numerics import memory
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, weighted_sum
 from jaxrisk._pytree import Tree, choose, pytree, static
@@ -26,7 +27,7 @@ from jaxrisk.learners._early_stopping import EarlyStopping
 from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
 from jaxrisk.learners._responses import target_array
 from jaxrisk.learners.neural._rows import copies
-from jaxrisk.learners.neural._training import Schedule, checked_stopping
+from jaxrisk.learners.neural._training import Schedule, checked_epochs, checked_stopping
 from jaxrisk.plans._random import bits, seed_of, shuffled, stream_of, uniform
 
 _ACTIVATIONS = {"relu": jax.nn.relu, "tanh": jnp.tanh, "logistic": jax.nn.sigmoid, "identity": jax.nn.identity}
@@ -63,6 +64,9 @@ class MLP(BaseLearner):
         return _ACTIVATIONS[self.activation] if isinstance(self.activation, str) else self.activation
 
     def _initial(self, key: jax.Array, inputs: int, outputs: int) -> Layers:
+        count = sum((before + 1) * after for before, after in pairwise((inputs, *self.hidden, outputs)))
+        # Four bytes each for a parameter, its gradient and Adam's two moments.
+        memory.require(16 * count, f"A network of {count:,} parameters", "Use fewer hidden units.")
         seed, layers = seed_of(key), []
         for number, (before, after) in enumerate(pairwise((inputs, *self.hidden, outputs))):
             bound = math.sqrt((2 if self._activation is jax.nn.sigmoid else 6) / (before + after))
@@ -110,7 +114,7 @@ class MLP(BaseLearner):
         windows = -(-n // most)
         fewest = 0 if sample.sizes is None or self.early_stopping else min(sample.sizes)
         always = windows == 1 or -(-fewest // most) >= windows
-        rows = jnp.clip(jnp.maximum(jnp.round(weight.sum()), copies(sample, weight).sum()), 1, n).astype(jnp.int32)
+        rows = jnp.clip(copies(sample, weight).sum(), 1, n)
         steps = windows if always else -(-rows // most)
         scale, optimizer = ratio(jnp.asarray(steps), weight.sum(), 0), optax.scale_by_adam(eps_root=_EPS_ROOT)
 
@@ -191,7 +195,7 @@ def mlp(
         tuple(whole_number(units, "hidden") for units in (cast(Sequence, hidden) if np.ndim(hidden) else [hidden])),
         Target.of(classes),
         named if callable(named) else one_of(named, "activation", tuple(_ACTIVATIONS)),
-        whole_number(epochs, "epochs"),
+        checked_epochs(epochs, early_stopping, history),
         None if batch_size is None else whole_number(batch_size, "batch_size"),
         one_of(history, "history", (False, True)),
     )

@@ -37,6 +37,10 @@ class _Parted:
         (module.train if training else module.eval)()
         return module
 
+    def _as_written(self) -> Any:
+        """What the user gets in its place."""
+        return self.module(training=False)
+
 
 def _is_parted(node: object) -> bool:
     return isinstance(node, _Parted)
@@ -46,13 +50,32 @@ def _of_parted(fn: Callable[..., Tree], plain: Callable[..., Tree], params: Tree
     return jax.tree.map(lambda a, *b: (fn if _is_parted(a) else plain)(a, *b), params, *others, is_leaf=_is_parted)
 
 
+def _variables(module: Any) -> set[int]:
+    return {id(node) for _, node in _nnx().iter_graph(module) if isinstance(node, _nnx().Param)}
+
+
 def parted(params: Tree) -> Tree:
+    each = [_variables(node) for node in jax.tree.leaves(params, is_leaf=_is_module) if _is_module(node)]
+    if sum(map(len, each)) > len(set().union(*each)):
+        raise ValueError(
+            "Several NNX modules share a Param, which would be trained as two. Make them attributes of one nnx.Module."
+        )
     return jax.tree.map(lambda node: _Parted.of(node) if _is_module(node) else node, params, is_leaf=_is_module)
 
 
 def live(params: Tree, training: bool) -> Tree:
     """As the user's code takes them: with a fresh copy of each module, in that mode."""
     return _of_parted(lambda part: part.module(training), lambda leaf: leaf, params)
+
+
+def finished(params: Tree) -> Tree:
+    """As a fit hands them on. Flattening a module unties what it shares, so such a one stays parted to the end."""
+
+    def module(part: _Parted) -> Any:
+        whole = part.module(training=False)
+        return part if len(jax.tree.leaves(whole)) > len(jax.tree.leaves(part)) else whole
+
+    return _of_parted(module, lambda leaf: leaf, params)
 
 
 def after_call(params: Tree, called: Tree) -> Tree:

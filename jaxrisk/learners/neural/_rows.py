@@ -13,11 +13,10 @@ from jaxrisk.learners._protocol import Sample
 def copies(sample: Sample, weight: jax.Array) -> jax.Array:
     """How often each row is there, if `weight` is the sample's on some rows and 0 on the others.
 
-    What a plan has drawn are copies. So are a user's own weights, if they look like a bootstrap sample's.
+    Only what a plan has drawn are copies. A user's own weights never are, so that a fit is continuous in them.
     """
     weight, given = lax.stop_gradient((weight, sample.weight if sample.given is None else sample.given))
-    are_counts = jnp.all(given % 1 == 0) & (given.sum() <= len(given))
-    return jnp.round(jnp.where(are_counts, weight, ratio(weight, given, 0))).astype(jnp.int32)
+    return jnp.round(ratio(weight, given, 0)).astype(jnp.int32)
 
 
 class Rows(NamedTuple):

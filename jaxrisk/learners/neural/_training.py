@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxrisk import plans
 from jaxrisk._numerics.masked import weighted_mean
 from jaxrisk._pytree import Tree, take
+from jaxrisk.data._options import whole_number
 from jaxrisk.learners._early_stopping import EarlyStopping, stop_early
 from jaxrisk.learners._epochs import Info, blank_history, recorded, repeat
 from jaxrisk.learners._model import is_float, nan_where
@@ -17,12 +18,18 @@ from jaxrisk.learners.neural._rows import Rows
 from jaxrisk.plans._random_split import tested_count
 
 State = tuple[Tree, Tree]  # A model, and its optimizer's state.
+_MOST_EPOCHS = 10**7
 
 
 def checked_stopping(stopping: object) -> EarlyStopping | None:
     if stopping is not None and not isinstance(stopping, EarlyStopping):
         raise ValueError(f"early_stopping must be None or learners.EarlyStopping(), but it is {stopping!r}.")
     return stopping
+
+
+def checked_epochs(epochs: int, stopping: EarlyStopping | None, history: bool) -> int:
+    """With early stopping it is only a cap, and epochs that are not run cost nothing unless they are recorded."""
+    return whole_number(epochs, "epochs", most=_MOST_EPOCHS if stopping is None or history else 2**31 - 1)
 
 
 class Schedule(NamedTuple):
