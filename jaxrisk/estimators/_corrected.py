@@ -17,7 +17,7 @@ from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
 from jaxrisk.engine._tally import Output
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
-from jaxrisk.estimators._overfitting import blend, spread
+from jaxrisk.estimators._overfitting import blend, rule, spread
 from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._measure import Loss, Measure
 from jaxrisk.plans._units import dense
@@ -58,7 +58,7 @@ class Corrected(Report):
     _freedom: jax.Array
     _between: jax.Array | float  # See `between_strata`.
 
-    _title = "Corrected for optimism"
+    _title = "Corrected for overfitting"
     _shown = ("apparent", "optimism", "corrected", "low", "high", "out_of_bag")
     _checks = ("heavy_tails",)
 
@@ -79,6 +79,9 @@ class Corrected(Report):
     @property
     def _curve(self) -> tuple[jax.Array, ...]:
         return self.apparent, self.corrected, self.out_of_bag, self.low, self.high
+
+    def _notes(self) -> list[str]:
+        return [f"The corrected value is {rule(self.out_of_bag_share)}.", *super()._notes()]
 
     @public
     def interval(self, level: float = 0.95) -> Interval:

@@ -101,14 +101,15 @@ def _memory_by_curvature(result: "BootstrapRisk") -> jax.Array:
 
 
 def overfitting(result: "BootstrapRisk", measure: Measure, margins: bool | jax.Array) -> Overfitting:
-    """As one measure shows it. Both parts are 0 if that has no value."""
+    """As one measure shows it."""
     xp = namespace(result.apparent, result.out_of_bag)
     apparent = finite_or(result.apparent, finite_or(result.out_of_bag, 0))
     out_of_bag = finite_or(result.out_of_bag, apparent)
     gap = out_of_bag - apparent
     least, most = measure._traits.range
     perfect = {True: most, False: least, None: math.nan}[measure.higher_is_better]
-    memory = ratio(gap, out_of_bag - perfect, 0) if math.isfinite(perfect) else _memory_by_curvature(result)
+    # An AUC that is perfect out of bag too cannot show that the report's other measures are safe, so it counts as 1.
+    memory = ratio(gap, out_of_bag - perfect, 1) if math.isfinite(perfect) else _memory_by_curvature(result)
     is_of_ranks = isinstance(measure, Score) and math.isfinite(most - least)
     by_memory = _ramp(memory, _BARELY, _MEMORISED_RANKS if is_of_ranks else _MEMORISED_LOSSES)
     by_luck = _ramp(_luck(result, measure, apparent, gap), _BARELY, _ALL_LUCK)

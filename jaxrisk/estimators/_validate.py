@@ -1,6 +1,5 @@
 """The whole validation of a model, from one pass of the bootstrap (Harrell, Lee and Mark 1996)."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,10 +11,9 @@ from jax.typing import ArrayLike
 from jaxrisk import losses, plans
 from jaxrisk._diagnostics import SPLIT_CHECKS, announce, sentences, troubles
 from jaxrisk._numerics.compiling import compiled, shapes_of
-from jaxrisk._numerics.host import namespace, on_host
-from jaxrisk._numerics.masked import ratio, weighted_mean
+from jaxrisk._numerics.host import on_host
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Flag, Number, Tree, is_traced, pytree, replace, static
+from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Columns, Report
 from jaxrisk.data._options import fraction, random_key
 from jaxrisk.engine._run import Run, running
@@ -24,7 +22,8 @@ from jaxrisk.estimators import _curves
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk, bootstrap_pass, check_samples
 from jaxrisk.estimators._corrected import Corrected, between_strata, corrected
 from jaxrisk.estimators._curves import Calibration, NetBenefit
-from jaxrisk.estimators._overfitting import overfitting, rule, with_share
+from jaxrisk.estimators._gauge import Gauge, without_baseline
+from jaxrisk.estimators._overfitting import rule, with_share
 from jaxrisk.learners._boundary import checked_learner
 from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import Fit, LearnerLike
@@ -144,7 +143,7 @@ class Validation(Report):
     def _notes(self) -> list[str]:
         found = [self._rule]
         found += [sentence for measure in self._measures for sentence in sentences(measure._risk, _FIT_CHECKS)]
-        found += [sentence for measure in self._measures for sentence in measure._notes()]
+        found += [sentence for measure in self._measures for sentence in sentences(measure, measure._checks)]
         return list(dict.fromkeys(found + super()._notes()))
 
 
@@ -181,6 +180,11 @@ _shown = compiled(shown, static_argnums=1)
 
 
 @on_host
+def _with_share(risks: list[BootstrapRisk], share: jax.Array) -> list[BootstrapRisk]:
+    return [with_share(risk, share) for risk in risks]
+
+
+@on_host
 def _stability(reference: jax.Array, tally: Tally) -> Stability:
     return tally.kept.scores[0].by_entry(lambda scores: summarised(reference, tally.sums.extra, scores, 1, tally))
 
@@ -208,64 +212,6 @@ def _positive_column(measures: Sequence[Measure]) -> int:
 def _other_class(measure: Measure, positive: Any) -> str:
     own = getattr(measure, "_positive", None)
     return "" if own in (None, positive) else f" of {own!r}"
-
-
-def _is_same(measure: Measure, other: Measure | None) -> bool:
-    """Whether both are one built-in measure, for all classes."""
-    return (
-        other is not None and measure._traits.name == other._traits.name and getattr(measure, "_column", None) is None
-    )
-
-
-def _without_baseline(kind: Kind, measure: Measure) -> Measure:
-    """A no-information rate that is not fixed can take many permutations. Only the gauge of labels needs one."""
-    is_kept = measure._traits.chance is not None or (kind == "labels" and _is_same(measure, losses.zero_one))
-    return measure if is_kept else replace(measure, _traits=measure._traits._replace(chance=math.nan))
-
-
-def _gauge(kind: Kind, prediction: jax.ShapeDtypeStruct, y: Tree) -> Measure | None:
-    """The measure that sets the report's rule, so that no corrected value depends on which others were asked for.
-
-    None if a user's learner predicts something that no usual measure can score, such as a density.
-    """
-    rows = prediction.shape[0]
-    targets = sum(leaf.size for leaf in jax.tree.leaves(y)) // rows
-    if kind in ("logits", "margins"):
-        # Nobody asked for this AUC, so it must not warn that class scores look like probabilities.
-        quiet = replace(losses.auc, _traits=losses.auc._traits._replace(normalises=False))
-        return quiet if prediction.ndim == 2 and targets == 1 else None
-    if kind == "hazards":
-        return losses.concordance if prediction.size == rows and targets == 2 else None
-    if kind == "labels":
-        return losses.zero_one if prediction.size == rows and targets == 1 else None
-    return losses.r2 if prediction.ndim <= 2 else None
-
-
-@on_host
-def _r2_by_chance(prediction: jax.Array, y: Tree, weight: jax.Array) -> jax.Array:
-    """Over all pairs of a prediction and a target."""
-    xp = namespace(prediction, weight)
-    y = xp.concatenate([leaf.reshape(len(weight), -1) for leaf in jax.tree.leaves(y)], axis=1).T
-    mean = weighted_mean(y, weight)[:, None]
-    errors = weighted_mean((prediction.reshape(len(weight), -1).T - mean) ** 2, weight)
-    return -xp.mean(ratio(errors, weighted_mean((y - mean) ** 2, weight)))
-
-
-@on_host
-def _by_one_rule(
-    risks: list[BootstrapRisk], gauged: tuple[Measure, BootstrapRisk] | None, own: list[Number], margins: Flag
-) -> tuple[list[BootstrapRisk], jax.Array]:
-    """Also the share of the out-of-bag value. If the gauge has no value, the largest of the measures' `own` serves."""
-    xp = namespace(*own)
-    share = xp.max(xp.concatenate([xp.ravel(each) for each in own]))
-    if gauged is not None:
-        gauge, risk = gauged
-        # A user's learner may predict on another scale than that of `y`, such as log odds. The gauge then finds
-        # less than no skill on the very training rows, and shows nothing.
-        no_skill = 0.5 if gauge._traits.name in ("auc", "concordance") else 0
-        applies = (risk.apparent > no_skill - 0.01) & ~xp.isnan(risk.out_of_bag)
-        share = xp.where(applies, overfitting(risk, gauge, margins).share, share)
-    return [with_share(risk, share) for risk in risks], share
 
 
 @public
@@ -333,26 +279,20 @@ def validate(
 
     curves = [_calibration_score(whole.prediction, y, weight, column)] if _curves.has_curves(kind, shape) else []
     curves += [_net_benefit_score(y, weight, column)] if has_two_classes else []
-    scored = [*(_without_baseline(kind, measure) for measure in measures), *(score for score, _ in curves)]
-    reported = len(scored)
-    gauge = _gauge(kind, shape, y)
-    place = next((place for place, measure in enumerate(scored) if _is_same(measure, gauge)), reported)
-    scored += [_without_baseline(kind, gauge)] if gauge is not None and place == reported else []
-    problem = replace(problem, measures=tuple(scored))
+    scored = (*(without_baseline(kind, measure) for measure in measures), *(score for score, _ in curves))
+    gauge = Gauge.of(kind, shape, y, scored)
+    problem = replace(problem, measures=gauge.added_to(scored))
     with running(run, "validate", key=key, learner=learner, **problem.parts() | {"loss": measures}) as run:
         reference = _reference(kind, column, whole, weight)
         score = _Watcher(Scorer.of(problem, full=True), reference, kind, column)
         risks, tally = bootstrap_pass(job, whole, problem, run, score)
-        problem = replace(problem, measures=problem.measures[:reported])
+        problem = replace(problem, measures=scored)
         between = between_strata(job, whole, problem, run)
 
     count, model = len(named), with_schema(risks[0].model, schema)
     risks = [replace(risk, model=None) for risk in risks]
-    if gauge is not None and kind == "values":
-        risks[place] = replace(risks[place], no_information=_r2_by_chance(reference, y, weight))
-    gauged = None if gauge is None else (gauge, risks[place])
-    own = [risk.out_of_bag_share for risk in risks[:count]]
-    risks, share = _by_one_rule(risks[:reported], gauged, own, kind == "margins")
+    share = gauge.share(risks, count, reference, y, weight)
+    risks = _with_share(risks[: len(scored)], share)
     risks[:count] = captioned(named, risks[:count], schema, y)
     found, calibration, net_benefit = corrected(risks, between, problem, level), None, None
     if curves:
