@@ -101,11 +101,11 @@ def _limits(result: Corrected, level: Number) -> Interval:
     """The error is a blend of those of the two estimates, as the corrected value is of the estimates."""
     replicates, share = result.replicates, result.out_of_bag_share
     # A replicate's value on all rows is to that on its own as the true value is to the apparent one.
-    gaps = spread(replicates.full - replicates.train)  # type: ignore[operator]
-    of_optimism = safe_sqrt(blend(share, gaps, 0) ** 2 + blend(share, _DOUBT * result.optimism, 0) ** 2)
+    of_optimism = spread(replicates.full - replicates.train)  # type: ignore[operator]
     # The out-of-bag values vary by a little more than their mean errs, since each rests on a third of the rows.
-    error = of_optimism + blend(share, 0, spread(replicates.test))
-    error = safe_sqrt(error**2 + result._between)
+    noise = blend(share, of_optimism, spread(replicates.test))
+    doubt = blend(share, _DOUBT * result.optimism, 0)
+    error = safe_sqrt(noise**2 + doubt**2 + result._between)
     return result._shape.interval(result.corrected, error, t_quantile(level, result._freedom), level)
 
 

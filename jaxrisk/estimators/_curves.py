@@ -15,6 +15,7 @@ from jaxrisk._numerics.ordered import Sorted, least_reaching, running_sum
 from jaxrisk._pytree import pytree
 from jaxrisk._report import Columns, Report
 from jaxrisk.losses._measure import Score, Traits
+from jaxrisk.losses._probabilities import as_logits
 from jaxrisk.resampling._forms import Kind, averageable
 
 _THRESHOLDS = np.arange(1, 100) / 100
@@ -100,6 +101,7 @@ def _pairs(prediction: jax.Array, y: jax.Array, column: jax.Array | None) -> tup
     """Predicted and observed values, `(curves, n)`. `column` is the positive one of two classes."""
     if prediction.size == y.size:
         return prediction.reshape(len(y), -1).T, y.reshape(len(y), -1).T.astype(prediction.dtype)
+    prediction = as_logits(prediction)  # A user's learner may give probabilities.
     if column is not None:
         chance = jax.nn.sigmoid((2 * column - 1) * (prediction[:, 1] - prediction[:, 0]))
         return chance[None], (y == column).astype(chance.dtype)[None]

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxrisk import losses, plans
 from jaxrisk._diagnostics import SPLIT_CHECKS, announce, sentences, troubles
+from jaxrisk._numerics import memory
 from jaxrisk._numerics.compiling import compiled, shapes_of
 from jaxrisk._numerics.host import on_host
 from jaxrisk._numerics.modes import public
@@ -45,6 +46,7 @@ _USUAL = {
     "counts": "poisson_deviance r2 rmse calibration_slope calibration_intercept",
     "hazards": "concordance calibration_slope",
 }
+_REPLICATE_BYTES = 3_000  # Two classes have 124 points of curves, on three sets of rows, and a summary copies them.
 # One measure without a value must not cost the others, so the report itself names those.
 _FIT_CHECKS = (*(kind for kind in SPLIT_CHECKS if "undefined" not in kind), *troubles("result"), "model_failed")
 
@@ -269,6 +271,9 @@ def validate(
     key, learner, level = random_key(key), checked_learner(learner), fraction(level, "level")
     problem, schema = checked_problem([learner], x, y, None, plan, weight, test_weight, (), on_failure)
     check_samples(plan, "validate")
+    memory.require(
+        _REPLICATE_BYTES * problem.count, f"Keeping the curves of {problem.count:,} replicates", "Use fewer."
+    )
     kind, y, weight = kind_of(learner, problem), problem.sample.y, problem.test_weight
     job, whole = job_and_whole(key, learner, problem.for_fitting(), None)
     shape = shapes_of(whole.prediction)
