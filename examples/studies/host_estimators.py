@@ -1,14 +1,15 @@
 """Every classifier and regressor of scikit-learn, through `jaxrisk.cross_validate` and through scikit-learn's own."""
 
 import inspect
+import sys
 import warnings
 from collections import Counter
 
 import numpy as np
 import sklearn
-from sklearn.base import is_classifier
+from sklearn.base import clone, is_classifier
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.metrics import log_loss, mean_squared_error, zero_one_loss
+from sklearn.metrics import get_scorer, log_loss, mean_squared_error, zero_one_loss
 from sklearn.model_selection import cross_validate
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from sklearn.utils import all_estimators, get_tags
@@ -36,6 +37,8 @@ CHANGES = {
     "min_categories": 2,
     "random_state": 0,
 }
+OWN_CHANGES = {"OrthogonalMatchingPursuitCV": {"max_iter": 4}, "IsotonicRegression": {"out_of_bounds": "clip"}}
+MULTILABEL = "ClassifierChain", "MultiOutputClassifier"  # jaxrisk takes one label for each row.
 
 
 def made(name, kind):
@@ -51,7 +54,7 @@ def made(name, kind):
         parameters["estimator"].default is not None or "Chain" in name or "Self" in name
     ):
         given["estimator"] = linear
-    return kind(**given)
+    return kind(**given | OWN_CHANGES.get(name, {}))
 
 
 def task(estimator):
@@ -74,6 +77,15 @@ def measure(estimator, setting):
     return losses.log_loss, log_loss, "predict_proba"
 
 
+def requesting_weights(wrapper):
+    """Most wrappers hand weights on only by metadata routing."""
+    wrapper = clone(wrapper)
+    wrapper.estimator.set_fit_request(sample_weight=True)
+    if isinstance(getattr(wrapper, "scoring", None), str):
+        wrapper.scoring = get_scorer(wrapper.scoring).set_score_request(sample_weight=True)
+    return wrapper
+
+
 def by_scikit_learn(estimator, x, y, setting):
     plan, weight = SETTINGS[setting]
     splits = plan.splits(0, ROWS)
@@ -81,7 +93,10 @@ def by_scikit_learn(estimator, x, y, setting):
     tests = list(map(np.flatnonzero, np.asarray(splits.test)))
     params = {} if weight is None else {"sample_weight": weight}
     options = {"params": params, "scoring": lambda *_: 0, "return_estimator": True, "error_score": "raise"}
-    fits = cross_validate(estimator, x, y, cv=list(zip(trains, tests, strict=True)), **options)["estimator"]
+    routes = weight is not None and getattr(estimator, "estimator", None) is not None
+    with sklearn.config_context(enable_metadata_routing=routes):
+        estimator = requesting_weights(estimator) if routes else estimator
+        fits = cross_validate(estimator, x, y, cv=list(zip(trains, tests, strict=True)), **options)["estimator"]
     _, metric, method = measure(estimator, setting)
     return [
         metric(y[test], getattr(fit, method)(x[test]), sample_weight=None if weight is None else weight[test])
@@ -113,8 +128,10 @@ def verdict(estimator, setting):
     return "other inner splits" if setting == "bootstrap" and "cv" in estimator.get_params() else "differs"
 
 
-def main(names=None):
-    estimators = [made(*entry) for entry in all_estimators(["classifier", "regressor"]) if entry[0] in (names or entry)]
+def main(names=()):
+    kinds = {name: kind for name, kind in all_estimators(["classifier", "regressor"]) if name not in MULTILABEL}
+    with warnings.catch_warnings(action="ignore"):
+        estimators = [made(name, kinds[name]) for name in names or kinds]
     print(f"scikit-learn {sklearn.__version__}: {len(estimators)} estimators")
     counts = Counter()
     for setting in SETTINGS:
@@ -128,4 +145,4 @@ def main(names=None):
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -161,7 +161,10 @@ def _lost(part: Any, structure: Structure | None) -> Refusal:
 
 def _request_weights(part: Any) -> bool:
     """Let a plain part request them, unless the user has declined. False if it is not plain."""
-    request = None if members(part) or is_a(part, *_CANNOT_ROUTE) else get_routing_for_object(part)
+    try:
+        request = None if members(part) else get_routing_for_object(part)
+    except (NotImplementedError, ValueError):  # As AdaBoost and MultiTaskLasso answer.
+        return False
     if not isinstance(request, MetadataRequest) or is_a(part, "FrozenEstimator"):
         return False
     needed = ["fit"] * _fit_takes_weights(part) + ["score"] * hasattr(part, "predict")
