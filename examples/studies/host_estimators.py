@@ -80,7 +80,7 @@ def measure(estimator, setting):
 def requesting_weights(wrapper):
     """Most wrappers hand weights on only by metadata routing."""
     wrapper = clone(wrapper)
-    wrapper.estimator.set_fit_request(sample_weight=True)
+    wrapper.estimator.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
     if isinstance(getattr(wrapper, "scoring", None), str):
         wrapper.scoring = get_scorer(wrapper.scoring).set_score_request(sample_weight=True)
     return wrapper

@@ -1,6 +1,8 @@
 """Estimators inside estimators, against scikit-learn's `cross_validate` on the same splits."""
 
 import pickle
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,6 +124,11 @@ PLAIN = {
 def test_under_plain_folds_a_classifier_is_left_as_it_is(name):
     estimator, loss = PLAIN[name]
     assert_allclose(ours(estimator, X, CLASSES, loss).replicates.test, theirs(estimator, X, CLASSES, loss), rtol=1e-5)
+
+
+def test_the_study_of_all_estimators_on_one_that_has_several_targets():
+    main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "studies" / "host_estimators.py"))["main"]
+    assert main(["MultiTaskLasso"]) == {"equal": 3}
 
 
 def test_a_classifier_whose_tags_do_not_say_so():

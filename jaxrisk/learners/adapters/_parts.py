@@ -33,6 +33,7 @@ def takes_argument(fn: Any, name: str) -> bool:
 def estimators_in(value: Any) -> list[Any]:
     if hasattr(type(value), "get_params") and hasattr(type(value), "fit"):
         return [value]
+    value = value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value
     entries = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return [estimator for entry in entries for estimator in estimators_in(entry)]
 
