@@ -113,6 +113,12 @@ def _nodes(tree: Tree, kind: Any) -> list[Any]:
     return [node for node in jax.tree.leaves(tree, lambda node: isinstance(node, kind)) if isinstance(node, kind)]
 
 
+def _averages(learners: Tree) -> bool:
+    """Whether some part's scores are averaged, and so must be left as they are."""
+    nodes = jax.tree.leaves(learners, lambda node: hasattr(node, "_averages_scores"))
+    return any(hasattr(node, "_averages_scores") for node in nodes)
+
+
 def checked_sample(
     learners: Sequence[BaseLearner],
     x: Tree,
@@ -141,6 +147,7 @@ def checked_sample(
         step = 2 ** max(largest.bit_length() - 3, 4)  # Rounded up, so that like data shares a compiled program.
         sample = replace(sample, pair_rows=largest + -largest % step)
     sample = replace(sample, labels=schema.labels if schema.is_recoded else None, columns=header and header.columns)
+    expect(target, shows_scores=target.hosted and _averages(learners))
     if target.hosted and fitted is None:
         rows = users_rows(own_rows(x, n)[0] if target.reads_rows else None, y, weight, schema.labels, arrays)
         for host in _nodes(learners, Host):
@@ -209,7 +216,7 @@ def predict(learner: BaseLearner, model: Tree, x: Tree, decides: bool = False) -
     features = features_for(learner, schema, x)
     if not learner._target.hosted:
         return predictions(learner, model, features)
-    needed_call().picks_classes = decides
+    needed_call().picks_classes = decides and not _averages(learner)
     if isinstance(learner, Host) and is_estimator(unwrapped(model)):
         return learner._predict_directly(unwrapped(model), x, schema.labels)
     return predictions(learner, ready_model(learner, model, x, schema), features)

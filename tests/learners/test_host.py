@@ -136,6 +136,8 @@ def test_a_rule_of_the_estimators_own_is_what_measures_of_classes_judge():
     )
     with pytest.raises(ValueError, match="cannot judge both its classes"):
         estimate(eager, x, y, {"error": losses.zero_one, "brier": losses.brier})
+    with pytest.raises(ValueError, match="cannot judge both its classes"):
+        estimate(learners.bagged(eager, plans.Bootstrap(2)), x, y, losses.zero_one)
     assert_array_equal(jaxrisk.predict(eager.fit(x, y), eager, x, kind="labels"), eager.predict(x))
     found = jaxrisk.evaluate(eager, eager, x, y, loss=losses.precision.using(threshold=0.1))
     assert_allclose(found.risk, y[eager.predict(x) == 1].mean(), rtol=1e-6)

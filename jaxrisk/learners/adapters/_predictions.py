@@ -67,8 +67,8 @@ def _decided(scores: np.ndarray, said: np.ndarray, wanted: Wanted) -> np.ndarray
         if disputed.sum() > _MOST_DISPUTED * (len(rows) - np.bincount(said).max()):
             raise Refusal(
                 "Its predict method does not pick the class of the highest score, so one call cannot judge both its "
-                "classes (zero_one, f1, ...) and its scores (auc, log_loss, curves, kept predictions). Ask for the "
-                "two kinds in separate calls, or give a threshold to the measure, as in "
+                "classes (zero_one, f1, ...) and its scores (auc, log_loss, curves, averages, kept predictions). "
+                "Ask for the two kinds in separate calls, or give a threshold to the measure, as in "
                 "losses.recall.using(threshold=0.2)."
             )
         raised &= ~disputed

@@ -26,6 +26,7 @@ class Bagged(BaseLearner):
     plan: plans.Plan
 
     _follows_affine = _follows_mixing = _shares_without_y = True
+    _averages_scores = True  # So a member's own rule of deciding plays no part.
 
     @property
     def _target(self) -> Target:
