@@ -34,7 +34,9 @@ def test_nested_cv_covers_where_the_naive_interval_does_not(coverage):
     assert results["regression", "naive"][0] < 0.9
 
 
-@pytest.mark.parametrize("name", ["classification", "AUC, rare events", "lognormal noise"])
+@pytest.mark.parametrize(
+    "name", ["classification", "AUC, rare events", "lognormal noise", "R²", "average precision", "slope"]
+)
 def test_the_closed_forms_of_the_true_risks(coverage, name):
     learner, loss, draw, risk, *_ = coverage["SETTINGS"][name]
     x, y = map(np.asarray, jax.jit(jax.vmap(draw))(jax.random.split(KEY, 501)))

@@ -121,12 +121,12 @@ SETTINGS = {
     "rare events": Setting(LOGISTIC, losses.zero_one, RARE.draw, RARE.error),
     "AUC": Setting(LOGISTIC, losses.auc, EVEN.draw, EVEN.auc, methods=METHODS[:3]),
     "AUC, rare events": Setting(LOGISTIC, losses.auc, RARE.draw, RARE.auc, methods=METHODS[:3]),
-    "AUC, no signal": Setting(LOGISTIC, losses.auc, NOISE.draw, NOISE.auc, methods=METHODS[:3]),
-    "R²": Setting(LEAST_SQUARES, losses.r2, regression, r2, methods=METHODS[:3]),
+    "AUC, no signal": Setting(LOGISTIC, losses.auc, NOISE.draw, NOISE.auc, methods=METHODS[:2]),
+    "R²": Setting(LEAST_SQUARES, losses.r2, regression, r2, methods=METHODS[:2]),
     "average precision": Setting(
-        LOGISTIC, losses.average_precision, FEW.draw, FEW.average_precision, None, METHODS[:3]
+        LOGISTIC, losses.average_precision, FEW.draw, FEW.average_precision, None, METHODS[:2]
     ),
-    "slope": Setting(LOGISTIC, losses.calibration_slope, EVEN.draw, EVEN.slope, methods=METHODS[:3]),
+    "slope": Setting(LOGISTIC, losses.calibration_slope, EVEN.draw, EVEN.slope, methods=METHODS[:2]),
 }
 
 

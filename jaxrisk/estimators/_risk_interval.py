@@ -203,11 +203,16 @@ class _Options(Options, total=False):
     repeats: int | None
 
 
-def _checked_method(method: str | None, measures: tuple[Measure, ...]) -> str:
+def _checked_method(method: str | None, repeats: int | None, measures: tuple[Measure, ...]) -> str:
     method = "repeated_cv" if method is None else one_of(method, "method", _METHODS)
     for measure in measures:
         if method == "nested_cv" and not isinstance(measure, Loss):
             raise ValueError("nested_cv needs a loss for each row. For a Score, leave out method=.")
+        if method == "corrected_t" and repeats is not None and measure._traits.name in ("r2", "average_precision"):
+            raise ValueError(
+                f"{measure._traits.name} is biased on the few test rows of a random split, by more than corrected_t "
+                "allows for. Leave out repeats= or method=, and whole passes are scored."
+            )
         if method == "two_stage":
             _two_stage.check_covers(measure)
     return method
@@ -300,7 +305,7 @@ def risk_interval(
     key, learner, level = random_key(key), checked_learner(learner), fraction(level, "level")
     plan = plans.Bootstrap(2, strata, groups) if method == "two_stage" else plans.HoldOut(SPLIT_TEST, strata, groups)
     problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, (), on_failure)
-    method = _checked_method(method, problem.measures)
+    method = _checked_method(method, repeats, problem.measures)
     planned = _planned(problem, method, repeats)
     # Conservative Z numbers its splits by `repeats`, so more of them make another job. So do folds for random splits.
     fixed = repeats if method in ("conservative_z", "two_stage") else method == "corrected_t" and repeats is None

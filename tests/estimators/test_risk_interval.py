@@ -283,6 +283,7 @@ def test_gradient_under_jit_and_vmap():
     ("message", "options"),
     [
         ("needs a loss for each row", {"loss": losses.r2, "method": "nested_cv"}),
+        ("biased on the few test rows", {"loss": losses.r2, "method": "corrected_t", "repeats": 25}),
         ("method must be one of", {"method": "naive"}),
         ("at least 10 rows or groups", {"groups": GROUPS % 9, "method": "nested_cv"}),
         ("does not cover a model's calibration_slope", {"loss": losses.calibration_slope, "method": "two_stage"}),
