@@ -43,7 +43,10 @@ def _experiments(like: Tree, rows: int) -> Iterator[tuple[np.ndarray, list[Tree]
 
 
 def reads_other_rows(fn: Callable[..., jax.Array], prediction: Tree, y: Tree, rows: int, weighted: bool) -> bool:
-    """Whether a row's loss depends on other rows; if `weighted`, whether a score depends on rows of weight 0."""
+    """Whether a row's loss depends on other rows; if `weighted`, a score on the targets of rows of weight 0.
+
+    A score may well read the prediction of any row, as when it knows them all to be equal.
+    """
     like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)), (prediction, y))
     weight = jax.ShapeDtypeStruct((rows,), jnp.result_type(float))
     traced = jax.make_jaxpr(lambda data, weight: jnp.asarray(fn(*data, *[weight] * weighted), float))(like, weight)
@@ -61,9 +64,10 @@ def reads_other_rows(fn: Callable[..., jax.Array], prediction: Tree, y: Tree, ro
         return jax.core.eval_jaxpr(traced.jaxpr, constants, *jax.tree.leaves((data, weight)))[0]
 
     # Compiled ahead of time, it runs at once even inside the caller's trace.
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.disable_jit(False):
         program = jax.jit(run).lower(like, weight).compile(_QUICK)
         for stays, versions in _experiments(like, rows):
+            versions = [(versions[0][0], y) for _, y in versions] if weighted else versions
             first, second = (np.asarray(program(data, stays.astype(weight.dtype))) for data in versions)
             first, second = (first, second) if weighted else (first[stays], second[stays])
             known = np.isfinite(first) & np.isfinite(second)

@@ -58,7 +58,9 @@ def test_a_key_gives_the_splits_that_it_gave():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*program.LEARNERS, *program.RESULTS])
 def test_the_program_gives_the_numbers_that_it_gave(name):
-    assert_readings(program.read(name, program.outcome(name)), READINGS[name], CORRECTED.get(name, ()))
+    # The flag of a warning that has gone: probabilities are now read as such.
+    recorded = {path: value for path, value in READINGS[name].items() if not path.endswith("[probabilities]")}
+    assert_readings(program.read(name, program.outcome(name)), recorded, CORRECTED.get(name, ()))
 
 
 @pytest.mark.slow
