@@ -62,14 +62,19 @@ def ridge(alpha, x, y, weight, cutoff):
     return mean + through_origin(alpha, centred(x, weight), y - mean, weight, cutoff)
 
 
-def lasso(alpha, x, y, weight, cutoff):
-    """Its dual is a projection onto a polytope, which non-negative least squares finds exactly."""
+def lasso(alpha, x, y, weight, cutoff, l2=0.0):
+    """Its dual is a projection onto a polytope, which non-negative least squares finds exactly.
+
+    A squared penalty `l2` is a further row for each feature.
+    """
     mass, z, y_centred = weight / weight.sum(), centred(x, weight), centred(y, weight)
-    scale, y_scale = np.sqrt(mass @ z**2), np.sqrt(mass @ y_centred**2)
+    scale, y_scale = np.sqrt(mass @ z**2 + l2), np.sqrt(mass @ y_centred**2)
     if not y_scale or not scale.any():
         return y - y_centred
     z, bound = z[:, scale > 0] / scale[scale > 0], alpha / scale[scale > 0] / y_scale
     rows, target = np.sqrt(mass)[:, None] * z, np.sqrt(mass) * y_centred / y_scale
+    if l2:
+        rows, target = np.r_[rows, np.diag(l2**0.5 / scale)], np.r_[target, 0 * scale]
     excess = np.r_[target @ rows - bound, -target @ rows - bound]
     u = optimize.nnls(np.r_[np.c_[-rows, rows], [excess]], np.r_[0 * target, 1], maxiter=10_000)[0]
     coef = np.subtract(*np.split(u / (1 - excess @ u), 2))
@@ -117,6 +122,78 @@ def logistic(C, x, member, weight, cutoff):
             break
     scores[:, present] = z @ u @ contrast.T
     return scores
+
+
+def sparse_logistic(C, x, member, weight, cutoff):
+    """Two classes under an L1 penalty, by lassos on the working responses, in steps of limited length."""
+    z, trains = np.zeros(len(x)), weight > 0
+    for _ in range(300):
+        chance = special.expit(z)
+        variance = np.maximum(chance * special.expit(-z), 1e-9)
+        working = np.where(trains, z + (member[:, 1] - chance) / variance, 0)
+        goal = lasso(1 / (C * (weight @ variance)), x, working, weight * variance, cutoff)
+        gap = np.where(trains, goal - z, 0)
+        if not np.max(np.abs(gap) / (1 + np.abs(z))) > 1e-5:
+            return np.outer(goal, [-0.5, 0.5])
+        z += gap / max(np.max(np.abs(gap) / (2 + np.abs(z))), 1)
+    return np.full(member.shape, np.nan)
+
+
+def newton(loss, derivatives, z, penalty):
+    """The predictions `z @ u` that minimise `loss(z @ u) + penalty @ u**2 / 2`; NaN if they keep moving."""
+    u = np.zeros(z.shape[1])
+    for _ in range(200 * bool(u.size)):
+        gradient, hessian = derivatives(z @ u)
+        hessian += np.diag(penalty)
+        unit = np.sqrt(np.abs(np.diag(hessian)))
+        if not (np.isfinite(hessian).all() and np.all(unit > 0)):
+            break
+        step = np.linalg.lstsq(hessian / unit / unit[:, None], (gradient + penalty * u) / unit, 1e-15)[0] / unit
+        if np.all(np.abs(z @ step) < 1e-7 * (1 + np.abs(z @ u))):
+            return z @ (u - step)
+        ceiling = loss(z @ u) + penalty @ u**2 / 2
+        while not loss(z @ (u - step)) + penalty @ (u - step) ** 2 / 2 <= ceiling + 1e-12 * abs(ceiling):
+            step /= 2
+        u -= step
+    return np.full(len(z), np.nan)
+
+
+def glm(family, alpha, x, y, weight, cutoff):
+    z = np.c_[np.ones(len(x)), principal(centred(x, weight), weight, 1e-14 if alpha else cutoff)]
+    mass, level = weight / weight.sum(), np.average(y, weights=weight)
+
+    def terms(eta):
+        """Each row's loss, its slope and its curvature."""
+        eta = eta * (weight > 0)
+        mean = level * np.exp(eta)
+        return (mean - y * eta, mean - y, mean) if family == "poisson" else (eta + y / mean, 1 - y / mean, y / mean)
+
+    def derivatives(eta):
+        return (mass * terms(eta)[1]) @ z, (z.T * mass * terms(eta)[2]) @ z
+
+    penalty = alpha * (np.arange(z.shape[1]) > 0)
+    return level * np.exp(newton(lambda eta: mass @ terms(eta)[0], derivatives, z, penalty))
+
+
+def cox(alpha, x, y, weight, cutoff):
+    """`x @ coef`. A last row of zeros shows where the log hazard is 0."""
+    events = np.append(weight * y[:, 1], 0)
+    at_risk = np.pad((y[:, 0] >= y[events[:-1] > 0, 0, None]) * weight, ((0, 0), (0, 1)))
+    deaths, present = events[events > 0], at_risk.max(axis=0, initial=0)
+    if not len(deaths):
+        return np.full(len(x), np.nan)
+    z = principal(centred(np.pad(x, ((0, 1), (0, 0))), present), present, 1e-14)
+
+    def derivatives(eta):
+        shares = special.softmax(eta + np.log(at_risk), axis=1)
+        means, expected = shares @ z, deaths @ shares
+        return (expected - events) @ z, (z.T * expected) @ z - (means.T * deaths) @ means
+
+    def loss(eta):
+        return deaths @ special.logsumexp(eta + np.log(at_risk), axis=1) - events @ eta
+
+    eta = newton(loss, derivatives, z, np.full(z.shape[1], alpha))
+    return eta[:-1] - eta[-1]
 
 
 def lda(x, member, weight, cutoff):
@@ -182,6 +259,21 @@ class Method(NamedTuple):
     oracle: object
     classes: int | None = None
     loss: object = losses.squared
+    targets: object = None  # What it makes of the table's column.
+
+
+def amounts(y):
+    return y if y.min() > 0 else y - y.min() + y.std() / 10
+
+
+def times(y):
+    """Every fourth row is censored."""
+    return np.c_[y, np.arange(len(y)) % 4 > 0]
+
+
+def squared_log_hazard(prediction, y):
+    """A row has no loss of its own in a partial likelihood, but this one shows any error of its prediction."""
+    return 1 + prediction**2
 
 
 def classifier(make, oracle, classes, loss=losses.log_loss):
@@ -197,6 +289,14 @@ METHODS = {
         for k in (2, 3)
         for C in (1.0, np.inf)
     },
+    "elastic_net(0.0001)": Method(learners.elastic_net(1e-4), partial(lasso, 5e-5, l2=5e-5)),
+    "elastic_net(1)": Method(learners.elastic_net(1.0), partial(lasso, 0.5, l2=0.5)),
+    "logistic, L1": classifier(partial(learners.logistic, 1.0, l1_ratio=1.0), partial(sparse_logistic, 1.0), 2),
+    **{
+        f"glm({family}, {a:g})": Method(learners.glm(family, a), partial(glm, family, a), targets=amounts)
+        for family, a in (("poisson", 0.0), ("poisson", 1.0), ("gamma", 1.0))
+    },
+    "cox(1)": Method(learners.cox(1.0), partial(cox, 1.0), loss=squared_log_hazard, targets=times),
     "lda(3)": classifier(learners.lda, lda, 3),
     "knn(3)": Method(learners.knn(3), partial(knn, 3)),
     "kernel_ridge, linear": Method(learners.kernel_ridge(1.0, "linear"), partial(through_origin, 1.0)),
@@ -221,7 +321,8 @@ def after_standardize(method):
 def oracle_losses(method, x, y, weight, cutoff):
     """For each row. A class without training rows has no defined score, so its rows are not judged."""
     if method.classes is None:
-        return (method.oracle(x, y, weight, cutoff) - y) ** 2
+        prediction = method.oracle(x, y, weight, cutoff)
+        return (prediction - y) ** 2 if method.loss is losses.squared else method.loss(prediction, y)
     member, rows = np.eye(method.classes)[y], np.arange(len(y))
     if np.count_nonzero(weight @ member) < 2:
         return np.full(len(y), np.nan)
@@ -235,6 +336,8 @@ def oracle_losses(method, x, y, weight, cutoff):
 
 def judged(method, x, y, weight, plan):
     """A case's outcome, its largest relative error, and the share of its rows that were judged."""
+    if method.targets:
+        y = method.targets(y)
     if method.classes:
         y = np.searchsorted(np.quantile(y[weight > 0], np.arange(1, method.classes) / method.classes), y)
     train, test = (np.asarray(part, float) for part in plan.splits(KEY, len(y)))
@@ -242,7 +345,7 @@ def judged(method, x, y, weight, plan):
 
     # A risk near 0 is known only to within rounding, or for margins to within LIBSVM's tolerance of 0.001.
     floor = 0.1 if method.loss is losses.hinge else 1e-3
-    if not method.classes:
+    if method.loss is losses.squared:
         floor = 1e-6 * np.cov(y, aweights=weight) + (3e-5 * np.abs(y).max()) ** 2
 
     def risks(rows):

@@ -18,6 +18,8 @@ from jaxrisk._pytree import Number
 STABLE = 3e-3
 # A fit is imprecise if, in some direction, rounding moves its data by more than this share of their spread.
 PRECISE = 2e-3
+# It is also imprecise if its coefficients magnify the rounding of the columns to more than this share of its residuals.
+NOISIEST = 0.02
 _SOME = 512
 
 

@@ -12,7 +12,7 @@ from jaxrisk._numerics.branching import any_in_batch
 from jaxrisk._numerics.conditioning import nonzero
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, safe_sqrt, weighted_mean
-from jaxrisk._numerics.ordered import fetched, running_sum
+from jaxrisk._numerics.ordered import fetched
 from jaxrisk._numerics.places import first_true
 from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import columns, single_column
@@ -100,8 +100,8 @@ def _cox_slope(risk: jax.Array, y: Tree, weight: jax.Array) -> jax.Array:
     z, _, spread = _standardised(fetched(risk, timeline.order), sets.weight)
 
     def step(point: jax.Array) -> tuple[jax.Array, jax.Array]:
-        hazard, _, totals = sets.hazards(point * z)
-        mean, square = (ratio(running_sum(sets.weight * hazard * power), totals, 0) for power in (z, z**2))
+        hazards, totals = sets.hazards(point * z)
+        mean, square = ratio(hazards.at_risk(sets.weight * jnp.stack([z, z**2])), totals, 0)
         gradient = (dot(sets.deaths, mean) - dot(sets.weight * sets.event, z))[None]
         return gradient, -ratio(gradient, dot(sets.deaths, square - mean**2))
 

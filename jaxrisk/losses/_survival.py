@@ -6,10 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.ordered import fetched, running_sum, runs
+from jaxrisk._numerics.places import first_true
 from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import columns
+
+_WIDEST = 30  # Of log hazards in one unit. A derivative divides by the square of their sum, which float32 must hold.
 
 
 def times_and_events(y: Tree) -> tuple[jax.Array, jax.Array]:
@@ -48,6 +52,38 @@ class Timeline(NamedTuple):
         return RiskSets(weight, self.event, deaths)
 
 
+class Hazards(NamedTuple):
+    """Each row's hazard, in a unit of its own that the sums over rows allow for.
+
+    One unit, the largest hazard, serves as a rule. But if the late rows have hazards that would underflow in it, the
+    unit of each row is the largest hazard among those at risk with it.
+    """
+
+    shares: jax.Array  # The hazards in those units,
+    logs: jax.Array  # and their logarithms.
+    units: jax.Array  # As logarithms, which never fall from one row to the next.
+
+    def _running_sum(self, values: jax.Array, reverse: bool) -> jax.Array:
+        def by_rows() -> jax.Array:
+            def add(total: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+                total = row[0] * total + row[1]
+                return total, total
+
+            factors = jnp.pad(jnp.exp(-jnp.diff(self.units)), (0, 1) if reverse else (1, 0))
+            rows = jnp.moveaxis(values, -1, 0)
+            return jnp.moveaxis(lax.scan(add, jnp.zeros_like(rows[0]), (factors, rows), reverse=reverse)[1], 0, -1)
+
+        return when(self.units[0] < self.units[-1], by_rows, running_sum(values, reverse))
+
+    def at_risk(self, values: jax.Array) -> jax.Array:
+        """For each row, the sum of `values` times the hazard over the rows up to it, in its unit."""
+        return self._running_sum(self.shares * values, reverse=False)
+
+    def exposed_to(self, rates: jax.Array) -> jax.Array:
+        """Each row's hazard times the sum of `rates` from it on. A rate is for one unit of its own row."""
+        return self.shares * self._running_sum(rates, reverse=True)
+
+
 class RiskSets(NamedTuple):
     """Breslow's partial likelihood, for log hazards `z` in a timeline's order."""
 
@@ -55,16 +91,22 @@ class RiskSets(NamedTuple):
     event: jax.Array
     deaths: jax.Array  # The weight of the events at each time, in its last place.
 
-    def hazards(self, z: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Each row's over the largest, its logarithm, and the weighted sum of those at risk."""
-        z -= lax.stop_gradient(jnp.max(jnp.where(self.weight > 0, z, -jnp.inf)))
-        hazard = jnp.exp(jnp.minimum(z, 20))
-        return hazard, z, running_sum(self.weight * hazard)
+    def hazards(self, z: jax.Array) -> tuple[Hazards, jax.Array]:
+        """Also the weighted sum of those at risk."""
+        present = lax.stop_gradient(jnp.where(self.weight > 0, z, -jnp.inf))
+        first = present[first_true(self.weight > 0)]
+        largest = jnp.broadcast_to(present.max(), z.shape)
+        units = when(largest[0] - first > _WIDEST, lambda: jnp.maximum(lax.cummax(present), first), largest)
+        logs = z - units
+        hazards = Hazards(jnp.exp(jnp.minimum(logs, 20)), logs, units)
+        return hazards, hazards.at_risk(self.weight)
 
     def loss(self, z: jax.Array) -> jax.Array:
-        _, z, totals = self.hazards(z)
-        return jnp.sum(self.deaths * jnp.log(jnp.where(self.deaths > 0, totals, 1)) - self.weight * self.event * z)
+        hazards, totals = self.hazards(z)
+        events = self.weight * self.event
+        of_ties = (self.deaths - events) * (hazards.units - hazards.units[-1])  # Tied rows may differ in their units.
+        return jnp.sum(self.deaths * jnp.log(jnp.where(self.deaths > 0, totals, 1)) - events * hazards.logs + of_ties)
 
-    def expected(self, hazard: jax.Array, totals: jax.Array) -> jax.Array:
+    def expected(self, hazards: Hazards, totals: jax.Array) -> jax.Array:
         """Each row's expected number of events."""
-        return hazard * running_sum(ratio(self.deaths, totals, 0), reverse=True)
+        return hazards.exposed_to(ratio(self.deaths, totals, 0))

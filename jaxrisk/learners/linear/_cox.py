@@ -26,9 +26,9 @@ class _Partial(NamedTuple):
         return self.sets.loss(z[0])
 
     def derivatives(self, z: jax.Array) -> tuple[jax.Array, Coupled]:
-        hazard, _, totals = self.sets.hazards(z[0])
-        expected = self.sets.expected(hazard, totals)[None]
-        return expected - self.sets.event, Coupled(expected[None], hazard, totals, self.sets.deaths, self.sets.weight)
+        hazards, totals = self.sets.hazards(z[0])
+        expected = self.sets.expected(hazards, totals)[None]
+        return expected - self.sets.event, Coupled(expected[None], hazards, totals, self.sets.deaths, self.sets.weight)
 
 
 class _State(NamedTuple):

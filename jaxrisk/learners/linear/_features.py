@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrisk._numerics.branching import when
-from jaxrisk._numerics.conditioning import anchor, lengths, subtract
+from jaxrisk._numerics.conditioning import NOISIEST, anchor, lengths, subtract
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import dot, solve
 from jaxrisk._numerics.span import Span
@@ -117,4 +117,6 @@ class Features:
             return linear_model(sample, coef, level, self.origin, spread, outputs)
 
         model, coarse = converted(coef, level)  # The flag does not wait for the projection, which few runs need.
+        noise = jnp.linalg.norm(self.span.noise * coef, axis=1) / jnp.sqrt(sample.weight.sum())
+        coarse |= jnp.any((noise > NOISIEST * spread) & (spread > 0))
         return converted(*self._shortest(sample, coef, level))[0] if shared else model, coarse

@@ -91,6 +91,7 @@ class Glm(BaseLearner):
             fit = newton_fit(
                 sample, problem_of(products, sample, outcome, strength), cast(jax.Array, state.shared.start)
             )
+            fit.info["imprecise"] |= state.whole.info["imprecise"]  # Rounding costs each sample about the same.
         else:
             start = jnp.log((1 + lax.stop_gradient(outcome.y)) / 2)[None]  # type: ignore[attr-defined]
             fit = newton_fit(sample, problem_of(None, sample, outcome, strength), start)

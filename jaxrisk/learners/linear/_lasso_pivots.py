@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrisk._numerics.conditioning import PRECISE, Rounding
+from jaxrisk._numerics.conditioning import NOISIEST, PRECISE, Rounding
 from jaxrisk._numerics.linalg import dot, inverse_root
 from jaxrisk.learners.linear._lasso_solver import Solution
 
@@ -77,6 +77,8 @@ def pivoted(rows: jax.Array, rounding: Rounding, penalty: jax.Array) -> Solution
 
         drops = jnp.any(~free[:d] & (sign == 0) & (rounding.noise[:d] > 0))
         imprecise = (jnp.max(rounding.noise[place] * sensitivity) > PRECISE) | (drops & rounding.vanishing[:d].any())
+        noise = 2 * jnp.linalg.norm(rounding.noise[:d] * best)  # Scaling and compressing the rows rounded them again.
+        imprecise |= noise > NOISIEST * jnp.maximum(length[d], 0.01)
         u, sign = jnp.where(enters, entered[0], jnp.where(blocked, u, best)), jnp.where(enters, entered[1], sign)
         return Solution(u, ~blocked & ~enters & jnp.isfinite(u).all(), imprecise), sign, steps + 1
 

@@ -32,6 +32,7 @@ from jaxrisk.learners.linear._logistic_objective import (
 _ROUNDS = 40
 _STEPS_IN_ROUND = 8
 _PROBE_STEPS = 2000
+_FREE_MOVE = 15  # Of a logit in one step, whatever its size.
 _CONDITIONED = 1e-4  # The least eigenvalue of a scaled Hessian that can do without a basis.
 _FLAT, _NEARLY_FLAT = 0.8, 0.25  # Flatness at which steps stall, and at which rounding moves a logit by about 0.01.
 _SEPARATED_LOSS = 3e-9  # Where a fit without a minimum stops: the separated rows' loss, about as in statsmodels.
@@ -50,6 +51,14 @@ class _Descent(NamedTuple):
     direction: jax.Array
     decrement: jax.Array
     steps: jax.Array
+
+
+def _longest(objective: Objective, z: jax.Array, moved: jax.Array) -> jax.Array:
+    """The multiple of a step that takes no training row's score much beyond twice its size.
+
+    Rows that are fitted perfectly have no curvature left, so nothing else would hold back a step that moves only them.
+    """
+    return 1 / jnp.max(jnp.where(objective.weight > 0, jnp.abs(moved) / (_FREE_MOVE + jnp.abs(z)), 0))
 
 
 def descend(
@@ -72,7 +81,7 @@ def descend(
             length = lax.while_loop(
                 lambda t: (objective.value(u + t * direction, z + t * moved) > ceiling) & (t > 0),
                 lambda t: t / 4,
-                jnp.minimum(length, 1e6),
+                jnp.minimum(length, jnp.minimum(_longest(objective, z, moved), 1e6)),
             )
         u, z = u + length * direction, z + length * moved
         residual = objective.residual(z)
@@ -189,7 +198,9 @@ def _improved(objective: Objective, curvature: jax.Array, start: Coordinates) ->
     steps = _STEPS_IN_ROUND if len(zero) == 1 or inverse is not None else 20 * _STEPS_IN_ROUND
     u = descend(objective, zero, inverse, jnp.where(separated, jnp.inf, threshold), steps, backtrack=True).u
     # Further steps down an endless tail would follow rounding errors, so one long step goes to the place to stop.
-    jump = jnp.clip(jnp.log(decrement / _SEPARATED_LOSS), 0, 10)
+    jump = jnp.clip(
+        jnp.log(decrement / _SEPARATED_LOSS), 0, jnp.minimum(_longest(objective, objective.logits, moved), 10)
+    )
     rise = objective.value(jump * newton, objective.logits + jump * moved) / objective.value(zero, objective.logits)
     u = jnp.where(separated & (rise < 1 + 1e-5) & (dot(leverage, motion) < 100), jump * newton, u)
 

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrisk._numerics.caching import jit
-from jaxrisk._numerics.conditioning import PRECISE
+from jaxrisk._numerics.conditioning import PRECISE, lengths
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import at_root, dot, solve
+from jaxrisk._numerics.masked import ratio
 from jaxrisk._pytree import Tree, pytree, replace
 from jaxrisk.learners._protocol import Fit, Sample
 from jaxrisk.learners.linear._basis import Basis
@@ -133,6 +134,13 @@ def _minimise(features: Features, outcome: Outcome, weight: jax.Array, penalty: 
     return lax.while_loop(lambda s: ~s[0].info["converged"] & (s[1] < _ROUNDS), one_round, (first, jnp.int32(0)))[0]
 
 
+def _residual_size(outcome: Outcome, z: jax.Array, weight: jax.Array) -> jax.Array:
+    """On the scale of `z`. Counts near a million leave a thousandth, and even a perfect fit is allowed some."""
+    slope, curvature = outcome.derivatives(lax.stop_gradient(z))
+    sizes = lengths(jnp.stack([slope.ravel(), own_part(curvature).ravel()], axis=1), weight)
+    return jnp.clip(ratio(sizes[0], sizes[1], 1), 1e-4, 1)
+
+
 def reweighted_fit(sample: Sample, outcome: Outcome, strength: jax.Array) -> Fit:
     """The `Linear` model that minimises the outcome's loss plus `sum(strength * coef**2) / 2`."""
     features = Features.of(sample, strength)
@@ -141,8 +149,9 @@ def reweighted_fit(sample: Sample, outcome: Outcome, strength: jax.Array) -> Fit
     local = minimum.local(features.x, *data)
     u = at_root(_gradient, minimum.u, local, None)
     coef, level = minimum.model(u)
-    model, coarse = features.model(sample, coef, level, 1.0, (), shared=False)
-    return Fit(model, local.at(u)[0], minimum.info | {"imprecise": minimum.info["imprecise"] | coarse})
+    z = local.at(u)
+    model, coarse = features.model(sample, coef, level, _residual_size(outcome, z, sample.weight), (), shared=False)
+    return Fit(model, z[0], minimum.info | {"imprecise": minimum.info["imprecise"] | coarse})
 
 
 def newton_fit(sample: Sample, problem: Problem, start: jax.Array) -> Fit:

@@ -23,6 +23,9 @@ from jaxrisk.learners._protocol import Sample
 from jaxrisk.learners.linear._features import linear_model
 
 _ROUNDS, _PROXIMAL_STEPS, _CONJUGATE_STEPS, _HALVINGS = 300, 30, 60, 8
+# In units of the floating type's precision: what keeps a step finite if active features are collinear,
+_DAMPING = 0.03
+_GAIN = 100  # and the share of the objective that a last step may promise.
 
 RowLoss = Callable[[jax.Array, Tree], tuple[jax.Array, jax.Array]]  # From `z` and `y`: each row's loss, and its slopes.
 
@@ -97,16 +100,19 @@ def _is_free(problem: _Problem, u: jax.Array) -> jax.Array:
     return (u != 0) | (problem.l1 == 0)
 
 
-def _newton(problem: _Problem, u: jax.Array, tolerance: jax.Array) -> jax.Array:
-    """A step among the features that are in. Those whose signs it would change leave."""
+def _newton(problem: _Problem, u: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A step among the features that are in. Those whose signs it would change leave.
+
+    Also the share of the objective that the full step promised to gain.
+    """
     free, eps = _is_free(problem, u), jnp.finfo(u.dtype).eps
     gradient, hessian = jax.linearize(problem.gradient, u)
     excess = free * (gradient + problem.l1 * jnp.sign(u))
 
     def product(row: jax.Array) -> jax.Array:
-        return (free * hessian(row.reshape(u.shape))).reshape(1, -1) + tolerance * row
+        return (free * hessian(row.reshape(u.shape))).reshape(1, -1) + _DAMPING * eps * row
 
-    slack = jnp.clip(tolerance / 4 / jnp.linalg.norm(excess), 1e-3, 1) / (10 * eps)
+    slack = 1e-3 / (10 * eps)
     step = conjugate_gradients(product, -excess.reshape(1, -1), _CONJUGATE_STEPS, slack=slack)[0].reshape(u.shape)
     reach = jnp.where((u * step < 0) & (problem.l1 > 0), -u / step, jnp.inf)
 
@@ -117,7 +123,9 @@ def _newton(problem: _Problem, u: jax.Array, tolerance: jax.Array) -> jax.Array:
         value = problem.value(trial)
         return choose(value < best[1], (trial, value * (1 - 8 * eps)), best)
 
-    return lax.fori_loop(0, _HALVINGS + 1, tried, (u, problem.value(u) * (1 + 8 * eps)))[0]
+    value = problem.value(u)
+    best = lax.fori_loop(0, _HALVINGS + 1, tried, (u, value * (1 + 8 * eps)))[0]
+    return best, -jnp.sum(excess * step) / (2 * (value + 1e3 * eps))
 
 
 def _minimised(problem: _Problem, curvature: float) -> tuple[jax.Array, jax.Array]:
@@ -135,10 +143,10 @@ def _minimised(problem: _Problem, curvature: float) -> tuple[jax.Array, jax.Arra
     def one_round(state: Tree) -> Tree:
         old, done, rounds = state
         u = _proximal(problem, old, length)
-        u = _newton(problem, u, tolerance(u))
+        u, gain = _newton(problem, u)
         gradient = problem.gradient(u)
         excess = jnp.where(u != 0, jnp.abs(gradient + problem.l1 * jnp.sign(u)), jnp.abs(gradient) - problem.l1)
-        return jnp.where(done, old, u), done | (excess.max() <= tolerance(u)), rounds + 1
+        return jnp.where(done, old, u), done | ((excess.max() <= tolerance(u)) & (gain < _GAIN * eps)), rounds + 1
 
     first = jnp.zeros_like(problem.l1), jnp.array(False), jnp.int32(0)
     return lax.while_loop(

@@ -17,12 +17,12 @@ from jaxrisk._numerics.conditioning import PRECISE, anchor, least_square, subtra
 from jaxrisk._numerics.gram import Gram, plain_gram
 from jaxrisk._numerics.linalg import dot, solve_scaled
 from jaxrisk._numerics.masked import ratio, safe_sqrt
-from jaxrisk._numerics.ordered import running_sum
 from jaxrisk._pytree import Number, Tree, pytree, replace
 from jaxrisk.data._columns import Column
 from jaxrisk.learners._lineage import Mixing
 from jaxrisk.learners._protocol import Sample
 from jaxrisk.learners.linear._features import is_wide
+from jaxrisk.losses._survival import Hazards
 
 _FLOOR = 3e-5  # With less curvature than this share of the diagonal, steps are too rough to be trusted.
 
@@ -31,18 +31,16 @@ class Coupled(NamedTuple):
     """The curvature of a loss that compares each row with a weighted mean of the rows up to it, as Cox's does."""
 
     own: jax.Array  # (1, 1, n)
-    share: jax.Array  # Of each row in those means.
+    hazards: Hazards  # Each row's share in those means.
     totals: jax.Array  # The running sum of the weighted shares.
     counts: jax.Array  # How often each mean is compared with.
     weight: jax.Array
 
     def _means(self, values: jax.Array) -> jax.Array:
-        return ratio(running_sum(self.weight * self.share * values), self.totals, 0)
+        return ratio(self.hazards.at_risk(self.weight * values), self.totals, 0)
 
     def times(self, change: jax.Array) -> jax.Array:
-        return self.own[0] * change - self.share * running_sum(
-            ratio(self.counts, self.totals, 0) * self._means(change), True
-        )
+        return self.own[0] * change - self.hazards.exposed_to(ratio(self.counts, self.totals, 0) * self._means(change))
 
     def excess(self, columns: jax.Array) -> jax.Array:
         """By which the Gram matrix under `own` exceeds the Hessian, for `columns` of shape `(k, n)`."""

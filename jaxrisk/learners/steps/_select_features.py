@@ -63,8 +63,7 @@ class SelectFeatures(BaseLearner):
         if self.ranks_hazards:  # Events less those expected without any feature, as in the log-rank test.
             timeline = Timeline.of(sample.y)
             sets = timeline.risk_sets(sample.weight)
-            hazard, _, totals = sets.hazards(0 * sample.weight)
-            return (sets.event - sets.expected(hazard, totals))[timeline.place, None]
+            return (sets.event - sets.expected(*sets.hazards(0 * sample.weight)))[timeline.place, None]
         classes = sample.host.classes if sample.host and self.ranks_classes == _ALL else self.ranks_classes
         return columns(sample.y) if classes is None else jax.nn.one_hot(sample.y, classes)
 
