@@ -64,7 +64,7 @@ def _zero_one(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
 
     Args:
         prediction: class scores `(rows, classes)`, or integer labels.
-        y: class codes, from 0. The methods code your labels in sorted order.
+        y: class codes, from 0. The methods code your labels in their declared order, or else sorted.
 
     Returns:
         The loss of each row. It has no gradient.
@@ -123,7 +123,7 @@ def _brier(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
 
     Args:
         prediction: logits, `(rows, classes)`.
-        y: class codes, from 0. The methods code your labels in sorted order.
+        y: class codes, from 0. The methods code your labels in their declared order, or else sorted.
 
     Returns:
         The loss of each row.
@@ -147,7 +147,7 @@ def _hinge(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
 
     Args:
         prediction: class scores, `(rows, classes)`.
-        y: class codes, from 0. The methods code your labels in sorted order.
+        y: class codes, from 0. The methods code your labels in their declared order, or else sorted.
 
     Returns:
         The loss of each row.
