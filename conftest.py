@@ -20,3 +20,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("nnx"):
         pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+@pytest.fixture(autouse=True)
+def _names_for_examples(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jax.numpy)

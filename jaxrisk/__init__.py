@@ -23,8 +23,8 @@ from jaxrisk.inference._conformal import Conformal, conformal
 from jaxrisk.inference._integrate import Integral, integrate
 from jaxrisk.inference._permutation import PermutationTest, permutation_test
 from jaxrisk.inference._resample import resample
-from jaxrisk.learners._boundary import fit
 from jaxrisk.learners._check import LearnerCheck, check_learner
+from jaxrisk.learners._fit import fit
 from jaxrisk.learners._model import Model
 from jaxrisk.learners._predict import predict
 from jaxrisk.learners.adapters._functions import Learner

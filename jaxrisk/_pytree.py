@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrisk._backends import xp
+
 T = TypeVar("T")
 Tree = Any
 Number = float | jax.Array  # This and the next two are known on the host, or else traced.
@@ -83,11 +85,11 @@ def row_count(tree: Tree) -> int:
 
 
 def take(tree: Tree, index: Count) -> Tree:
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], tree)
+    return jax.tree.map(lambda leaf: xp.asarray(leaf)[index], tree)
 
 
 def choose(flag: jax.Array, yes: T, no: T) -> T:
-    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), yes, no)
+    return jax.tree.map(lambda a, b: xp.where(flag, a, b), yes, no)
 
 
 def by_row(values: jax.Array, like: jax.Array) -> jax.Array:

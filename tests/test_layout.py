@@ -4,6 +4,7 @@ from pathlib import Path
 import jaxrisk
 
 LAYERS = [
+    {"_backends"},
     {"_pytree", "_version"},
     {"_diagnostics"},
     {"_host_call"},

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.modes import on_cpu
@@ -49,10 +49,10 @@ def over_blocks(step: Callable[[Tree, Block], Tree], first: Tree, rows: int, siz
 
     @jax.checkpoint
     def turn(state: Tree, begin: jax.Array) -> tuple[Tree, None]:
-        start = jnp.minimum(begin, rows - size)
-        return step(state, Block(start, start + jnp.arange(size, dtype=start.dtype) >= begin)), None
+        start = xp.minimum(begin, rows - size)
+        return step(state, Block(start, start + xp.arange(size, dtype=start.dtype) >= begin)), None
 
-    return lax.scan(turn, first, jnp.arange(0, rows, size, dtype=jnp.int32))[0]
+    return xp.scan(turn, first, xp.arange(0, rows, size, dtype=xp.int32))[0]
 
 
 def by_blocks(fn: Callable[..., jax.Array], *arrays: Tree) -> jax.Array:
@@ -64,7 +64,7 @@ def by_blocks(fn: Callable[..., jax.Array], *arrays: Tree) -> jax.Array:
     def write(result: jax.Array, block: Block) -> jax.Array:
         return lax.dynamic_update_slice_in_dim(result, fn(*block.of(arrays)), block.start, 0)
 
-    return over_blocks(write, jnp.zeros_like(jax.eval_shape(fn, *arrays)), n, block_rows())
+    return over_blocks(write, xp.zeros_like(jax.eval_shape(fn, *arrays)), n, block_rows())
 
 
 def holds_for_rows(test: Callable[..., jax.Array], *arrays: Tree) -> jax.Array:
@@ -92,13 +92,13 @@ class Weights:
     def summed(self, fn: Callable[..., Tree], *arrays: Tree, size: int | None = None) -> Tree:
         """`fn(weight, *arrays)`, a weighted sum over rows: by blocks if the rows are many or a `size` is given."""
         n = len(self.factors[0])
-        if n <= 2 * size if size else not are_many(n):
+        if xp.in_numpy() or (n <= 2 * size if size else not are_many(n)):
             return fn(self.whole, *arrays)
 
         def add(total: Tree, block: Block) -> Tree:
-            return jax.tree.map(jnp.add, total, fn(block.of(self).whole * block.fresh, *block.of(arrays)))
+            return jax.tree.map(xp.add, total, fn(block.of(self).whole * block.fresh, *block.of(arrays)))
 
-        zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: fn(self.whole, *arrays)))
+        zero = jax.tree.map(xp.zeros_like, jax.eval_shape(lambda: fn(self.whole, *arrays)))
         return over_blocks(add, zero, n, size or block_rows())
 
     def means(self, *arrays: jax.Array) -> list[jax.Array]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.jaxprs import cost
 from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._pytree import Tree, choose, take
@@ -19,18 +20,24 @@ _GROUP, _GROUP_BYTES = 256, 2**26  # The most members that an accelerator refits
 
 
 @custom_vmap
-def any_in_batch(flag: jax.Array) -> jax.Array:
-    """Whether `flag` holds for any member of any enclosing `vmap`. The answer is never batched."""
+def _any(flag: jax.Array) -> jax.Array:
     return jnp.any(flag)
 
 
-@any_in_batch.def_vmap
-def _any_in_batch_batched(size: int, batched: Tree, flag: jax.Array) -> tuple[jax.Array, bool]:
-    return any_in_batch(flag), False
+@_any.def_vmap
+def _any_batched(size: int, batched: Tree, flag: jax.Array) -> tuple[jax.Array, bool]:
+    return _any(flag), False
+
+
+def any_in_batch(flag: jax.Array) -> jax.Array:
+    """Whether `flag` holds for any member of any enclosing `vmap`. The answer is never batched."""
+    return xp.any(flag) if xp.in_numpy() else _any(flag)
 
 
 def when(flag: jax.Array, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` where `flag` holds. It costs nothing if no member of the batch needs it."""
+    if xp.in_numpy():
+        return compute() if flag else otherwise
     return lax.cond(any_in_batch(flag), lambda: choose(flag, compute(), otherwise), lambda: otherwise)
 
 
@@ -40,7 +47,7 @@ def unfused(compute: Callable[[], T], counts: jax.Array) -> T:
     On CPU, XLA fuses a gather or a transposition with its neighbours into one scalar loop, which can take five times
     as long as the parts. It drops barriers before it fuses, but not a branch that is always taken.
     """
-    if not on_cpu():
+    if xp.in_numpy() or not on_cpu():
         return compute()
     shapes = jax.eval_shape(compute := jax.jit(compute))
     return lax.cond(any_in_batch(counts.ravel()[0] >= 0), compute, lambda: jax.tree.map(jnp.zeros_like, shapes))

@@ -21,6 +21,8 @@ import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.stages import Traced, Wrapped
 
+from jaxrisk._backends import xp
+
 # Sizes are counted in traced operations, which memory and maps follow far better than they do the number of programs.
 _MOST_KEPT = 60_000  # Six calls of `validate`, at 80 MB and 1,300 maps each.
 _ONE_CALL = 3  # A call that needs more may keep so many times as much, or it would never be warm.
@@ -115,6 +117,8 @@ class Jitted:
         return self.trace(*args).out_info
 
     def __call__(self, *args: Any) -> Any:
+        if xp.in_numpy():
+            return self._fn(*args)
         result = self._entry(args)[1](*args)
         if self._has_run and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             self.trace(*args)  # JAX has it by now, and it has yet to be counted.

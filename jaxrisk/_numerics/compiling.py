@@ -15,6 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr
 from jax.stages import Traced
 
+from jaxrisk._backends import numpy_backend, xp
 from jaxrisk._numerics import memory
 from jaxrisk._numerics.blocks import are_many
 from jaxrisk._numerics.caching import Jitted, charge
@@ -86,6 +87,11 @@ def as_arguments(tree: T) -> T:
     return jax.tree.map(lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf, tree)
 
 
+def plain_arrays(tree: T) -> T:
+    """With NumPy's own arrays for those that `xp` has made."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, numpy_backend.Array) else leaf, tree)
+
+
 def awaited(tree: T) -> T:
     """`tree` with the arrays that `deferred` functions still owe."""
     if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
@@ -138,7 +144,9 @@ def deferred(fn: Callable[P, T], static_argnums: int | tuple[int, ...] = ()) -> 
     jitted, fixed = Jitted(fn, static_argnums), np.ravel(static_argnums)
 
     @wraps(fn)
+    @xp.using_numpy(False)
     def call(*args: Any) -> Any:
+        args = plain_arrays(args)
         abstract = shapes_of(args)
         if under_trace(args) or closes_over_tracers(traced := jitted.trace(*abstract)):
             return jitted(*awaited(args))

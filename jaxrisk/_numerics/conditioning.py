@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.blocks import Weights, are_many
 from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.linalg import dot, qr_triangle
@@ -30,28 +29,28 @@ def anchor(x: jax.Array, weight: jax.Array) -> jax.Array:
     Subtracting it makes a constant column exactly 0, and unlike the mean it stays with the bulk of the rows
     when one is wild.
     """
-    x, weight = lax.stop_gradient((x, weight))
+    x, weight = xp.stop_gradient((x, weight))
     if are_many(len(x)):  # The first training row of each stretch will do.
         stretches = weight[: len(x) - len(x) % _SOME].reshape(_SOME, -1)
-        some = first_true(stretches > 0) + stretches.shape[1] * jnp.arange(_SOME)
-        some = jnp.append(some, first_true(weight > 0))
+        some = first_true(stretches > 0) + stretches.shape[1] * xp.arange(_SOME)
+        some = xp.append(some, first_true(weight > 0))
         x, weight = x[some], weight[some]
     mean, trains = dot(weight, x) / weight.sum(), weight[:, None] > 0
-    distance = jnp.where(trains, jnp.abs(x - mean), jnp.inf)
+    distance = xp.where(trains, xp.abs(x - mean), xp.inf)
     # XLA may round two uses of one value differently, so nearly the nearest will do.
-    near = 1.001 * distance.min(axis=0) + jnp.finfo(x.dtype).eps * jnp.abs(mean)
-    return jnp.take_along_axis(x, first_true(trains & ~(distance > near), 0)[None], 0)[0]
+    near = 1.001 * distance.min(axis=0) + xp.finfo(x.dtype).eps * xp.abs(mean)
+    return xp.take_along_axis(x, first_true(trains & ~(distance > near), 0)[None], 0)[0]
 
 
 def subtract(x: jax.Array, origin: jax.Array) -> jax.Array:
     """`x - origin`, and exactly 0 for the anchor's equals, even if XLA fuses it with the product that made `x`."""
     difference = x - origin
-    return zeroed(difference, jnp.abs(difference) < jnp.finfo(difference.dtype).eps / 2 * jnp.abs(origin))
+    return zeroed(difference, xp.abs(difference) < xp.finfo(difference.dtype).eps / 2 * xp.abs(origin))
 
 
 def zeroed(values: jax.Array, noise: jax.Array) -> jax.Array:
     """`values` with 0 where they are mere `noise`, and their derivative everywhere."""
-    return values - lax.stop_gradient(jnp.where(noise, values, 0))
+    return values - xp.stop_gradient(xp.where(noise, values, 0))
 
 
 def centred(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -64,17 +63,17 @@ def centred(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def nonzero(scale: jax.Array) -> jax.Array:
     """A scale to divide by: 1 in place of 0."""
-    return jnp.where(scale > 0, scale, 1)
+    return xp.where(scale > 0, scale, 1)
 
 
 def lengths(x: jax.Array, weight: jax.Array | None = None) -> jax.Array:
     """The root of each column's weighted sum of squares, even if the squares would overflow or underflow."""
-    size = lax.stop_gradient(jnp.abs(x if weight is None else jnp.where(weight[:, None] > 0, x, 0)))
+    size = xp.stop_gradient(xp.abs(x if weight is None else xp.where(weight[:, None] > 0, x, 0)))
     unit = nonzero(size.max(axis=0))
     squares = (x / unit) ** 2
     if weight is None:
         return unit * safe_sqrt(squares.sum(axis=0))
-    return unit * safe_sqrt(dot(weight, jnp.minimum(squares, jnp.finfo(x.dtype).max)))
+    return unit * safe_sqrt(dot(weight, xp.minimum(squares, xp.finfo(x.dtype).max)))
 
 
 def least_square(x: jax.Array) -> jax.Array:
@@ -82,21 +81,21 @@ def least_square(x: jax.Array) -> jax.Array:
 
     It is 0 if none underflows, and NaN, which nothing reaches, if a sum might overflow.
     """
-    size, most = jnp.abs(lax.stop_gradient(x)), float(jnp.finfo(x.dtype).max) ** 0.375
-    least = jnp.any((size > 0) & (size <= 1 / most), axis=0) * jnp.asarray(most**-2, x.dtype)
-    return jnp.where(jnp.all(size < most, axis=0), least, jnp.nan)
+    size, most = xp.abs(xp.stop_gradient(x)), float(xp.finfo(x.dtype).max) ** 0.375
+    least = xp.any((size > 0) & (size <= 1 / most), axis=0) * xp.asarray(most**-2, x.dtype)
+    return xp.where(xp.all(size < most, axis=0), least, xp.nan)
 
 
 def compressed(rows: jax.Array) -> jax.Array:
     """No more rows than columns, with the same Gram matrix. It has no derivative."""
-    rows, half = lax.stop_gradient(rows), len(rows) // 2
+    rows, half = xp.stop_gradient(rows), len(rows) // 2
     if len(rows) <= rows.shape[1]:
         return rows
     # Long sums of equal terms round the same way each time, which costs 0/1 columns up to 70 units of precision.
     # Turning each pair of rows by an angle of its own brings that down to 3.
-    angle, first, second = jnp.arange(half, dtype=rows.dtype)[:, None], rows[:half], rows[half : 2 * half]
-    cos, sin = jnp.cos(angle), jnp.sin(angle)
-    return qr_triangle(jnp.concatenate([cos * first + sin * second, cos * second - sin * first, rows[2 * half :]]))
+    angle, first, second = xp.arange(half, dtype=rows.dtype)[:, None], rows[:half], rows[half : 2 * half]
+    cos, sin = xp.cos(angle), xp.sin(angle)
+    return qr_triangle(xp.concatenate([cos * first + sin * second, cos * second - sin * first, rows[2 * half :]]))
 
 
 class Rounding(NamedTuple):
@@ -109,17 +108,17 @@ class Rounding(NamedTuple):
     @staticmethod
     def of(source: jax.Array, weight: jax.Array, unit: Number, norm: jax.Array) -> "Rounding":
         """For columns of length `norm` that are `source / unit` less a shift."""
-        source, weight, unit, norm = lax.stop_gradient((source, weight, unit, norm))
-        eps, root = jnp.finfo(source.dtype).eps, jnp.sqrt(weight.sum())
+        source, weight, unit, norm = xp.stop_gradient((source, weight, unit, norm))
+        eps, root = xp.finfo(source.dtype).eps, xp.sqrt(weight.sum())
 
         def sums(weight: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-            size = jnp.abs(rows)
+            size = xp.abs(rows)
             # Centring leaves the errors of the stored values as they are. Whole numbers have none.
-            rounded = jnp.where((size != jnp.round(size)) | (size > 2 / eps), size, 0)
-            return dot(weight, rounded), dot(weight, jnp.sign(size) * ((size < 20 * eps * norm * unit / root) - 0.25))
+            rounded = xp.where((size != xp.round(size)) | (size > 2 / eps), size, 0)
+            return dot(weight, rounded), dot(weight, xp.sign(size) * ((size < 20 * eps * norm * unit / root) - 0.25))
 
         rounded, lost = Weights.of(weight).summed(sums, source)
         # The input boundary refuses to round more coarsely than this, so a coarser column is the user's own.
-        noise = jnp.clip(eps / 4 * rounded / root / unit, eps * norm, PRECISE / 4 * norm)
+        noise = xp.clip(eps / 4 * rounded / root / unit, eps * norm, PRECISE / 4 * norm)
         # What drowns in the errors of a large offset may be real, as the cube of a year is. So it is not dropped.
-        return Rounding(noise, 5 * jnp.minimum(noise, 2 * eps * norm), lost > 0)
+        return Rounding(noise, 5 * xp.minimum(noise, 2 * eps * norm), lost > 0)

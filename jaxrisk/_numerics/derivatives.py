@@ -8,7 +8,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
+from jaxrisk._backends import xp
 from jaxrisk._pytree import Tree, by_row
+
+
+class _WithRule(jax.custom_jvp):
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.fun(*args, **options) if xp.in_numpy() else super().__call__(*args, **options)
+
+
+def with_derivative_rule(nondiff_argnums: tuple[int, ...] = ()) -> Callable[[Callable[..., Any]], jax.custom_jvp]:
+    """`jax.custom_jvp` for a function that is written against `xp`."""
+    return lambda fn: _WithRule(fn, nondiff_argnums)
 
 
 def _has_derivative(leaf: Tree) -> bool:
@@ -27,6 +38,8 @@ def _first_jvp(values: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -
 
 def with_derivative_of(value: Tree, other: Tree) -> Tree:
     """For a `value` whose own derivative would lack a term, or meet a NaN that plays no part in it."""
+    if xp.in_numpy():
+        return value
     return jax.tree.map(lambda a, b: _first(lax.stop_gradient(a), b) if _has_derivative(a) else a, value, other)
 
 
@@ -36,7 +49,7 @@ def fixed_unless(matters: jax.Array, tree: Tree) -> Tree:
     def fixed(leaf: jax.Array) -> jax.Array:
         return jnp.where(by_row(matters, leaf), leaf, lax.stop_gradient(leaf)) if _has_derivative(leaf) else leaf
 
-    return jax.tree.map(fixed, tree)
+    return tree if xp.in_numpy() else jax.tree.map(fixed, tree)
 
 
 def _unstopped(part: Any) -> Any:

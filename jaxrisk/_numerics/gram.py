@@ -1,9 +1,9 @@
 """Weighted Gram matrices of fixed rows, for many weight vectors at once."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.blocks import Weights, are_many, block_rows
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._pytree import pytree
@@ -12,10 +12,14 @@ _TABLE_SIZE = 2**22  # The most numbers that a table of outer products holds.
 _TABLE_COLUMNS = 256  # Wider rows cost more to tabulate than the table saves.
 
 
+def has_table(rows: int, columns: int) -> bool:
+    return not are_many(rows) and columns <= _TABLE_COLUMNS and rows * columns * (columns + 1) // 2 <= _TABLE_SIZE
+
+
 def _outer_products(rows: jax.Array) -> jax.Array:
     first, second = np.triu_indices(rows.shape[1])
     # Gathering whole columns is far quicker. XLA would fuse a mere transposition away, but not a product.
-    columns = dot(jnp.eye(rows.shape[1], dtype=rows.dtype), rows.T)
+    columns = dot(xp.eye(rows.shape[1], dtype=rows.dtype), rows.T)
     return columns[first] * columns[second]
 
 
@@ -32,13 +36,11 @@ class Gram:
 
     @staticmethod
     def of(rows: jax.Array) -> "Gram":
-        n, d = rows.shape
-        fits = d <= _TABLE_COLUMNS and n * d * (d + 1) // 2 <= _TABLE_SIZE and not are_many(n)
-        return Gram(rows, _outer_products(rows).T if fits else None)
+        return Gram(rows, _outer_products(rows).T if has_table(*rows.shape) else None)
 
     def __call__(self, weight: jax.Array | Weights) -> jax.Array:
         d, weights = self.rows.shape[1], Weights.of(weight)
-        if d > _TABLE_COLUMNS:
+        if d > _TABLE_COLUMNS or xp.in_numpy():  # NumPy has no batch to share a table.
             return single_gram(self.rows, weights)
         if self.table is not None:
             packed = dot(weights.whole, self.table)

@@ -1,22 +1,29 @@
-"""Summaries that run in NumPy when their inputs are concrete, so that a new length compiles nothing."""
+"""Work that runs once in a call. When its inputs are concrete it runs in NumPy, and compiles nothing."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from types import ModuleType
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
+from jaxrisk._backends import xp
+from jaxrisk._backends.numpy_backend import adopted
+from jaxrisk._numerics.blas import one_blas_thread
+from jaxrisk._numerics.blocks import are_many
 from jaxrisk._numerics.caching import Jitted
-from jaxrisk._numerics.compiling import awaited, under_trace
-from jaxrisk._pytree import is_key, is_traced
+from jaxrisk._numerics.compiling import awaited, deferred, shapes_of, under_trace
+from jaxrisk._pytree import Tree, is_key, is_traced
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_SMALL = 2**17  # On more numbers than this, a warm call would notice that NumPy fuses nothing.
 
 
 class NeedsJax(ValueError, TypeError):
@@ -25,7 +32,9 @@ class NeedsJax(ValueError, TypeError):
 
 def namespace(*values: object) -> ModuleType:
     """`jax.numpy` if any of the values is JAX's, else `numpy`."""
-    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+    if any(isinstance(value, jax.Array) for value in values):
+        return jnp
+    return xp if xp.in_numpy() else np
 
 
 def special(*values: object) -> ModuleType:
@@ -65,3 +74,49 @@ def on_host(fn: Callable[P, T], static_argnums: int | tuple[int, ...] = ()) -> C
             return jax.device_put(cast(Any, fn)(*to_host(args)))
 
     return cast(Callable[P, T], call)
+
+
+def is_small(data: Tree) -> bool:
+    """Whether NumPy is quick on these rows."""
+    leaves = jax.tree.leaves(shapes_of(data))
+    return sum(math.prod(leaf.shape) for leaf in leaves) <= _SMALL and not are_many(leaves[0].shape[0])
+
+
+def in_numpy(fn: Callable[..., T], *args: Any) -> T:
+    """`fn(*args)` for a function that is written against `xp`. It gives JAX arrays."""
+
+    def adopt(leaf: Any) -> Any:
+        return adopted(np.asarray(leaf) if isinstance(leaf, jax.Array) and not is_key(leaf) else leaf)
+
+    args = jax.tree.map(adopt, awaited(args))
+    with xp.using_numpy(), np.errstate(all="ignore"), one_blas_thread():
+        leaves, structure = jax.tree.flatten(fn(*args))
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray | np.generic)]
+    for place, array in zip(places, jax.device_put([np.asarray(leaves[place]) for place in places]), strict=True):
+        leaves[place] = array
+    return structure.unflatten(leaves)
+
+
+class Once(Generic[P, T]):
+    """A function that is written against `xp`: in NumPy if its arguments are concrete and `suit` it, or `deferred`."""
+
+    def __init__(self, fn: Callable[P, T], suit: Callable[..., bool], static_argnums: int | tuple[int, ...]) -> None:
+        self._fn = fn
+        self._suit = suit
+        self._deferred = deferred(fn, static_argnums)
+
+    def begin(self, *args: Any) -> Callable[[], T]:
+        """The function that gives the result. A program compiles in the meantime, and NumPy waits for no argument."""
+        if not under_trace(args) and self._suit(*args):
+            return partial(in_numpy, self._fn, *args)
+        result = self._deferred(*args)  # type: ignore[call-arg]
+        return lambda: result
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.begin(*args)()
+
+
+def once(
+    suit: Callable[..., bool], static_argnums: int | tuple[int, ...] = ()
+) -> Callable[[Callable[P, T]], Once[P, T]]:
+    return lambda fn: Once(fn, suit, static_argnums)

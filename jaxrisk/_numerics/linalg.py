@@ -13,24 +13,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jax.scipy.linalg import cho_solve, solve_triangular
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics import householder
 from jaxrisk._numerics.branching import any_in_batch
+from jaxrisk._numerics.derivatives import with_derivative_rule
 from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._pytree import Count, Number, Tree
-
-# Recent NVIDIA cards otherwise multiply float32 with ten bits of mantissa.
-dot = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 _SMALL = 24  # Up to this size, elimination across a batch beats a LAPACK call for each matrix.
 _PANEL = 400
 _UNSEEN = 2e-3  # What a probe may leave unsolved, which is about the chance that it misses a lost direction.
 
 
+def dot(a: Any, b: Any) -> jax.Array:
+    return xp.matmul(a, b)
+
+
+def einsum(formula: str, *operands: Any) -> jax.Array:
+    return xp.einsum(formula, *operands)
+
+
 def _one_at_a_time(fn: Callable[..., Tree], *stacks: jax.Array) -> Tree:
-    return lax.map(lambda matrices: fn(*matrices), stacks)
+    return xp.map(lambda matrices: fn(*matrices), stacks)
 
 
 def _batchable(
@@ -48,45 +53,47 @@ def _batchable(
         if len(stacks[0]) == 1:
             return jax.tree.map(lambda leaf: leaf[None], fn(*(stack[0] for stack in stacks)))
         if elsewhere and not on_cpu():
-            return jax.vmap(elsewhere)(*stacks)
-        return lax.platform_dependent(*stacks, cpu=partial(stacked_on_cpu, fn), default=jax.vmap(elsewhere or fn))
+            return xp.vmap(elsewhere)(*stacks)
+        return lax.platform_dependent(*stacks, cpu=partial(stacked_on_cpu, fn), default=xp.vmap(elsewhere or fn))
 
     @stacked.def_vmap
     def _(size: int, batched: Tree, *stacks: jax.Array) -> tuple[Tree, Tree]:
-        full = [s if b else jnp.broadcast_to(s, (size, *s.shape)) for b, s in zip(batched, stacks, strict=True)]
+        full = [s if b else xp.broadcast_to(s, (size, *s.shape)) for b, s in zip(batched, stacks, strict=True)]
         out = stacked(*(s.reshape(-1, *s.shape[2:]) for s in full))
         out = jax.tree.map(lambda leaf: leaf.reshape(size, -1, *leaf.shape[1:]), out)
         return out, jax.tree.map(lambda _: True, out)
 
     def call(*matrices: jax.Array) -> Tree:
-        return jax.tree.map(lambda leaf: leaf[0], stacked(*(lax.stop_gradient(m)[None] for m in matrices)))
+        if xp.in_numpy():
+            return fn(*matrices)
+        return jax.tree.map(lambda leaf: leaf[0], stacked(*(xp.stop_gradient(m)[None] for m in matrices)))
 
     return call
 
 
-cholesky = _batchable(partial(lax.linalg.cholesky, symmetrize_input=False))
+cholesky = _batchable(lambda a: xp.cholesky(a))
 
 
 def _triangle(a: jax.Array) -> jax.Array:
-    return jnp.linalg.qr(a, mode="r")
+    return xp.qr(a, mode="r")
 
 
 def _inverse_root(triangle: Callable[[jax.Array], jax.Array], a: jax.Array) -> jax.Array:
-    return solve_triangular(triangle(a), jnp.eye(a.shape[1], dtype=a.dtype))
+    return xp.solve_triangular(triangle(a), xp.eye(a.shape[1], dtype=a.dtype))
 
 
 qr_triangle = _batchable(_triangle, elsewhere=householder.triangle)
-qr_orthonormal = _batchable(lambda a: jnp.linalg.qr(a)[0], elsewhere=householder.orthonormal)
+qr_orthonormal = _batchable(lambda a: xp.qr(a)[0], elsewhere=householder.orthonormal)
 # A GPU loops over a batch of these two, once a side exceeds 32.
-svd = _batchable(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)))
-eigh = _batchable(lambda a: tuple(jnp.linalg.eigh(a)))
+svd = _batchable(lambda a: tuple(xp.svd(a, full_matrices=False)))
+eigh = _batchable(lambda a: tuple(xp.eigh(a)))
 # The upper triangular `T` for which `a @ T` has orthonormal columns.
 inverse_root = _batchable(partial(_inverse_root, _triangle), elsewhere=partial(_inverse_root, householder.triangle))
 
 
 def _cholesky_solve(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    factor = lax.linalg.cholesky(a, symmetrize_input=False)
-    return cho_solve((factor, True), b), jnp.min(jnp.diagonal(factor)) ** 2
+    factor = xp.cholesky(a)
+    return xp.cho_solve((factor, True), b), xp.min(xp.diagonal(factor)) ** 2
 
 
 def _eliminate(fn: Callable[..., Tree], a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -100,11 +107,11 @@ def _eliminate(fn: Callable[..., Tree], a: jax.Array, b: jax.Array) -> tuple[jax
         pivot = system[k, k]
         row = system[k] / pivot
         others = system - system[:, k, None] * row
-        return jnp.where((jnp.arange(size) == k)[:, None, None], row, others), jnp.minimum(least, pivot)
+        return xp.where((xp.arange(size) == k)[:, None, None], row, others), xp.minimum(least, pivot)
 
-    system = jnp.moveaxis(jnp.concatenate([a, b], axis=2), 0, 2)
-    system, least = lax.fori_loop(0, size, step, (system, a[:, 0, 0]))
-    return jnp.moveaxis(jnp.where(least > 0, system[:, size:], jnp.nan), 2, 0), least
+    system = xp.moveaxis(xp.concatenate([a, b], axis=2), 0, 2)
+    system, least = xp.fori_loop(0, size, step, (system, a[:, 0, 0]))
+    return xp.moveaxis(xp.where(least > 0, system[:, size:], xp.nan), 2, 0), least
 
 
 _solve = _batchable(_cholesky_solve, _eliminate)
@@ -112,7 +119,7 @@ _solve = _batchable(_cholesky_solve, _eliminate)
 
 def probe(like: jax.Array) -> jax.Array:
     """Fixed normal numbers: a right-hand side with some of every direction, whose solution shows a weak one."""
-    return jnp.asarray(np.random.default_rng(0).standard_normal(like.shape), like.dtype)
+    return xp.asarray(np.random.default_rng(0).standard_normal(like.shape), like.dtype)
 
 
 def solve_if_stable(a: jax.Array, b: jax.Array, floor: Number | None = None) -> tuple[jax.Array, jax.Array]:
@@ -121,25 +128,25 @@ def solve_if_stable(a: jax.Array, b: jax.Array, floor: Number | None = None) -> 
     With `floor`, its eigenvalues must also be above about that share of its scale. If not, `x` and its derivatives
     are 0, so that a caller who discards it meets no NaN.
     """
-    bound = 0 if floor is None else lax.stop_gradient(floor * jnp.max(jnp.diagonal(a)))
+    bound = 0 if floor is None else xp.stop_gradient(floor * xp.max(xp.diagonal(a)))
 
     def guarded(_: Any, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
         if floor is None:
             x, least = _solve(a, rhs)
         else:  # The pivots of a singular matrix can all be large, since rounding errors grow from one to the next.
-            x, least = _solve(a, jnp.concatenate([rhs, probe(rhs[:, :1])], axis=1))
-            x, least = x[:, :-1], jnp.minimum(least, 10 / jnp.abs(x[:, -1]).max())
-        return jnp.where(least > bound, x, 0), least
+            x, least = _solve(a, xp.concatenate([rhs, probe(rhs[:, :1])], axis=1))
+            x, least = x[:, :-1], xp.minimum(least, 10 / xp.abs(x[:, -1]).max())
+        return xp.where(least > bound, x, 0), least
 
-    x, least = lax.custom_linear_solve(partial(dot, a), b, guarded, symmetric=True, has_aux=True)
+    x, least = xp.custom_linear_solve(partial(dot, a), b, guarded, symmetric=True, has_aux=True)
     return x, least > bound
 
 
-def solve_scaled(a: jax.Array, b: jax.Array, floor: Number) -> tuple[jax.Array, jax.Array]:
+def solve_scaled(a: jax.Array, b: jax.Array, floor: Number | None) -> tuple[jax.Array, jax.Array]:
     """`solve_if_stable` in units that make the diagonal 1. An unknown whose diagonal entry is 0 stays 0."""
-    diagonal = lax.stop_gradient(jnp.diagonal(a))
-    unit = jnp.where(diagonal == 0, 0, lax.rsqrt(diagonal))[:, None]
-    scaled = jnp.where(jnp.eye(len(a), dtype=bool) & (diagonal == 0), 1, unit * a * unit.T)
+    diagonal = xp.stop_gradient(xp.diagonal(a))
+    unit = xp.where(diagonal == 0, 0, xp.rsqrt(diagonal))[:, None]
+    scaled = xp.where(xp.eye(len(a), dtype=bool) & (diagonal == 0), 1, unit * a * unit.T)
     x, stable = solve_if_stable(scaled, unit * b, floor)
     return unit * x, stable
 
@@ -156,21 +163,21 @@ def is_stable(
     def step(state: Tree) -> Tree:
         residual, excess, done, direction, size, stretch = state
         moved = product(direction)
-        length = size / jnp.sum(direction * moved)
+        length = size / xp.sum(direction * moved)
         residual -= length * moved
         scaled = apply_matrix(inverse, residual)
-        new = jnp.sum(residual * scaled)
-        excess += jnp.abs(length) * stretch - 1
+        new = xp.sum(residual * scaled)
+        excess += xp.abs(length) * stretch - 1
         return residual, excess, done + 1, scaled + new / size * direction, new, 1 + new / size * stretch
 
-    rhs, one = probe(like), jnp.ones((), like.dtype)
+    rhs, one = probe(like), xp.ones((), like.dtype)
     first = apply_matrix(inverse, rhs)
-    residual, excess, *_ = lax.while_loop(
-        lambda s: (jnp.sum(s[0] ** 2) > _UNSEEN**2) & (floor * s[1] < 1) & (s[2] < steps),
+    residual, excess, *_ = xp.while_loop(
+        lambda s: (xp.sum(s[0] ** 2) > _UNSEEN**2) & (floor * s[1] < 1) & (s[2] < steps),
         step,
-        (rhs, 0 * one, jnp.int32(0), first, jnp.sum(rhs * first), one),
+        (rhs, 0 * one, xp.int32(0), first, xp.sum(rhs * first), one),
     )
-    return (jnp.sum(residual**2) <= _UNSEEN**2) & (floor * excess < 1)
+    return (xp.sum(residual**2) <= _UNSEEN**2) & (floor * excess < 1)
 
 
 def solve(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -190,9 +197,9 @@ def solve(a: jax.Array, b: jax.Array) -> jax.Array:
     [0.5, 3.0]
     """
     dtype = jnp.result_type(a, b, float)
-    a, b = jnp.asarray(a, dtype), jnp.asarray(b, dtype)
+    a, b = xp.asarray(a, dtype), xp.asarray(b, dtype)
     x, stable = solve_if_stable(a, b.reshape(len(b), -1))
-    return (x * jnp.where(stable, 1, jnp.nan)).reshape(b.shape)
+    return (x * xp.where(stable, 1, xp.nan)).reshape(b.shape)
 
 
 def inverted(a: jax.Array) -> jax.Array:
@@ -202,16 +209,16 @@ def inverted(a: jax.Array) -> jax.Array:
     """
     n = len(a)
     if n <= 2 * _PANEL:
-        return solve(lax.stop_gradient(a), jnp.eye(n, dtype=a.dtype))
+        return solve(xp.stop_gradient(a), xp.eye(n, dtype=a.dtype))
     half = n // 2
     first = inverted(a[:half, :half])
     mixed = dot(first, a[:half, half:])
     second = inverted(a[half:, half:] - dot(a[half:, :half], mixed))
     corner = -dot(mixed, second)
-    return lax.stop_gradient(jnp.block([[first - dot(corner, mixed.T), corner], [corner.T, second]]))
+    return xp.stop_gradient(xp.block([[first - dot(corner, mixed.T), corner], [corner.T, second]]))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
+@with_derivative_rule(nondiff_argnums=(0,))
 def at_root(residual: Callable[..., jax.Array], root: jax.Array, args: Tree, inverse: Tree) -> jax.Array:
     """`root`, with the derivative that `residual(root, args) = 0` implies.
 
@@ -243,7 +250,7 @@ def iterate(
             b.shape
         )
 
-    return lax.custom_linear_solve(product, b, solved, symmetric=True)
+    return xp.custom_linear_solve(product, b, solved, symmetric=True)
 
 
 def conjugate_gradients(
@@ -254,10 +261,10 @@ def conjugate_gradients(
     slack: Number = 1,
 ) -> tuple[jax.Array, jax.Array]:
     """Solve `product(x) = b` for each row of `b`, without a derivative, and say whether `steps` were enough."""
-    unit = jnp.maximum(jnp.abs(b).max(axis=1, keepdims=True), jnp.finfo(b.dtype).tiny)  # Or squares might overflow.
+    unit = xp.maximum(xp.abs(b).max(axis=1, keepdims=True), xp.finfo(b.dtype).tiny)  # Or squares might overflow.
 
     def total(values: jax.Array) -> jax.Array:
-        return dot(values, jnp.ones_like(b[0]))[:, None]  # On CPU a product is several times quicker than a sum.
+        return dot(values, xp.ones_like(b[0]))[:, None]  # On CPU a product is several times quicker than a sum.
 
     def measured(residual: jax.Array) -> tuple[jax.Array, jax.Array]:
         scaled = precondition(residual) if precondition else residual
@@ -266,18 +273,18 @@ def conjugate_gradients(
     def step(state: Tree) -> Tree:
         x, residual, direction, size, done = state
         moved, going = product(direction), size > goal
-        length = jnp.where(going, size / total(direction * moved), 0)
+        length = xp.where(going, size / total(direction * moved), 0)
         residual -= length * moved
         scaled, new = measured(residual)
-        return x + length * direction, residual, scaled + jnp.where(going, new / size, 0) * direction, new, done + 1
+        return x + length * direction, residual, scaled + xp.where(going, new / size, 0) * direction, new, done + 1
 
     b /= unit
     direction, size = measured(b)
-    goal = size * (10 * jnp.finfo(b.dtype).eps * slack) ** 2
-    x, _, _, size, _ = lax.while_loop(
-        lambda s: any_in_batch((s[3] > goal) & (s[4] < steps)), step, (0 * direction, b, direction, size, jnp.int32(0))
+    goal = size * (10 * xp.finfo(b.dtype).eps * slack) ** 2
+    x, _, _, size, _ = xp.while_loop(
+        lambda s: any_in_batch((s[3] > goal) & (s[4] < steps)), step, (0 * direction, b, direction, size, xp.int32(0))
     )
-    return unit * x, jnp.all(size <= goal)
+    return unit * x, xp.all(size <= goal)
 
 
 def apply_matrix(matrix: jax.Array | None, vector: jax.Array) -> jax.Array:

@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
 
@@ -20,9 +19,9 @@ def running_sum(values: jax.Array, reverse: bool = False) -> jax.Array:
     ones = ones if reverse else ones.T
     if n <= _BLOCK:
         return dot(values, ones)
-    within = dot(jnp.pad(values, [(0, 0)] * len(lead) + [(0, -n % _BLOCK)]).reshape(*lead, -1, _BLOCK), ones)
-    totals, nothing = running_sum(within[..., 0 if reverse else -1], reverse), jnp.zeros((*lead, 1), values.dtype)
-    others = jnp.concatenate([totals[..., 1:], nothing] if reverse else [nothing, totals[..., :-1]], axis=-1)
+    within = dot(xp.pad(values, [(0, 0)] * len(lead) + [(0, -n % _BLOCK)]).reshape(*lead, -1, _BLOCK), ones)
+    totals, nothing = running_sum(within[..., 0 if reverse else -1], reverse), xp.zeros((*lead, 1), values.dtype)
+    others = xp.concatenate([totals[..., 1:], nothing] if reverse else [nothing, totals[..., :-1]], axis=-1)
     return (within + others[..., None]).reshape(*lead, -1)[..., :n]
 
 
@@ -33,20 +32,20 @@ def fetched(values: jax.Array, places: jax.Array) -> jax.Array:
 
 def runs(ordered: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For each entry, the places of the first and the last of its equal neighbours along the last axis."""
-    places, axis = lax.broadcasted_iota(jnp.int32, ordered.shape, ordered.ndim - 1), ordered.ndim - 1
-    first = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1, -1), places, 0), axis)
-    ends = jnp.where(ordered != jnp.roll(ordered, -1, -1), places, ordered.shape[-1] - 1)
-    return first, lax.cummin(ends, axis, reverse=True)
+    places, axis = xp.broadcasted_iota(xp.int32, ordered.shape, ordered.ndim - 1), ordered.ndim - 1
+    first = xp.cummax(xp.where(ordered != xp.roll(ordered, 1, -1), places, 0), axis)
+    ends = xp.where(ordered != xp.roll(ordered, -1, -1), places, ordered.shape[-1] - 1)
+    return first, xp.cummin(ends, axis, reverse=True)
 
 
 def ordered_bits(values: jax.Array) -> jax.Array:
     """Floats as integers in the same order."""
-    return flipped(lax.bitcast_convert_type(lax.stop_gradient(values), np.dtype(f"i{values.dtype.itemsize}")))
+    return flipped(xp.bitcast_convert_type(xp.stop_gradient(values), np.dtype(f"i{values.dtype.itemsize}")))
 
 
 def flipped(bits: jax.Array) -> jax.Array:
     """Floats' bits in the order of their values, and back."""
-    return jnp.where(bits < 0, np.iinfo(bits.dtype).min - bits, bits)
+    return xp.where(bits < 0, np.iinfo(bits.dtype).min - bits, bits)
 
 
 def least_reaching(values: jax.Array, weight: jax.Array, needed: jax.Array) -> jax.Array:
@@ -56,11 +55,11 @@ def least_reaching(values: jax.Array, weight: jax.Array, needed: jax.Array) -> j
     def halved(_: jax.Array, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         middle = (ends[0] >> 1) + (ends[1] >> 1) + (ends[0] & ends[1] & 1)
         reached = dot((keys <= middle[..., None]).astype(weight.dtype), weight) >= needed
-        return jnp.where(reached, ends[0], middle + 1), jnp.where(reached, middle, ends[1])
+        return xp.where(reached, ends[0], middle + 1), xp.where(reached, middle, ends[1])
 
-    found = lax.fori_loop(0, 8 * keys.dtype.itemsize, halved, (keys.min(axis=-1), keys.max(axis=-1)))[1]
-    return jnp.where(
-        weight.sum() >= needed, jnp.max(jnp.where(keys <= found[..., None], values, -jnp.inf), axis=-1), jnp.inf
+    found = xp.fori_loop(0, 8 * keys.dtype.itemsize, halved, (keys.min(axis=-1), keys.max(axis=-1)))[1]
+    return xp.where(
+        weight.sum() >= needed, xp.max(xp.where(keys <= found[..., None], values, -xp.inf), axis=-1), xp.inf
     )
 
 
@@ -72,26 +71,26 @@ class Sorted(NamedTuple):
 
     @staticmethod
     def of(x: jax.Array) -> "Sorted":
-        padded = jnp.pad(x.T, ((0, 0), (0, -len(x) % _BLOCK)), constant_values=jnp.nan)
-        order = jnp.argsort(padded, axis=1)
-        values = jnp.take_along_axis(padded, order, axis=1)
-        return Sorted(jnp.where(jnp.isnan(values), 0, values), jnp.where(jnp.isnan(values), len(x), order))
+        padded = xp.pad(x.T, ((0, 0), (0, -len(x) % _BLOCK)), constant_values=xp.nan)
+        order = xp.argsort(padded, axis=1)
+        values = xp.take_along_axis(padded, order, axis=1)
+        return Sorted(xp.where(xp.isnan(values), 0, values), xp.where(xp.isnan(values), len(x), order))
 
     def _weights(self, weight: jax.Array) -> jax.Array:
-        return fetched(jnp.pad(weight, (0, 1)), self.order)
+        return fetched(xp.pad(weight, (0, 1)), self.order)
 
     def quantiles(self, weight: jax.Array, levels: tuple[float, ...]) -> jax.Array:
         """Of shape `(columns, levels)`: NumPy's for whole weights, and continuous in the weights. 0 without any.
 
         The rows lie along a line, each as long as its weight. A quantile is the mean value in a window of one row.
         """
-        return self._quantiles(self._weights(weight), jnp.minimum(weight.sum() / jnp.sum(weight > 0), 1), levels)
+        return self._quantiles(self._weights(weight), xp.minimum(weight.sum() / xp.sum(weight > 0), 1), levels)
 
     def distinct_quantiles(self, weight: jax.Array, levels: tuple[float, ...]) -> jax.Array:
         """The same of the distinct values that the rows of positive weight have, each counted once."""
         present = self._weights(weight) > 0
-        reached = lax.cummax(lax.stop_gradient(jnp.where(present, self.values, -jnp.inf)), axis=1)
-        is_new = reached > jnp.pad(reached[:, :-1], ((0, 0), (1, 0)), constant_values=-jnp.inf)
+        reached = xp.cummax(xp.stop_gradient(xp.where(present, self.values, -xp.inf)), axis=1)
+        is_new = reached > xp.pad(reached[:, :-1], ((0, 0), (1, 0)), constant_values=-xp.inf)
         return self._quantiles(is_new.astype(weight.dtype), 1, levels)
 
     def _quantiles(self, weights: jax.Array, window: jax.Array | int, levels: tuple[float, ...]) -> jax.Array:
@@ -99,20 +98,20 @@ class Sorted(NamedTuple):
 
         def at(level: float) -> jax.Array:
             start = level * (ends[:, -1:] - window)
-            share = jnp.maximum(jnp.minimum(ends, start + window) - jnp.maximum(ends - weights, start), 0)
+            share = xp.maximum(xp.minimum(ends, start + window) - xp.maximum(ends - weights, start), 0)
             # Measured from a value in the window, a quantile among ties is exactly their value.
-            pivot = lax.stop_gradient(jnp.max(jnp.where(share > 0, self.values, -jnp.inf), axis=1))
-            pivot = jnp.where(pivot > -jnp.inf, pivot, 0)
-            return pivot + ratio(jnp.sum(share * (self.values - pivot[:, None]), axis=1), share.sum(axis=1), 0)
+            pivot = xp.stop_gradient(xp.max(xp.where(share > 0, self.values, -xp.inf), axis=1))
+            pivot = xp.where(pivot > -xp.inf, pivot, 0)
+            return pivot + ratio(xp.sum(share * (self.values - pivot[:, None]), axis=1), share.sum(axis=1), 0)
 
-        return jnp.stack([at(level) for level in levels], axis=1)
+        return xp.stack([at(level) for level in levels], axis=1)
 
     def modes(self, weight: jax.Array) -> jax.Array:
         """The value of most weight in each column, and of equals the least."""
-        weights, (first, last) = self._weights(lax.stop_gradient(weight)), runs(self.values)
+        weights, (first, last) = self._weights(xp.stop_gradient(weight)), runs(self.values)
         ends = running_sum(weights)
-        totals = jax.vmap(fetched)(ends, last) - jax.vmap(fetched)(ends - weights, first)
-        return _heaviest(self.values, jnp.where(weights > 0, totals, 0), weight.sum())
+        totals = xp.vmap(fetched)(ends, last) - xp.vmap(fetched)(ends - weights, first)
+        return _heaviest(self.values, xp.where(weights > 0, totals, 0), weight.sum())
 
 
 class Tallied(NamedTuple):
@@ -124,7 +123,7 @@ class Tallied(NamedTuple):
     @staticmethod
     def of(x: jax.Array, levels: list[np.ndarray]) -> "Tallied":
         most = max(map(len, levels))
-        values = jnp.array([np.pad(each, (0, most - len(each)), constant_values=np.nan) for each in levels], x.dtype)
+        values = xp.array([np.pad(each, (0, most - len(each)), constant_values=np.nan) for each in levels], x.dtype)
         return Tallied(values, (x[:, :, None] == values).reshape(len(x), -1).astype(x.dtype))
 
     def modes(self, weight: jax.Array) -> jax.Array:
@@ -132,6 +131,6 @@ class Tallied(NamedTuple):
 
 
 def _heaviest(values: jax.Array, totals: jax.Array, total: jax.Array) -> jax.Array:
-    most = totals.max(axis=1, keepdims=True) - 4 * jnp.finfo(totals.dtype).eps * total
-    modes = jnp.min(jnp.where((totals >= most) & (totals > 0), values, jnp.inf), axis=1)
-    return jnp.where(modes < jnp.inf, modes, 0)
+    most = totals.max(axis=1, keepdims=True) - 4 * xp.finfo(totals.dtype).eps * total
+    modes = xp.min(xp.where((totals >= most) & (totals > 0), values, xp.inf), axis=1)
+    return xp.where(modes < xp.inf, modes, 0)

@@ -5,15 +5,14 @@ rounding error, so the noise of a large column never passes for a feature next t
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.blocks import Weights, block_rows
 from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.conditioning import PRECISE, STABLE, Rounding, compressed, least_square, lengths, nonzero, zeroed
+from jaxrisk._numerics.derivatives import with_derivative_rule
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import cholesky, dot, inverse_root, qr_orthonormal, qr_triangle, solve_if_stable
 from jaxrisk._pytree import Number, pytree
@@ -36,21 +35,21 @@ def _triangle(
 
     If so, the Gram matrix itself is accurate enough, and for large data several times quicker to get.
     """
-    x, shift, weight = lax.stop_gradient((x, shift, weight))
+    x, shift, weight = xp.stop_gradient((x, shift, weight))
 
     def by_rows() -> jax.Array:
-        return factorise(jnp.sqrt(weight)[:, None] * (x - shift))
+        return factorise(xp.sqrt(weight)[:, None] * (x - shift))
 
     if not is_large(x):
         return by_rows(), None
 
     def sums(weight: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return plain_gram(rows - shift, weight), dot(weight, jnp.abs(rows - shift))
+        return plain_gram(rows - shift, weight), dot(weight, xp.abs(rows - shift))
 
     gram, sizes = Weights.of(weight).summed(sums, x, size=block_rows(x.shape[1] // 4 + 1))
-    norm = jnp.sqrt(jnp.diagonal(gram))
-    correlation = gram / nonzero(norm) / nonzero(norm)[:, None] + jnp.diag(sizes == 0)
-    regular = jnp.all(least_square(norm) == 0) & solve_if_stable(correlation, correlation[:, :1], _REGULAR)[1]
+    norm = xp.sqrt(xp.diagonal(gram))
+    correlation = gram / nonzero(norm) / nonzero(norm)[:, None] + xp.diag(sizes == 0)
+    regular = xp.all(least_square(norm) == 0) & solve_if_stable(correlation, correlation[:, :1], _REGULAR)[1]
     return when(~regular, by_rows, cholesky(correlation).T * norm), regular
 
 
@@ -64,31 +63,31 @@ def _directions(rows: jax.Array, resolution: jax.Array, metric: jax.Array, count
 
     def step(k: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         rest, variance, multipliers, turn = state
-        energy = jnp.sum(rest**2, axis=0)
+        energy = xp.sum(rest**2, axis=0)
         alive = (energy > variance) & (turn == steps)
-        pivot = jnp.argmax(jnp.where(alive, jnp.sqrt(energy) * size, -1))
-        share = jnp.where(alive, dot(rest[:, pivot], rest) / energy[pivot], 0)
+        pivot = xp.argmax(xp.where(alive, xp.sqrt(energy) * size, -1))
+        share = xp.where(alive, dot(rest[:, pivot], rest) / energy[pivot], 0)
         return (
             rest - rest[:, pivot, None] * share,
-            jnp.where(alive, variance + share**2 * variance[pivot], jnp.inf),
+            xp.where(alive, variance + share**2 * variance[pivot], xp.inf),
             multipliers.at[k].set(share * size / size[pivot]),
-            jnp.where(alive & (jnp.arange(len(turn)) == pivot), k, turn),
+            xp.where(alive & (xp.arange(len(turn)) == pivot), k, turn),
         )
 
-    start = rows / norm, (resolution / norm) ** 2, jnp.zeros((count, len(norm)), rows.dtype), jnp.full(len(norm), steps)
-    _, _, multipliers, turn = lax.fori_loop(0, steps, step, start)
+    start = rows / norm, (resolution / norm) ** 2, xp.zeros((count, len(norm)), rows.dtype), xp.full(len(norm), steps)
+    _, _, multipliers, turn = xp.fori_loop(0, steps, step, start)
     # With the pivots on the diagonal, reflections keep the digits of the small entries too.
-    order = jnp.argsort(turn)
-    directions = jnp.zeros_like(multipliers.T).at[order].set(qr_orthonormal(multipliers.T[order]))
+    order = xp.argsort(turn)
+    directions = xp.zeros_like(multipliers.T).at[order].set(qr_orthonormal(multipliers.T[order]))
     return directions, ~multipliers.any(axis=1)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2,))
+@with_derivative_rule(nondiff_argnums=(2,))
 def _row_space(rows: jax.Array, resolution: jax.Array, standardized: bool) -> jax.Array:
     """Orthonormal columns that span the rows of a wide matrix. Its derivative follows the span."""
     if standardized:  # Columns of one size need no pivoting, which is slower.
         return qr_orthonormal(rows.T)
-    directions, null = _directions(rows, resolution, jnp.ones_like(resolution), len(rows))
+    directions, null = _directions(rows, resolution, xp.ones_like(resolution), len(rows))
     return directions * ~null
 
 
@@ -96,13 +95,13 @@ def _row_space(rows: jax.Array, resolution: jax.Array, standardized: bool) -> ja
 def _row_space_jvp(standardized: bool, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     span = _row_space(*primals, standardized)
     turned = dot(primals[0], span)
-    unit = jnp.ones(len(turned), span.dtype) if standardized else nonzero(lengths(lax.stop_gradient(turned)))
-    scaled, ones = lax.stop_gradient(turned) / unit, jnp.ones_like(unit)
+    unit = xp.ones(len(turned), span.dtype) if standardized else nonzero(lengths(xp.stop_gradient(turned)))
+    scaled, ones = xp.stop_gradient(turned) / unit, xp.ones_like(unit)
     directions, null = _directions(
-        scaled, 30 * jnp.finfo(span.dtype).eps * lengths(scaled).max() * ones, ones, len(ones)
+        scaled, 30 * xp.finfo(span.dtype).eps * lengths(scaled).max() * ones, ones, len(ones)
     )
     directions *= ~null
-    root = dot(directions, inverse_root(jnp.concatenate([dot(scaled, directions), jnp.diag(null)])))
+    root = dot(directions, inverse_root(xp.concatenate([dot(scaled, directions), xp.diag(null)])))
     moved = dot(tangents[0].T, dot(dot(scaled, root), root.T / unit))  # With the pseudo-inverse of the turned rows.
     return span, moved - dot(span, dot(span.T, moved))
 
@@ -120,7 +119,6 @@ class Span:
     doubt: jax.Array  # The error that a fit may owe to a dependency that is only seeming.
 
     @staticmethod
-    @jax.jit
     def of(
         x: jax.Array,
         weight: jax.Array,
@@ -133,32 +131,30 @@ class Span:
 
         `penalty` is a number or a row.
         """
-        penalty, rotation = lax.stop_gradient(penalty), None
+        penalty, rotation = xp.stop_gradient(penalty), None
         triangle, regular = _triangle(x, shift, weight, compressed)
         norm = lengths(triangle)
         noise, resolution, vanishing = Rounding.of(source, weight, 1 if unit is None else unit, norm)
-        doubt = jnp.max(jnp.where(vanishing, noise / jnp.maximum(jnp.sqrt(penalty), noise), 0))
-        if x.shape[1] > len(x) and jnp.ndim(penalty) == 0:  # One common penalty allows a turn into the rows' span.
-            rows = jnp.sqrt(lax.stop_gradient(weight))[:, None] * (x - shift)
+        doubt = xp.max(xp.where(vanishing, noise / xp.maximum(xp.sqrt(penalty), noise), 0))
+        if x.shape[1] > len(x) and xp.ndim(penalty) == 0:  # One common penalty allows a turn into the rows' span.
+            rows = xp.sqrt(xp.stop_gradient(weight))[:, None] * (x - shift)
             rotation = _row_space(rows, resolution, unit is not None)
-            turn = lax.stop_gradient(rotation)
+            turn = xp.stop_gradient(rotation)
             triangle, noise = dot(triangle, turn), lengths(noise[:, None] * turn)
             # Without pivoting, every column's errors reach every direction.
-            resolution = lengths(resolution[:, None] * (turn if unit is None else jnp.full_like(turn, 0.3)))
-        penalised = jnp.broadcast_to(penalty > 0, noise.shape)
-        metric = jnp.where(
-            penalised, jnp.sqrt(penalty / nonzero(jnp.max(penalty))), jnp.where(penalised.any(), _FREE, 1)
-        )
+            resolution = lengths(resolution[:, None] * (turn if unit is None else xp.full_like(turn, 0.3)))
+        penalised = xp.broadcast_to(penalty > 0, noise.shape)
+        metric = xp.where(penalised, xp.sqrt(penalty / nonzero(xp.max(penalty))), xp.where(penalised.any(), _FREE, 1))
 
         def found() -> tuple[jax.Array, jax.Array]:
             directions, null = _directions(triangle, resolution, metric, len(noise))
             return directions[:, ::-1], null[::-1]
 
         directions, null = (
-            found() if regular is None else when(~regular, found, (jnp.diag(jnp.ones_like(norm)), norm == 0))
+            found() if regular is None else when(~regular, found, (xp.diag(xp.ones_like(norm)), norm == 0))
         )
         unused = null & (dot(penalised, directions**2) < STABLE**2)
-        doubt *= jnp.sum(~null) < jnp.sum(norm > 0)
+        doubt *= xp.sum(~null) < xp.sum(norm > 0)
         return Span(rotation, triangle, noise, directions / metric[:, None], null, unused, doubt)
 
     def rotated(self, x: jax.Array) -> jax.Array:
@@ -179,12 +175,12 @@ class Span:
         if reweighted is not None:
             triangle = _triangle(*reweighted, qr_triangle)[0]
             noise *= lengths(triangle) / nonzero(lengths(self.triangle))
-        directions, root = self.directions * ~self.unused, jnp.sqrt(lax.stop_gradient(penalty))
-        stacked = jnp.concatenate([(root * directions.T).T, dot(triangle, directions) * ~self.null])
-        norm, damping = nonzero(lengths(stacked)), jnp.where(self.unused, 1, jnp.finfo(noise.dtype).eps)
-        transform = dot(directions / norm, inverse_root(jnp.concatenate([stacked / norm, jnp.diag(damping)])))
+        directions, root = self.directions * ~self.unused, xp.sqrt(xp.stop_gradient(penalty))
+        stacked = xp.concatenate([(root * directions.T).T, dot(triangle, directions) * ~self.null])
+        norm, damping = nonzero(lengths(stacked)), xp.where(self.unused, 1, xp.finfo(noise.dtype).eps)
+        transform = dot(directions / norm, inverse_root(xp.concatenate([stacked / norm, xp.diag(damping)])))
         transform *= ~self.unused
-        return transform, jnp.maximum(jnp.abs(noise[:, None] * transform * ~self.null).max(), self.doubt)
+        return transform, xp.maximum(xp.abs(noise[:, None] * transform * ~self.null).max(), self.doubt)
 
 
 def cleaned(design: jax.Array, null: jax.Array, weight: jax.Array) -> jax.Array:
@@ -194,4 +190,4 @@ def cleaned(design: jax.Array, null: jax.Array, weight: jax.Array) -> jax.Array:
 
 def stability_floor(error: jax.Array) -> jax.Array:
     """The share of the all-rows curvature that a replicate must keep, in coordinates with so much noise."""
-    return jnp.clip((error / (3 * PRECISE)) ** 2, STABLE, 0.1)
+    return xp.clip((error / (3 * PRECISE)) ** 2, STABLE, 0.1)

@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse
 from jax.typing import ArrayLike
 
+from jaxrisk._backends import xp
 from jaxrisk._pytree import Tree, is_traced
 from jaxrisk.data._frames import Table, unframed
 from jaxrisk.data._text import offending
@@ -215,4 +216,4 @@ def weights(value: Any, name: str, rows: int) -> Any:
 def columns(values: Tree) -> jax.Array:
     """An array, or a tree of them, as one floating matrix with a row for each row."""
     arrays = [values] if isinstance(values, list) and not jnp.ndim(values[0]) else jax.tree.leaves(values)
-    return jnp.concatenate([jnp.asarray(a, float_type()).reshape(len(a), -1) for a in arrays], axis=1)
+    return xp.concatenate([xp.asarray(a, float_type()).reshape(len(a), -1) for a in arrays], axis=1)

@@ -24,6 +24,8 @@ _MOST = {
     "jobs": 10**4,
 }
 
+Key = jax.Array | int  # A JAX key, or a seed.
+
 
 def whole_number(value: Any, name: str, least: int = 1, most: int = 2**31 - 1) -> int:
     """A count, which fixes shapes and so cannot be traced."""

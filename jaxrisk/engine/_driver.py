@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
+from operator import itemgetter
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
@@ -21,12 +22,14 @@ from jax.stages import Traced
 from jaxrisk._numerics.blas import one_blas_thread
 from jaxrisk._numerics.caching import Jitted, jit
 from jaxrisk._numerics.compiling import Program, awaited, is_sharded, program_of, shapes_of
-from jaxrisk._numerics.host import to_host
+from jaxrisk._numerics.host import in_numpy, to_host
 from jaxrisk._numerics.interrupts import interruptible
 from jaxrisk._numerics.modes import current_device, lenient
 from jaxrisk._pytree import Tree, is_key
 from jaxrisk.engine._stages import Fitted, Fitting, Layout, add_scores, fit_one, no_scores, refit_one
 from jaxrisk.engine._tally import Output, Tally, Totals, written, zeros
+
+_NUMPY_REFITS = 64  # In a run. Compiling the plain fit takes as long as some hundreds of them.
 
 
 def _over_batches(layout: Layout, ends: jax.Array, body: Callable[[jax.Array, Tree], Tree], start: Tree) -> Tree:
@@ -64,6 +67,20 @@ def _refit_range(layout: Layout, fitting: Fitting, ends: jax.Array, fitted: Fitt
         return _store(fitted, batch, layout.map(refit_one, fitting, _read(fitted, batch)))
 
     return _placed(layout, _over_batches(layout, ends, body, fitted))
+
+
+def _refitted_in_numpy(fitting: Fitting, fitted: Fitted, places: np.ndarray) -> Fitted:
+    """The same for the replicates at these `places`, which are too few to repay a program."""
+
+    def refitted(fitting: Fitting, drawn: Tree, fits: Tree) -> Tree:
+        fits = jax.tree.map(np.array, fits)
+        for place in map(tuple, places):
+            fit = fitting.refit(jax.tree.map(itemgetter(place), drawn))
+            for stack, leaf in zip(jax.tree.leaves(fits), jax.tree.leaves(fit), strict=True):
+                stack[place] = leaf
+        return fits
+
+    return fitted._replace(fit=in_numpy(refitted, fitting, fitted.drawn, fitted.fit))
 
 
 def _placed(layout: Layout, fitted: Fitted) -> Fitted:
@@ -105,9 +122,18 @@ class Driver:
     """The programs of a run, and the threads that call them. `traces` are those of one replicate's stages."""
 
     def __init__(
-        self, layout: Layout, threads: int, traces: list[Traced], score: Callable[..., Output], fitting: Fitting | None
+        self,
+        layout: Layout,
+        threads: int,
+        count: int,
+        traces: list[Traced],
+        score: Callable[..., Output],
+        fitting: Fitting | None,
     ) -> None:
         self.device = current_device()
+        self.has_x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        suits_numpy = fitting is not None and fitting.refits_in_numpy and not layout.devices
+        self.share_for_numpy = _NUMPY_REFITS / count if suits_numpy else 0
         if layout.devices:
             score, fitting = _on_every_device(layout, awaited((score, fitting)))
         self.layout, self.threads, self.traces, self.fitted = layout, threads, traces, None
@@ -140,7 +166,12 @@ class Driver:
             with jax.enable_x64(), jax.default_device(self.device):  # The caller's settings do not reach this thread.
                 room = jax.device_put(zeros(self.room, xp=np))
         fitted = self.fit_range(self.fitting, ends, room)
-        if fitted.inexact is not None and np.ravel(np.asarray(fitted.inexact))[: ends[1] - ends[0]].any():
+        inexact = np.argwhere(() if fitted.inexact is None else np.asarray(fitted.inexact))
+        inexact = inexact[inexact[:, 0] * self.layout.size + inexact[:, -1] < ends[1] - ends[0]]
+        if 0 < len(inexact) <= self.share_for_numpy * (ends[1] - ends[0]):
+            with jax.enable_x64(self.has_x64), jax.default_device(self.device):
+                fitted = _refitted_in_numpy(self.fitting, fitted, inexact)
+        elif len(inexact):
             with suppress(InvalidStateError):
                 self.refit_wanted.set_result(None)
             fitted = self.refit_range.result()(self.fitting, ends, fitted)

@@ -74,7 +74,7 @@ def replicate(
         """Also the most batches that it is given at once."""
         batches = batches_in_range(size, costs[0].work, byte_count(subject) if fitting else kept)
         batches = min(batches, -(-count // (size * threads))) if count < MANY else batches
-        driver = Driver(layout._replace(size=size, batches=batches), threads, traces, score, fitting)
+        driver = Driver(layout._replace(size=size, batches=batches), threads, count, traces, score, fitting)
         drivers.enter_context(driver.working())
         return driver, min(batches, batches_in_range(size, sum(stage.work for stage in costs)))
 

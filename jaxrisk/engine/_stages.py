@@ -13,7 +13,7 @@ from jaxrisk._numerics.blocks import Block, block_rows, over_blocks
 from jaxrisk._numerics.branching import fall_back
 from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.derivatives import fixed_unless
-from jaxrisk._pytree import Flag, Tree
+from jaxrisk._pytree import Tree
 from jaxrisk.engine._tally import Output, Tally, Totals, add_batch, add_block, empty_totals, without_keys, zeros
 
 
@@ -22,11 +22,15 @@ class Fitting(Protocol):
 
     def draw(self, replicate: jax.Array) -> Tree: ...
 
-    def fit(self, drawn: Tree) -> tuple[Tree, Flag]:
-        """The fit, and whether it is exact."""
+    def fit(self, drawn: Tree) -> tuple[Tree, jax.Array | None]:
+        """The fit, and whether it is exact; None if it always is."""
 
     def refit(self, drawn: Tree) -> Tree:
         """The plain path, for a fit that is not."""
+
+    @property
+    def refits_in_numpy(self) -> bool:
+        """Whether `refit` is written against `xp`, and is quick there."""
 
 
 class Walker:
@@ -60,7 +64,7 @@ def fit_one(fitting: Fitting, replicate: jax.Array) -> Fitted:
     """The jit lets sizing and batching share one trace of the user's code."""
     drawn = fitting.draw(replicate)
     fit, exact = fitting.fit(drawn)
-    return Fitted(drawn, fit, None if exact is True else jnp.logical_not(exact))
+    return Fitted(drawn, fit, None if exact is None else jnp.logical_not(exact))
 
 
 def refit_one(fitting: Fitting, fitted: Fitted) -> Fitted:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -139,7 +140,7 @@ def written(tree: Tree, parts: Tree, row: Count) -> Tree:
 
 def add_batch(totals: Totals, batch: Output, size: int, buckets: int, first: jax.Array, stop: jax.Array) -> Totals:
     """Add a batch that begins at place `first` of the totals, leaving out the places from `stop` on."""
-    assert all(len(leaf) == size for leaf in jax.tree.leaves(batch))
+    chex.assert_tree_shape_prefix(batch, (size,))
     (tally, lost), real, row, width = totals, jnp.arange(size) < stop - first, first % buckets, _width(size, buckets)
 
     def masked(leaf: jax.Array, fill: ArrayLike = 0) -> jax.Array:

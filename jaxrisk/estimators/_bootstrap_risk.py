@@ -11,8 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxrisk import plans
 from jaxrisk._diagnostics import REPLICATE_CHECKS, announce_precision, flags, troubles
-from jaxrisk._numerics.compiling import deferred
-from jaxrisk._numerics.host import namespace, on_host
+from jaxrisk._numerics.host import is_small, namespace, on_host, once
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
 from jaxrisk._numerics.modes import public
@@ -23,14 +22,15 @@ from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally, folded
 from jaxrisk.engine._until import Until
-from jaxrisk.estimators._no_information import no_information
+from jaxrisk.estimators._no_information import has_closed_form, no_information
 from jaxrisk.estimators._overfitting import IN_BAG, SMALL_STRATA, blend, overfitting, rule, with_share
-from jaxrisk.learners._boundary import checked_learner
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._model import with_schema
-from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
+from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._measure import Loss, Measure, sign
 from jaxrisk.resampling._intervals import Interval, t_interval
-from jaxrisk.resampling._job import Job, job_and_whole
+from jaxrisk.resampling._job import Job, job_and_fit
 from jaxrisk.resampling._many_rows import stages
 from jaxrisk.resampling._problem import (
     Losses,
@@ -215,7 +215,11 @@ def _errors(weight: jax.Array, tally: Tally) -> list[jax.Array]:
     return list(map(error, tally.buckets, tally.kept.scores))
 
 
-@deferred
+def _suits_numpy(key: jax.Array, scorer: Scorer, prediction: Tree, labels: ArrayLike | None) -> bool:
+    return is_small((scorer.y, prediction)) and all(has_closed_form(measure, labels) for measure in scorer.measures)
+
+
+@once(_suits_numpy)
 def _baselines(
     key: jax.Array, scorer: Scorer, prediction: Tree, labels: ArrayLike | None
 ) -> list[tuple[jax.Array, ...]]:
@@ -234,12 +238,12 @@ def _baselines(
 
 @on_host
 def _summary(
-    scorer: Scorer, strata_sizes: jax.Array, whole: Fit, margins: Flag, baselines: Tree, tally: Tally
+    scorer: Scorer, strata_sizes: jax.Array, all_rows: Fit, margins: Flag, baselines: Tree, tally: Tally
 ) -> list[BootstrapRisk]:
     weight, xp = scorer.weight, namespace(tally.used)
     sums = tally.sums._replace(rows=jax.tree.map(lambda buckets: folded(buckets, 1)[0], tally.buckets))
     in_bag = xp.mean(-xp.expm1(strata_sizes * xp.log1p(-1 / xp.maximum(strata_sizes, 1))))
-    leaves = [xp.isfinite(leaf).reshape(len(weight), -1) for leaf in jax.tree.leaves(whole.prediction)]
+    leaves = [xp.isfinite(leaf).reshape(len(weight), -1) for leaf in jax.tree.leaves(all_rows.prediction)]
     predicts = xp.all(xp.concatenate(leaves, axis=1).all(axis=1) | (weight == 0))
 
     def result(
@@ -263,12 +267,12 @@ def _summary(
             no_information=chance,
             monte_carlo_error=error,
             per_row=per_row,
-            model=whole.model,
+            model=all_rows.model,
             models=tally.kept.model,
             _optimism_error=deviation(gaps, present) / xp.sqrt(count_true(present)),
             _optimism_count=count_true(present),
             _in_bag=in_bag,
-            _flags=flags(whole.info),
+            _flags=flags(all_rows.info),
             _model_failed=~xp.isfinite(apparent) & (isinstance(measure, Loss) | xp.isinf(apparent) | ~predicts),
             _lack_test=count_true(scores.undefined),
             _lack_any=count_true(undefined),
@@ -285,14 +289,21 @@ def _summary(
 
 
 def bootstrap_pass(
-    job: Job, whole: Fit, problem: Problem, run: Run, score: Callable[..., Output], tolerance: ArrayLike | None = None
+    job: Job,
+    all_rows: Fit,
+    problem: Problem,
+    run: Run,
+    score: Callable[..., Output],
+    tolerance: ArrayLike | None = None,
 ) -> tuple[list[BootstrapRisk], Tally]:
     """One result for each measure. `score` gives what a `Scorer` does, and may add to its `extra`."""
     scorer, classes = Scorer.of(problem, full=True), job.learner._target.classes
-    baselines = _baselines(job.spare_key, scorer, whole.prediction, None if classes is None else np.arange(classes))
+    baselines = _baselines.begin(
+        job.spare_key, scorer, all_rows.prediction, None if classes is None else np.arange(classes)
+    )
     buckets, until = _bucket_count(100, len(scorer.weight)), Until.of(Partial(_errors, scorer.weight), tolerance)
     tally = replicate(score, problem.count, run, job, buckets=buckets, until=until)
-    return _summary(scorer, job.splitter.units.size, whole, job.learner._target.margins, baselines, tally), tally
+    return _summary(scorer, job.splitter.units.size, all_rows, job.learner._target.margins, baselines(), tally), tally
 
 
 def bootstrapped(
@@ -304,9 +315,9 @@ def bootstrapped(
     state: Tree = None,
 ) -> list[BootstrapRisk]:
     """`bootstrap_risk` behind the input boundary: one result for each measure."""
-    job, whole = job_and_whole(key, learner, problem.for_fitting(), state)
+    job, all_rows = job_and_fit(key, learner, problem.for_fitting(), state)
     score, job = stages(job, problem, full=True)
-    return bootstrap_pass(job, whole, problem, run, score, tolerance)[0]
+    return bootstrap_pass(job, all_rows, problem, run, score, tolerance)[0]
 
 
 def check_samples(plan: plans.Plan, method: str) -> None:

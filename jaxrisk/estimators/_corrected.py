@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxrisk._numerics.compiling import compiled
-from jaxrisk._numerics.host import on_host
+from jaxrisk._backends import xp
+from jaxrisk._numerics.compiling import awaited
+from jaxrisk._numerics.host import is_small, on_host, once
 from jaxrisk._numerics.masked import safe_sqrt, weighted_mean
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Number, Tree, pytree, replace
@@ -109,17 +110,17 @@ def _limits(result: Corrected, level: Number) -> Interval:
     return result._shape.interval(result.corrected, error, t_quantile(level, result._freedom), level)
 
 
-@compiled
+@once(lambda problem, per_row: is_small(problem.sample.y))
 def _shapes_of(problem: Problem, per_row: list[Tree]) -> list[tuple[Shape, jax.Array]]:
     """With the degrees of freedom."""
     weight, unit = problem.test_weight, None if problem.plan.groups is None else dense(problem.plan.groups)
-    most = jnp.sum(unit_sums(weight, unit) > 0, dtype=float) - 1
+    most = xp.sum(unit_sums(weight, unit) > 0, dtype=float) - 1
 
     def of(measure: Measure, values: jax.Array | None) -> tuple[Shape, jax.Array]:
         if values is not None:
-            return _shapes.of_losses(measure, values, jnp.where(jnp.isnan(values), 0, weight), unit), most
+            return _shapes.of_losses(measure, values, xp.where(xp.isnan(values), 0, weight), unit), most
         shape, freedom = _shapes.of_score(measure, problem.sample.y, weight, unit)
-        return shape, jnp.minimum(freedom, most)
+        return shape, xp.minimum(freedom, most)
 
     return list(map(of, problem.measures, per_row))
 
@@ -140,12 +141,12 @@ def _variances(values: list[jax.Array]) -> list[jax.Array]:
     return [4 * each.var(axis=0) for each in values]
 
 
-def between_strata(job: Job, whole: Fit, problem: Problem, run: Run) -> list[Any]:
+def between_strata(job: Job, all_rows: Fit, problem: Problem, run: Run) -> list[Any]:
     """For each measure, the variance that strata hide by keeping their shares, such as the share of events."""
     if problem.plan.strata is None:
         return [0.0] * len(problem.measures)
     return _variances(
-        replicate(Partial(_with_other_shares, Scorer.of(problem), whole.prediction, job), _SHARES, run).kept
+        replicate(Partial(_with_other_shares, Scorer.of(problem), all_rows.prediction, job), _SHARES, run).kept
     )
 
 
@@ -157,4 +158,5 @@ def corrected(risks: list[BootstrapRisk], between: list[Any], problem: Problem, 
         result = Corrected(*values, replace(risk, model=None), *shape, between)
         return replace(result, **_limits(result, level)._asdict())
 
-    return list(map(of, risks, _shapes_of(problem, [risk.per_row for risk in risks]), between))
+    without_x = replace(problem, sample=replace(problem.sample, x=None))
+    return list(map(of, risks, awaited(_shapes_of(without_x, [risk.per_row for risk in risks])), between))

@@ -22,9 +22,9 @@ from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Tally
 from jaxrisk.engine._until import Until
 from jaxrisk.estimators._leave_one_out import left_out_tally, takes_one_fit
-from jaxrisk.learners._boundary import checked_learner
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._model import with_schema
-from jaxrisk.learners._protocol import BaseLearner, LearnerLike
 from jaxrisk.resampling._job import job_of
 from jaxrisk.resampling._many_rows import stages
 from jaxrisk.resampling._problem import (

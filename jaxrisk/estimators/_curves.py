@@ -1,14 +1,15 @@
 """The calibration curve and the net benefit, as scores that are vectors on a fixed grid."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.tree_util import Partial
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.conditioning import nonzero
+from jaxrisk._numerics.host import on_host
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, safe_sqrt, weighted_mean
 from jaxrisk._numerics.ordered import Sorted, least_reaching, running_sum
@@ -57,6 +58,7 @@ class Calibration(_Curves):
     _shown = ("predicted", "apparent", "corrected", "out_of_bag", "low", "high")
 
     @staticmethod
+    @partial(on_host, static_argnums=2)
     def _of(grid: jax.Array, curves: tuple[jax.Array, ...], kind: Kind) -> "Calibration":
         shape, ends = grid.shape[len(grid) == 1 :], (0, 1) if kind == "logits" else (None, None)
         return Calibration(*(part.reshape(shape).clip(*ends) for part in (grid, *curves)))
@@ -93,8 +95,9 @@ class NetBenefit(_Curves):
     _shown = ("threshold", "apparent", "corrected", "out_of_bag", "low", "high", "treat_all", "treat_none")
 
     @staticmethod
+    @on_host
     def _of(treat_all: jax.Array, curves: tuple[jax.Array, ...]) -> "NetBenefit":
-        return NetBenefit(*(jax.device_put(_THRESHOLDS), *curves, treat_all, 0 * treat_all))
+        return NetBenefit(*(_THRESHOLDS.astype(treat_all.dtype), *curves, treat_all, 0 * treat_all))
 
 
 def _pairs(prediction: jax.Array, y: jax.Array, column: jax.Array | None) -> tuple[jax.Array, jax.Array]:
@@ -103,9 +106,9 @@ def _pairs(prediction: jax.Array, y: jax.Array, column: jax.Array | None) -> tup
         return prediction.reshape(len(y), -1).T, y.reshape(len(y), -1).T.astype(prediction.dtype)
     prediction = as_logits(prediction)  # A user's learner may give probabilities.
     if column is not None:
-        chance = jax.nn.sigmoid((2 * column - 1) * (prediction[:, 1] - prediction[:, 0]))
+        chance = xp.sigmoid((2 * column - 1) * (prediction[:, 1] - prediction[:, 0]))
         return chance[None], (y == column).astype(chance.dtype)[None]
-    return averageable(prediction, "logits").T, jax.nn.one_hot(y, prediction.shape[1], dtype=prediction.dtype).T
+    return averageable(prediction, "logits").T, xp.one_hot(y, prediction.shape[1], dtype=prediction.dtype).T
 
 
 class _Windows(NamedTuple):
@@ -122,16 +125,16 @@ class _Windows(NamedTuple):
         Tied or nearly equal predictions make a window far narrower than their move from sample to sample. To leave such
         refits out would keep only those that agree with the model, and the band would be too narrow.
         """
-        predicted = lax.stop_gradient(predicted)
+        predicted = xp.stop_gradient(predicted)
         before, after = (
-            jnp.abs(each - self.grid[:, None]) < self.radius[:, None] for each in (self.predicted, predicted)
+            xp.abs(each - self.grid[:, None]) < self.radius[:, None] for each in (self.predicted, predicted)
         )
         is_left = dot(after.astype(predicted.dtype), self.weight) < _FEWEST * self.weight.sum()
-        move = jnp.where(self.weight > 0, predicted - self.predicted, 0)
+        move = xp.where(self.weight > 0, predicted - self.predicted, 0)
         shares = ratio(before * self.weight, dot(before.astype(move.dtype), self.weight)[:, None], 0)
-        mean, square = dot(jnp.stack([move, move**2]), shares.T)
-        radius = jnp.maximum(self.radius, _REACH * safe_sqrt(square - mean**2))
-        return jnp.where(is_left, self.grid + mean, self.grid), jnp.where(is_left, radius, self.radius)
+        mean, square = dot(xp.stack([move, move**2]), shares.T)
+        radius = xp.maximum(self.radius, _REACH * safe_sqrt(square - mean**2))
+        return xp.where(is_left, self.grid + mean, self.grid), xp.where(is_left, radius, self.radius)
 
 
 def _smoothed(
@@ -143,43 +146,46 @@ def _smoothed(
         centre = windows.grid[len(windows.grid) // 2]
         grid, radius = windows.following(predicted)
         gap = (predicted - grid[:, None]) / radius[:, None]
-        near, observed = jnp.maximum(1 - jnp.abs(gap) ** 3, 0) ** 3, observed - centre
-        both = jnp.stack([weight, weight * observed])
+        near, observed = xp.maximum(1 - xp.abs(gap) ** 3, 0) ** 3, observed - centre
+        both = xp.stack([weight, weight * observed])
         (mass, total), (first, cross) = dot(both, near.T), dot(both, (near * gap).T)
         place, second = ratio(first, mass, 0), dot(weight, (near * gap**2).T)
         # Where the predictions hardly vary, the line is flat.
         slope = ratio(cross - place * total, second - place * first + 1e-5 * mass, 0)
         return centre + ratio(total, mass) - place * slope
 
-    return jax.vmap(of_curve)(windows, *_pairs(prediction, y, column)).ravel()
+    return xp.vmap(of_curve)(windows, *_pairs(prediction, y, column)).ravel()
 
 
 def calibration_score(prediction: jax.Array, y: jax.Array, weight: jax.Array, column: Any) -> tuple[Score, jax.Array]:
     """The score, and its grid `(curves, points)`. A point's window holds two thirds of the all-rows predictions."""
-    predicted, weight = lax.stop_gradient((_pairs(prediction, y, column)[0], weight))
+    predicted, weight = xp.stop_gradient((_pairs(prediction, y, column)[0], weight))
     grid = Sorted.of(predicted.T).quantiles(weight, _LEVELS)
-    distances = jnp.abs(predicted[:, None] - grid[:, :, None])
+    distances = xp.abs(predicted[:, None] - grid[:, :, None])
     radius = least_reaching(distances, weight / weight.mean(), np.floor(_SPAN * len(weight)) * (1 - 1e-6))
-    distances = jnp.where(weight > 0, distances, jnp.inf)
+    distances = xp.where(weight > 0, distances, xp.inf)
     # A point may lie midway between two tied values, whose rows would then be on the very edge of its window.
-    radius = jnp.maximum(radius, _REACH * distances.min(axis=-1))
+    radius = xp.maximum(radius, _REACH * distances.min(axis=-1))
     # If a window holds only equal predictions, as with a small tree, it is kept narrow and the curve is their mean.
-    farthest = jnp.max(jnp.where(distances < 0.999 * radius[..., None], distances, 0), axis=-1)
-    narrow = nonzero(1e-2 * jnp.ptp(predicted, axis=1, keepdims=True))
-    radius = jnp.where(farthest > 1e-4 * radius, radius, jnp.where(radius > 0, jnp.minimum(radius, narrow), narrow))
-    windows = _Windows(grid, radius, predicted, jnp.broadcast_to(weight, predicted.shape))
+    farthest = xp.max(xp.where(distances < 0.999 * radius[..., None], distances, 0), axis=-1)
+    narrow = nonzero(1e-2 * xp.ptp(predicted, axis=1, keepdims=True))
+    radius = xp.where(farthest > 1e-4 * radius, radius, xp.where(radius > 0, xp.minimum(radius, narrow), narrow))
+    windows = _Windows(grid, radius, predicted, xp.broadcast_to(weight, predicted.shape))
     return Score(Partial(_smoothed, windows, column), None, _traits=_TRAITS), grid
 
 
-def has_curves(kind: Kind, prediction: jax.ShapeDtypeStruct) -> bool:
-    return kind in ("logits", "values") and prediction.size <= _MOST_CURVES * prediction.shape[0]
+def has_curves(kind: Kind, prediction: jax.Array, y: jax.Array) -> bool:
+    is_of_y = kind == "logits" or (
+        kind == "values" and prediction.size == sum(leaf.size for leaf in jax.tree.leaves(y))
+    )
+    return is_of_y and prediction.size <= _MOST_CURVES * prediction.shape[0]
 
 
 def _net_benefit(column: jax.Array, prediction: jax.Array, y: jax.Array, weight: jax.Array) -> jax.Array:
     (probability,), (positive,) = _pairs(prediction, y, column)
     # A share of votes that equals a threshold reaches it, however the logits round.
-    step = jnp.minimum(jnp.floor(probability * 100 * (1 + 1e-6)), 99) + 100 * positive
-    counts = jnp.zeros(200, weight.dtype).at[step.astype(jnp.int32)].add(weight, mode="clip").reshape(2, 100)
+    step = xp.minimum(xp.floor(probability * 100 * (1 + 1e-6)), 99) + 100 * positive
+    counts = xp.zeros(200, weight.dtype).at[step.astype(xp.int32)].add(weight, mode="clip").reshape(2, 100)
     false, true = running_sum(counts, reverse=True)[:, 1:] / weight.sum()
     return true - false * _ODDS
 

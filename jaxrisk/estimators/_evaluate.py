@@ -25,9 +25,10 @@ from jaxrisk.data._rows import indexes
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output
-from jaxrisk.learners._boundary import checked_learner, checked_sample, predictions, ready_model
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._boundary import checked_sample, predictions, ready_model
+from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._model import schema_of
-from jaxrisk.learners._protocol import BaseLearner, LearnerLike
 from jaxrisk.losses._measure import Loss, Measure, Score
 from jaxrisk.plans._random import shuffled
 from jaxrisk.plans._units import Units, dense

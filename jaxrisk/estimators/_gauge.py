@@ -33,7 +33,7 @@ def _measure_for(kind: Kind, prediction: jax.ShapeDtypeStruct, y: Tree) -> Measu
         return losses.concordance if prediction.size == rows and targets == 2 else None
     if kind == "labels":
         return losses.zero_one if prediction.size == rows and targets == 1 else None
-    return losses.r2 if prediction.ndim <= 2 else None
+    return losses.r2 if prediction.ndim <= 2 and prediction.size == rows * targets else None
 
 
 @pytree

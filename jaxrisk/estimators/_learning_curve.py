@@ -21,14 +21,15 @@ from jaxrisk.data._options import random_key, real_numbers
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
-from jaxrisk.learners._boundary import checked_learner
-from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
+from jaxrisk.learners._base import LearnerLike
+from jaxrisk.learners._fit import checked_learner
+from jaxrisk.learners._protocol import Fit
 from jaxrisk.plans._plan import Split, Splitter
 from jaxrisk.plans._random import seed_of, stream_of
 from jaxrisk.plans._random_split import subset, tested_count
 from jaxrisk.plans._units import Units
-from jaxrisk.resampling._job import Draw, Job
-from jaxrisk.resampling._problem import Losses, LossFunction, Options, Problem, checked_problem
+from jaxrisk.resampling._job import Draw, job_of
+from jaxrisk.resampling._problem import Losses, LossFunction, Options, checked_problem
 from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Replicates, Scorer, Scores
 
@@ -95,10 +96,7 @@ class _Subsets:
         return Draw(replicate, Split(train, test), extra=jnp.sum(train * (self.weight > 0)))
 
 
-@deferred
-def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem) -> tuple[Job, jax.Array]:
-    job = Job.of(key, learner, problem)
-    return job, seed_of(job.spare_key)
+_seed_of = deferred(seed_of)
 
 
 def _score(scorer: Scorer, drawn: Draw, fit: Fit) -> Output:
@@ -196,7 +194,8 @@ def learning_curve(
     else:
         problem = problem.with_sizes(lambda n: [_kept(f, u) for f in fractions for u in plan._train_units(n)])
     with running(run, "learning_curve", key=key, learner=learner, fractions=fractions, **problem.parts()) as run:
-        job, seed = _prepare(key, learner, problem.for_fitting())
+        job = job_of(key, learner, problem.for_fitting())
+        seed = _seed_of(job.spare_key)
         job = replace(job, own_draw=_Subsets(job.splitter, seed, problem.sample.weight, fractions))
         tally = replicate(Partial(_score, Scorer.of(problem)), len(fractions) * problem.count, run, job)
     return reported(loss, _summary(cast(jax.Array, np.array(fractions)), tally), schema, problem.sample.y)

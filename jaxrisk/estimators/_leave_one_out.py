@@ -11,18 +11,20 @@ from jax.tree_util import Partial
 from jaxrisk import plans
 from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.compiling import deferred, shapes_of
-from jaxrisk._numerics.host import namespace, on_host
+from jaxrisk._numerics.host import namespace, on_host, once
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
-from jaxrisk._pytree import replace, take
+from jaxrisk._pytree import take
 from jaxrisk.data._arrays import columns
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
 from jaxrisk.engine._tally import Output, Tally
-from jaxrisk.learners._protocol import BaseLearner, Fit
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._protocol import Fit, Unshared, runs_in_numpy
+from jaxrisk.learners._sample import Sample
 from jaxrisk.learners._smoother import HasSmoother, Smoother
 from jaxrisk.losses._measure import Loss
-from jaxrisk.resampling._job import Draw, Job
+from jaxrisk.resampling._job import Draw, Job, job_of
 from jaxrisk.resampling._problem import Problem
 from jaxrisk.resampling._scoring import Kept, RowSums, Scorer, Scores, Sums
 
@@ -55,10 +57,14 @@ class _Predictions(NamedTuple):
     def fit(self, drawn: Draw) -> tuple[Fit, jax.Array]:
         y = self.job.problem.sample.y
         prediction = y - self.smoother.residuals(drawn.replicate).reshape(y.shape)
-        return Fit(None, prediction, self.smoother.info, None), self.smoother.exact[drawn.replicate]
+        return Fit(None, prediction, self.smoother.info), self.smoother.exact[drawn.replicate]
 
     def refit(self, drawn: Draw) -> Fit:
         return self.job.refit(drawn)
+
+    @property
+    def refits_in_numpy(self) -> bool:
+        return self.job.refits_in_numpy
 
 
 class _Errors(NamedTuple):
@@ -69,6 +75,10 @@ class _Errors(NamedTuple):
     weight: jax.Array
     errors: Errors  # Of all fits, without `info`.
     exact: jax.Array
+
+    @property
+    def refits_in_numpy(self) -> bool:
+        return False
 
     def draw(self, row: jax.Array) -> jax.Array:
         return row
@@ -85,12 +95,9 @@ class _Errors(NamedTuple):
         return Errors(columns(y - fit.prediction)[row], [each[row] for each in values], sums, fit.info)
 
 
-@deferred
-def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem) -> _Predictions:
-    job = Job.of(key, learner, problem)
-    smoother = cast(HasSmoother, learner)._smoother(job.state, job.problem.sample)
-    # A refit takes the plain path, so most of the shared work need never be computed.
-    return _Predictions(replace(job, state=None), smoother)
+@once(runs_in_numpy)
+def _smoother_of(learner: BaseLearner, sample: Sample) -> Smoother:
+    return cast(HasSmoother, learner)._smoother(sample)
 
 
 @deferred
@@ -128,7 +135,8 @@ def as_scored(problem: Problem, errors: Errors) -> Tally:
 
 
 def left_out_tally(key: jax.Array, learner: BaseLearner, problem: Problem, run: Run) -> Tally:
-    fits = _prepare(key, learner, problem.for_fitting())
+    job = job_of(key, learner, problem.for_fitting(), Unshared())  # It only refits, so it needs no shared work.
+    fits = _Predictions(job, _smoother_of(learner, job.problem.sample))
     n, width = shapes_of(fits.smoother.left).shape
     of_residuals = all(isinstance(m, Loss) and m._traits.takes == "values" for m in problem.measures)
     # A row changes the others by about `width / n**2` of their square.

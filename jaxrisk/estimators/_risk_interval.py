@@ -4,15 +4,14 @@ from functools import partial
 from typing import Any, NamedTuple, Unpack, cast, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
 from jaxrisk._diagnostics import SPLIT_CHECKS
-from jaxrisk._numerics.compiling import deferred, under_trace
-from jaxrisk._numerics.host import namespace, on_host
+from jaxrisk._numerics.compiling import under_trace
+from jaxrisk._numerics.host import is_small, namespace, on_host, once
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, pytree, replace, static
@@ -24,12 +23,14 @@ from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.estimators import _conservative_z, _nested_cv, _repeated_cv, _two_stage
 from jaxrisk.estimators._pooled import is_pooled, pooled_tally
-from jaxrisk.learners._boundary import checked_learner
-from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._fit import checked_learner
+from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._measure import Loss, Measure
+from jaxrisk.plans._units import Units
 from jaxrisk.resampling import _shapes
 from jaxrisk.resampling._intervals import Interval, Shape, t_quantile
-from jaxrisk.resampling._job import Draw, Job
+from jaxrisk.resampling._job import Draw, Job, job_of
 from jaxrisk.resampling._moments import unit_sums
 from jaxrisk.resampling._overlap import PASSES, SPLIT_TEST, corrected_t, with_splits
 from jaxrisk.resampling._problem import Losses, LossFunction, Options, Problem, checked_problem
@@ -110,14 +111,13 @@ class _Units(NamedTuple):
     weighted: jax.Array  # Those of positive weight.
 
 
-@deferred
-def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem) -> tuple[Job, _Units]:
-    job = Job.of(key, learner, problem)
-    unit = None if problem.plan.groups is None else job.splitter.units.position
-    return job, _Units(unit, job.splitter.units.total, jnp.sum(unit_sums(problem.test_weight, unit) > 0, dtype=float))
+@on_host
+def _units_of(plan: plans.Plan, units: Units, weight: jax.Array) -> _Units:
+    unit = None if plan.groups is None else units.position
+    return _Units(unit, units.total, (unit_sums(weight, unit) > 0).sum(dtype=weight.dtype))
 
 
-_shape_of_score = deferred(_shapes.of_score)
+_shape_of_score = once(lambda score, y, *_: is_small(y))(_shapes.of_score)
 
 
 def _score(scorer: Scorer, unit: jax.Array | None, drawn: Draw, fit: Fit) -> Output:
@@ -179,7 +179,10 @@ def _tally(job: Job, problem: Problem, unit: jax.Array | None, method: str, coun
 def _intervals(
     key: jax.Array, learner: BaseLearner, problem: Problem, method: str, by_default: bool, level: jax.Array, run: Run
 ) -> list[RiskInterval]:
-    (job, units), count, draw = _prepare(key, learner, problem.for_fitting()), problem.count, None
+    job = job_of(key, learner, problem.for_fitting())
+    units = _units_of(job.problem.plan, job.splitter.units, problem.test_weight)
+    count = problem.count
+    draw = None
     if method == "nested_cv":
         draw, count = cast(Any, Partial(_nested_cv.draw, job.splitter)), count // _nested_cv.FOLDS * _nested_cv.FITS
     elif method == "two_stage":

@@ -1,8 +1,7 @@
 """The whole validation of a model, from one pass of the bootstrap (Harrell, Lee and Mark 1996)."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,8 +10,8 @@ from jax.typing import ArrayLike
 from jaxrisk import losses, plans
 from jaxrisk._diagnostics import SPLIT_CHECKS, announce, sentences, troubles
 from jaxrisk._numerics import memory
-from jaxrisk._numerics.compiling import compiled, shapes_of
-from jaxrisk._numerics.host import on_host
+from jaxrisk._numerics.compiling import shapes_of
+from jaxrisk._numerics.host import is_small, on_host, once
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Columns, Report
@@ -25,17 +24,18 @@ from jaxrisk.estimators._corrected import Corrected, between_strata, corrected
 from jaxrisk.estimators._curves import Calibration, NetBenefit
 from jaxrisk.estimators._gauge import Gauge, without_baseline
 from jaxrisk.estimators._overfitting import rule, with_share
-from jaxrisk.learners._boundary import checked_learner
+from jaxrisk.learners._base import LearnerLike
+from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._model import with_schema
-from jaxrisk.learners._protocol import Fit, LearnerLike
-from jaxrisk.losses._measure import Measure, as_measure
+from jaxrisk.learners._protocol import Fit
+from jaxrisk.losses._measure import Measure, Score, as_measure
 from jaxrisk.losses._scores import ClassScore
 from jaxrisk.resampling._forms import Kind, kind_of
-from jaxrisk.resampling._job import Draw, job_and_whole
+from jaxrisk.resampling._job import Draw, job_and_fit
 from jaxrisk.resampling._problem import Losses, LossFunction, bound_measures, checked_problem
 from jaxrisk.resampling._reporting import captioned, name_of
 from jaxrisk.resampling._scoring import Scorer
-from jaxrisk.resampling._stability import Gaps, Stability, anchored, shown, summarised
+from jaxrisk.resampling._stability import PredictionChanges, Stability, anchored, shown, summarised
 
 _USUAL = {
     "two classes": "auc brier log_loss calibration_slope calibration_intercept",
@@ -154,7 +154,7 @@ def _positive_last(prediction: jax.Array, column: int | None) -> jax.Array:
 
 
 @pytree
-class _Watcher:
+class _StabilityScorer:
     """The score stage, which also adds up the gaps to the all-rows predictions."""
 
     scorer: Scorer
@@ -165,20 +165,29 @@ class _Watcher:
     def __call__(self, drawn: Draw, fit: Fit) -> Output:
         output = self.scorer(drawn, fit)
         prediction = _positive_last(anchored(fit.prediction, self.kind, fit, self.scorer.weight), self.column)
-        gaps = Gaps.of(prediction, self.reference, self.kind, ~output.kept.scores[0].failed)
+        gaps = PredictionChanges.of(prediction, self.reference, self.kind, ~output.kept.scores[0].failed)
         return output._replace(sums=output.sums._replace(extra=gaps))
 
 
-_calibration_score, _net_benefit_score = compiled(_curves.calibration_score), compiled(_curves.net_benefit_score)
+class _Model(NamedTuple):
+    """What refits are compared with."""
+
+    reference: jax.Array  # The predictions of the fit on all rows,
+    shown: jax.Array  # and those as a `Stability` has them.
+    curves: list[
+        tuple[Score, jax.Array]
+    ]  # The calibration with its grid, and the net benefit with that of treating all.
 
 
-@partial(compiled, static_argnums=(0, 1))
-def _reference(kind: Kind, column: int | None, whole: Fit, weight: jax.Array) -> jax.Array:
-    """The all-rows predictions, as refits are compared with them."""
-    return _positive_last(anchored(whole.prediction, kind, whole, weight), column)
-
-
-_shown = compiled(shown, static_argnums=1)
+@once(lambda kind, column, all_rows, y, weight: is_small((y, all_rows.prediction)), static_argnums=(0, 1))
+def _model_of(kind: Kind, column: int | None, all_rows: Fit, y: Tree, weight: jax.Array) -> _Model:
+    prediction = all_rows.prediction
+    reference = _positive_last(anchored(prediction, kind, all_rows, weight), column)
+    curves = (
+        [_curves.calibration_score(prediction, y, weight, column)] if _curves.has_curves(kind, prediction, y) else []
+    )
+    curves += [] if column is None else [_curves.net_benefit_score(y, weight, column)]
+    return _Model(reference, shown(reference, kind), curves)
 
 
 @on_host
@@ -275,24 +284,22 @@ def validate(
         _REPLICATE_BYTES * problem.count, f"Keeping the curves of {problem.count:,} replicates", "Use fewer."
     )
     kind, y, weight = kind_of(learner, problem), problem.sample.y, problem.test_weight
-    job, whole = job_and_whole(key, learner, problem.for_fitting(), None)
-    shape = shapes_of(whole.prediction)
+    job, all_rows = job_and_fit(key, learner, problem.for_fitting())
+    shape = shapes_of(all_rows.prediction)
     has_two_classes = kind == "logits" and shape.shape[1] == 2
     named = _named(_usual(kind, learner._target.outcome, has_two_classes) if loss is None else loss)
     measures = bound_measures(named, learner._target, schema, plan)
     column = _positive_column(measures) if has_two_classes else None
 
-    curves = [_calibration_score(whole.prediction, y, weight, column)] if _curves.has_curves(kind, shape) else []
-    curves += [_net_benefit_score(y, weight, column)] if has_two_classes else []
+    reference, shown_reference, curves = _model_of(kind, column, all_rows._replace(model=None), y, weight)
     scored = (*(without_baseline(kind, measure) for measure in measures), *(score for score, _ in curves))
     gauge = Gauge.of(kind, shape, y, scored)
     problem = replace(problem, measures=gauge.added_to(scored))
     with running(run, "validate", key=key, learner=learner, **problem.parts() | {"loss": measures}) as run:
-        reference = _reference(kind, column, whole, weight)
-        score = _Watcher(Scorer.of(problem, full=True), reference, kind, column)
-        risks, tally = bootstrap_pass(job, whole, problem, run, score)
+        score = _StabilityScorer(Scorer.of(problem, full=True), reference, kind, column)
+        risks, tally = bootstrap_pass(job, all_rows, problem, run, score)
         problem = replace(problem, measures=scored)
-        between = between_strata(job, whole, problem, run)
+        between = between_strata(job, all_rows, problem, run)
 
     count, model = len(named), with_schema(risks[0].model, schema)
     risks = [replace(risk, model=None) for risk in risks]
@@ -300,11 +307,12 @@ def validate(
     risks = _with_share(risks[: len(scored)], share)
     risks[:count] = captioned(named, risks[:count], schema, y)
     found, calibration, net_benefit = corrected(risks, between, problem, level), None, None
+    grids = [grid for _, grid in curves]
     if curves:
-        calibration = Calibration._of(curves[0][1], found[count]._curve, kind)
+        calibration = Calibration._of(grids[0], found[count]._curve, kind)
     if has_two_classes:
-        net_benefit = NetBenefit._of(curves[-1][1], found[-1]._curve)
-    stability = replace(_stability(_shown(reference, kind), tally), _caption=risks[0]._caption)
+        net_benefit = NetBenefit._of(grids[-1], found[-1]._curve)
+    stability = replace(_stability(shown_reference, tally), _caption=risks[0]._caption)
     positive, kept = None if column is None else (schema.labels or (0, 1))[column], tuple(found[:count])
     labels = tuple(f"{name}{_other_class(m, positive)}" for name, m in zip(named, measures, strict=True))
     result = Validation(

@@ -22,8 +22,10 @@ from jaxrisk.data._schema import Schema
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Outer, Output, Tally
-from jaxrisk.learners._boundary import checked_learner, checked_sample, new_rows
-from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._boundary import checked_sample, new_rows
+from jaxrisk.learners._fit import checked_learner
+from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._measure import Loss, as_measure
 from jaxrisk.plans._units import dense
 from jaxrisk.resampling._job import Draw, job_of

@@ -26,9 +26,12 @@ from jaxrisk.data._schema import Schema, header_of
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
-from jaxrisk.learners._boundary import checked_learner, new_rows
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._boundary import new_rows
+from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._hosting import with_moved_column
-from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike, Sample
+from jaxrisk.learners._protocol import Fit
+from jaxrisk.learners._sample import Sample
 from jaxrisk.losses._measure import sign
 from jaxrisk.plans._random import seed_of, shuffled, stream_of
 from jaxrisk.resampling._intervals import Interval, t_interval

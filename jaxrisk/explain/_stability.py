@@ -18,15 +18,17 @@ from jaxrisk.data._options import random_key, whole_number
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
-from jaxrisk.learners._boundary import checked_learner, new_rows, predictions
-from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._boundary import new_rows, predictions
+from jaxrisk.learners._fit import checked_learner
+from jaxrisk.learners._protocol import Fit
 from jaxrisk.plans._plan import Splitter
 from jaxrisk.resampling._forms import Kind, kind_of
-from jaxrisk.resampling._job import Draw, job_and_whole
+from jaxrisk.resampling._job import Draw, job_and_fit
 from jaxrisk.resampling._problem import Losses, LossFunction, checked_problem
 from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Scorer
-from jaxrisk.resampling._stability import Gaps, Stability, anchored, shown, summarised
+from jaxrisk.resampling._stability import PredictionChanges, Stability, anchored, shown, summarised
 
 _anchored, _shown = compiled(anchored, static_argnums=1), compiled(shown, static_argnums=1)
 
@@ -36,7 +38,7 @@ def _draw(splitter: Splitter, seeds: jax.Array, b: jax.Array) -> Draw:
 
 
 @pytree
-class _Watcher:
+class _StabilityScorer:
     scorer: Scorer
     learner: BaseLearner
     at: Tree
@@ -47,7 +49,9 @@ class _Watcher:
         kept = self.scorer(drawn, fit).kept._replace(model=None)
         prediction = fit.prediction if self.at is None else self.learner._predict(fit.model, self.at)
         prediction = anchored(prediction, self.kind, fit, self.scorer.weight)
-        return Output(sums=Gaps.of(prediction, self.reference, self.kind, ~kept.scores[0].failed), kept=kept)
+        return Output(
+            sums=PredictionChanges.of(prediction, self.reference, self.kind, ~kept.scores[0].failed), kept=kept
+        )
 
 
 @partial(on_host, static_argnums=0)
@@ -107,11 +111,13 @@ def stability(
     )
     kind, rows = kind_of(learner, problem), None if at is None else new_rows(learner, schema, at)
     with running(run, "stability", key=key, learner=learner, seeds=seeds, at=rows, **problem.parts()) as run:
-        job, whole = job_and_whole(key, learner, replace(problem, keeps_models=at is not None).for_fitting(), None)
-        reference = whole.prediction if at is None else predictions(learner, whole.model, rows)
-        reference = _anchored(reference, kind, whole, problem.test_weight)
+        job, all_rows = job_and_fit(key, learner, replace(problem, keeps_models=at is not None).for_fitting())
+        reference = all_rows.prediction if at is None else predictions(learner, all_rows.model, rows)
+        reference = _anchored(reference, kind, all_rows, problem.test_weight)
         job = replace(job, own_draw=Partial(_draw, job.splitter, np.int32(seeds)))
-        tally = replicate(_Watcher(Scorer.of(problem), learner, rows, reference, kind), seeds * problem.count, run, job)
+        tally = replicate(
+            _StabilityScorer(Scorer.of(problem), learner, rows, reference, kind), seeds * problem.count, run, job
+        )
     results = _summary(seeds, _shown(reference, kind), tally)
-    announce([flags(awaited(whole.info))], troubles("fit"))
+    announce([flags(awaited(all_rows.info))], troubles("fit"))
     return reported(loss, results, schema, problem.sample.y)

@@ -25,9 +25,11 @@ from jaxrisk.data._schema import Labels, Schema
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output
-from jaxrisk.learners._boundary import checked_learner, features_for, ready_model
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._boundary import features_for, ready_model
+from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._model import with_schema
-from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
+from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._probabilities import as_logits
 from jaxrisk.plans._plan import Splitter
 from jaxrisk.plans._units import dense

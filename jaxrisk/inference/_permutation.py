@@ -21,13 +21,14 @@ from jaxrisk.data._options import random_key, whole_number
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
-from jaxrisk.learners._boundary import checked_learner
-from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._fit import checked_learner
+from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._measure import as_measure, sign
 from jaxrisk.plans._plan import Splitter
 from jaxrisk.plans._random import seed_of, shuffled, stream_of
 from jaxrisk.plans._units import Units, dense
-from jaxrisk.resampling._job import Draw, Job, Shuffle
+from jaxrisk.resampling._job import Draw, Job, Shuffle, job_of
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
 from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Replicates, Scorer
@@ -110,10 +111,12 @@ class _Shuffles:
         return Draw(split, counts, shuffle=Shuffle(order, jnp.where(self.moves_weights, order, rows)))
 
 
-@partial(deferred, static_argnums=3)
+_shuffles_of = deferred(_Shuffles.of, static_argnums=1)
+
+
 def _prepare(key: jax.Array, learner: BaseLearner, problem: Problem, splits: int) -> Job:
-    job = Job.of(key, learner, replace(problem, sample=replace(problem.sample, y_varies=True)))
-    return replace(job, own_draw=_Shuffles.of(job, splits))
+    job = job_of(key, learner, replace(problem, sample=problem.sample.told(shuffles_y=True)))
+    return replace(job, own_draw=_shuffles_of(job, splits))
 
 
 def _score(scorer: Scorer, drawn: Draw, fit: Fit) -> Output:

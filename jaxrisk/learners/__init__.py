@@ -1,7 +1,7 @@
 """Ready learners, and the parts to build more."""
 
+from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._early_stopping import EarlyStopping, early_stop
-from jaxrisk.learners._protocol import BaseLearner
 from jaxrisk.learners._tabular import tabular
 from jaxrisk.learners.compose._bagged import bagged
 from jaxrisk.learners.compose._pipeline import pipeline
@@ -10,9 +10,8 @@ from jaxrisk.learners.kernel._knn import knn
 from jaxrisk.learners.kernel._svm import svm
 from jaxrisk.learners.linear._constant import constant
 from jaxrisk.learners.linear._cox import cox
-from jaxrisk.learners.linear._elastic_net import elastic_net
 from jaxrisk.learners.linear._glm import glm
-from jaxrisk.learners.linear._lasso import lasso
+from jaxrisk.learners.linear._lasso import elastic_net, lasso
 from jaxrisk.learners.linear._lda import lda
 from jaxrisk.learners.linear._logistic import logistic
 from jaxrisk.learners.linear._ridge import ridge

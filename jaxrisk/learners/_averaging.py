@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jaxrisk._pytree import Flag, Tree, pytree
 from jaxrisk.data._arrays import single_column
-from jaxrisk.learners._protocol import Sample
 from jaxrisk.learners._responses import average
+from jaxrisk.learners._sample import Sample
 from jaxrisk.losses._probabilities import are_probabilities, as_logits
 
 

@@ -1,60 +1,59 @@
-"""Where a user's learner and data become a `BaseLearner` and a `Sample`; and one fit or prediction through it."""
+"""Where a user's learner and data meet, and become a `Sample`; and one fit or prediction."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, Protocol, cast, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxrisk._backends import xp
 from jaxrisk._diagnostics import announce, troubles
 from jaxrisk._host_call import NOT_IN_TRACE, check_call, needed_call
 from jaxrisk._numerics.caching import jit
-from jaxrisk._numerics.compiling import compiled
+from jaxrisk._numerics.compiling import awaited, compiled
+from jaxrisk._numerics.host import once
 from jaxrisk._numerics.integers import check_integers
-from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced, replace, row_count
 from jaxrisk.data._arrays import weights
 from jaxrisk.data._columns import Columns, LevelsUnknown
 from jaxrisk.data._labels import Target, targets
-from jaxrisk.data._options import random_key
+from jaxrisk.data._options import Key, random_key
 from jaxrisk.data._rounding import check_residuals
 from jaxrisk.data._rows import check_order, indexes
 from jaxrisk.data._schema import Header, Schema, read, read_table
 from jaxrisk.data._tables import with_levels
 from jaxrisk.learners._hosting import HostLink, StoredRows, expect, is_estimator, lent, own_rows, users_rows
 from jaxrisk.learners._model import nan_where, portable, schema_of, unwrapped, with_schema, wrapped
-from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample, plain_fit
-from jaxrisk.learners.adapters._host import Host
+from jaxrisk.learners._protocol import Fitter, plain_fit, runs_in_numpy
+from jaxrisk.learners._sample import Sample
 from jaxrisk.losses._measure import Measure
 
 
-def checked_learner(learner: object, name: str = "learner") -> BaseLearner:
-    if is_estimator(learner):
-        return Host.of(learner, name)
-    if not isinstance(learner, BaseLearner):
-        raise ValueError(
-            f"{name} must be a learner, such as learners.ridge(), jaxrisk.Learner(fit, predict) or a scikit-learn "
-            f"estimator, but it is {learner!r}."
-        )
-    return learner
+@runtime_checkable
+class _Host(Protocol):
+    """The learner of a scikit-learn estimator."""
+
+    def _check_columns(self, x: Any) -> None: ...
+
+    def _predict_directly(self, estimator: Any, x: Any, labels: Any) -> Tree: ...
 
 
-def common_target(learners: Sequence[BaseLearner]) -> Target:
+def common_target(learners: Sequence[Fitter]) -> Target:
     return Target.common([learner._target for learner in learners])
 
 
 @jit()
 def _fit_and_score(
-    data: tuple[Tree, Tree], like: Sample, learners: Sequence[BaseLearner], losses: Sequence[Callable]
+    data: tuple[Tree, Tree], like: Sample, learners: Sequence[Fitter], losses: Sequence[Callable]
 ) -> Tree:
-    sample = replace(like, x=data[0], y=data[1], weight=jnp.ones(row_count(data)), sizes=(row_count(data),))
+    sample = replace(like, x=data[0], y=data[1], weight=jnp.ones(row_count(data))).told(sizes=(row_count(data),))
     fits = [plain_fit(learner, jax.random.key(0), sample) for learner in learners]
     return [loss(fit.prediction, sample.y) for fit in fits for loss in losses]
 
 
-def check_users_integers(learners: Sequence[BaseLearner], sample: Sample, measures: Sequence[Measure] = ()) -> None:
+def check_users_integers(learners: Sequence[Fitter], sample: Sample, measures: Sequence[Measure] = ()) -> None:
     """Look at what the user's own learners and losses do with integer data."""
     own = [learner for learner in learners if learner._target.own]
     own_measures = [measure for measure in measures if measure._traits.name is None]
@@ -63,7 +62,7 @@ def check_users_integers(learners: Sequence[BaseLearner], sample: Sample, measur
         check_integers(_fit_and_score, (sample.x, sample.y), like, own or learners[:1], own_measures)
 
 
-def _accepted(learners: Sequence[BaseLearner], matrix: Any, columns: Columns) -> Columns:
+def _accepted(learners: Sequence[Fitter], matrix: Any, columns: Columns) -> Columns:
     """`columns`, once every learner has taken them, with the levels that their steps have asked for."""
     try:
         for learner in learners:
@@ -76,13 +75,13 @@ def _accepted(learners: Sequence[BaseLearner], matrix: Any, columns: Columns) ->
 
 
 def _features(
-    learners: Sequence[BaseLearner], target: Target, x: Tree, rows: int | None, fitted: Schema | None
+    learners: Sequence[Fitter], target: Target, x: Tree, rows: int | None, fitted: Schema | None
 ) -> tuple[Tree, Header | None]:
     """`x` as these learners take it, lined up with a `fitted` model's, and its header."""
     old = fitted and fitted.x
     if not target.reads_arrays:
         return np.zeros((own_rows(x, rows)[1], 1), np.float32), None
-    if not old and not any(learner._learns_from_x for learner in learners) and (table := read_table(x, rows)):
+    if not old and not any(learner._tags.learns_from_x for learner in learners) and (table := read_table(x, rows)):
         return table[0], table[1] if table[1].names[0] else None  # The model of an array stays bare.
     table = read_table(x, rows, old) if (old.columns if old else target.reads_columns) else None
     if table is None:
@@ -115,12 +114,15 @@ def _nodes(tree: Tree, kind: Any) -> list[Any]:
 
 def _averages(learners: Tree) -> bool:
     """Whether some part's scores are averaged, and so must be left as they are."""
-    nodes = jax.tree.leaves(learners, lambda node: hasattr(node, "_averages_scores"))
-    return any(hasattr(node, "_averages_scores") for node in nodes)
+
+    def does(node: object) -> bool:
+        return isinstance(node, Fitter) and node._tags.averages_scores
+
+    return any(map(does, jax.tree.leaves(learners, does)))
 
 
 def checked_sample(
-    learners: Sequence[BaseLearner],
+    learners: Sequence[Fitter],
     x: Tree,
     y: Tree,
     weight: ArrayLike | None = None,
@@ -136,34 +138,34 @@ def checked_sample(
     arrays, schema = targets(y, target, fitted)
     n = row_count(arrays)
     features, header = _features(learners, target, x, n, fitted)
-    sample = Sample(features, arrays, weights(weight, "weight", n), None, (n,) if weight is None else None)
+    sample = Sample(features, arrays, weights(weight, "weight", n)).told(sizes=(n,) if weight is None else None)
     check_order({**indexes(x=x, y=y, weight=weight), **others})
     if target.neighbours and weight is not None and fitted is None and not is_traced(sample.weight):
         _check_counts(np.asarray(sample.weight), target.neighbours)
-    if schema.labels is None and not target.outcome and any(learner._learns_from_x for learner in learners):
+    if schema.labels is None and not target.outcome and any(learner._tags.learns_from_x for learner in learners):
         check_residuals(x, y, features, arrays)
     if target.margins and (target.classes or 0) > 2 and not is_traced(arrays):
         largest = int(np.sort(np.bincount(arrays))[-2:].sum())
         step = 2 ** max(largest.bit_length() - 3, 4)  # Rounded up, so that like data shares a compiled program.
-        sample = replace(sample, pair_rows=largest + -largest % step)
-    sample = replace(sample, labels=schema.labels if schema.is_recoded else None, columns=header and header.columns)
+        sample = sample.knowing(pair_rows=largest + -largest % step)
+    sample = sample.knowing(labels=schema.labels if schema.is_recoded else None, columns=header and header.columns)
     expect(target, shows_scores=target.hosted and _averages(learners))
     if target.hosted and fitted is None:
         rows = users_rows(own_rows(x, n)[0] if target.reads_rows else None, y, weight, schema.labels, arrays)
-        for host in _nodes(learners, Host):
+        for host in _nodes(learners, _Host):
             host._check_columns(rows.x)
         expect(target, _nodes(learners, Measure))  # Those by which a learner tunes itself.
-        sample = replace(sample, host=HostLink.to(rows))
+        sample = sample.knowing(host=HostLink.to(rows))
     return sample, schema._replace(x=header, candidates=learners[0]._names if len(learners) == 1 else None)
 
 
 def stored(sample: Sample) -> Sample:
     """A copy that outlives its call, for `fit_sample`. The caller may write to a NumPy array in the meantime."""
     sample = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, sample)
-    return replace(sample, host=sample.host.stored()) if isinstance(sample.host, HostLink) else sample
+    return sample.knowing(host=sample.facts.host.stored()) if isinstance(sample.facts.host, HostLink) else sample
 
 
-def _settled(learner: BaseLearner, result: Tree) -> Tree:
+def _settled(learner: Fitter, result: Tree) -> Tree:
     """`result`, once any exception of a host estimator that works on it has been raised."""
     if learner._target.hosted:
         jax.block_until_ready(result)
@@ -171,12 +173,12 @@ def _settled(learner: BaseLearner, result: Tree) -> Tree:
     return result
 
 
-def predictions(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
+def predictions(learner: Fitter, model: Tree, x: Tree) -> Tree:
     return _settled(learner, _predictions(learner, model, x))
 
 
 @compiled
-def _predictions(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
+def _predictions(learner: Fitter, model: Tree, x: Tree) -> Tree:
     try:
         return learner._predict(unwrapped(model), x)
     except AttributeError as error:
@@ -185,7 +187,7 @@ def _predictions(learner: BaseLearner, model: Tree, x: Tree) -> Tree:
         raise
 
 
-def ready_model(learner: BaseLearner, model: Tree, x: Tree, schema: Schema) -> Tree:
+def ready_model(learner: Fitter, model: Tree, x: Tree, schema: Schema) -> Tree:
     """A user's model as `predictions` takes it. Host estimators get the rows `x` this way."""
     if not (target := learner._target).hosted:
         model = unwrapped(model)  # A fit gives arrays, so a Python integer is a setting, such as a number of heads.
@@ -196,7 +198,7 @@ def ready_model(learner: BaseLearner, model: Tree, x: Tree, schema: Schema) -> T
     return lent(unwrapped(model), own_rows(x, None)[0] if target.reads_rows else None, schema.labels, outputs)
 
 
-def new_rows(learner: BaseLearner, schema: Schema, x: Tree) -> Tree:
+def new_rows(learner: Fitter, schema: Schema, x: Tree) -> Tree:
     """`x` for the models of a run that is about to begin, each of which is to predict for it."""
     if learner._target.hosted:
         call = needed_call()
@@ -205,61 +207,43 @@ def new_rows(learner: BaseLearner, schema: Schema, x: Tree) -> Tree:
     return features_for(learner, schema, x)
 
 
-def features_for(learner: BaseLearner, schema: Schema, x: Tree) -> Tree:
+def features_for(learner: Fitter, schema: Schema, x: Tree) -> Tree:
     check_order(indexes(x=x))
     return _features([learner], learner._target, x, None, schema)[0]
 
 
-def predict(learner: BaseLearner, model: Tree, x: Tree, decides: bool = False) -> Tree:
+def predict(learner: Fitter, model: Tree, x: Tree, decides: bool = False) -> Tree:
     """If it `decides`, a host estimator's highest score is that of the class which its own `predict` gives."""
     schema = schema_of(model)
     features = features_for(learner, schema, x)
     if not learner._target.hosted:
         return predictions(learner, model, features)
     needed_call().picks_classes = decides and not _averages(learner)
-    if isinstance(learner, Host) and is_estimator(unwrapped(model)):
+    if isinstance(learner, _Host) and is_estimator(unwrapped(model)):
         return learner._predict_directly(unwrapped(model), x, schema.labels)
     return predictions(learner, ready_model(learner, model, x, schema), features)
 
 
-def fit_sample(key: jax.Array, learner: BaseLearner, sample: Sample) -> tuple[Tree, dict[str, jax.Array]]:
-    if sample.host is not None and is_traced((key, learner)):
+def fit_sample(key: jax.Array, learner: Fitter, sample: Sample) -> tuple[Tree, dict[str, jax.Array]]:
+    if sample.facts.host is not None and is_traced((key, learner)):
         raise ValueError(NOT_IN_TRACE)
-    if isinstance(sample.host, StoredRows):
-        sample = replace(sample, host=sample.host.linked())
+    if isinstance(sample.facts.host, StoredRows):
+        sample = sample.knowing(host=sample.facts.host.linked())
         expect(learner._target, _nodes(learner, Measure))
-    return _settled(learner, _fit_sample(key, learner, sample))
+    return _settled(learner, awaited(_fit_sample(key, learner, sample)))
 
 
-@compiled
-def _fit_sample(key: jax.Array, learner: BaseLearner, sample: Sample) -> tuple[Tree, dict[str, jax.Array]]:
+@once(lambda key, learner, sample: runs_in_numpy(learner, sample))
+def _fit_sample(key: jax.Array, learner: Fitter, sample: Sample) -> tuple[Tree, dict[str, jax.Array]]:
     model, _, info, _ = plain_fit(learner, key, sample)
-    if learner._target.classes is not None:  # Traced labels could not be checked on the host.
-        bad = jnp.any((sample.weight > 0) & ((sample.y < 0) | (sample.y >= learner._target.classes)))
+    if learner._target.classes is not None and not xp.in_numpy():  # Traced labels could not be checked on the host.
+        bad = xp.any((sample.weight > 0) & ((sample.y < 0) | (sample.y >= learner._target.classes)))
         model = nan_where(bad, model)
     return model, info
 
 
-@public
-def fit(key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
-    """Fit a learner once, with the same handling of the input as in the estimators.
-
-    Args:
-        key: a JAX key, or an integer seed.
-        learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
-        x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
-        weight: `(n,)` weights. A row of weight 0 is absent, and one of weight 2 is there twice.
-
-    Returns:
-        The model, for `predict` and `evaluate`. If it has labels or column names to remember, it is a `Model`.
-
-    >>> from jaxrisk import learners
-    >>> model = fit(jax.random.key(0), learners.ridge(0.0), [[0], [1], [2]], [1, 3, 5])
-    >>> round(float(model.coef[0]), 4), round(float(model.intercept), 4)
-    (2.0, 1.0)
-    """
-    sample, schema = checked_sample([learner := checked_learner(learner)], x, y, weight)
+def fitted_model(key: Key, learner: Fitter, x: Tree, y: Tree, weight: ArrayLike | None) -> Tree:
+    sample, schema = checked_sample([learner], x, y, weight)
     check_users_integers([learner], sample)
     model, info = fit_sample(random_key(key), learner, sample)
     announce([info], troubles("fit"))

@@ -8,10 +8,13 @@ import numpy as np
 
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
+from jaxrisk._pytree import Tree, is_traced, pytree, static
 from jaxrisk._report import Report
-from jaxrisk.learners._boundary import checked_learner, checked_sample, fit_sample, predictions
-from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample, exact_fit
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._boundary import checked_sample, fit_sample, predictions
+from jaxrisk.learners._fit import checked_learner
+from jaxrisk.learners._protocol import exact_fit, shared_work
+from jaxrisk.learners._sample import Facts, Outer, Sample
 
 _FEWEST = 6
 # Fractions of the predictions' spread. Shared work also moves the start of a solver that stops at a tolerance.
@@ -37,7 +40,7 @@ def _fit(learner: BaseLearner, everyone: Sample, weight: jax.Array, x: Tree, sta
     """One replicate, run as an estimator runs it: its model, and its predictions for the sample and for `x`."""
 
     def replicate(weight: jax.Array) -> Tree:
-        fit = exact_fit(learner, state, jax.random.key(0), everyone.resampled(weight, everyone.sizes))
+        fit = exact_fit(learner, state, jax.random.key(0), everyone.resampled(weight, everyone.outer.sizes))
         return fit.model, fit.prediction, learner._predict(fit.model, x)
 
     return jax.tree.map(lambda leaf: leaf[0], jax.vmap(replicate)(weight[None]))
@@ -45,7 +48,7 @@ def _fit(learner: BaseLearner, everyone: Sample, weight: jax.Array, x: Tree, sta
 
 @compiled
 def _prepared(learner: BaseLearner, sample: Sample) -> Tree:
-    return learner._prepare(jax.random.key(0), replace(sample, sizes=None))
+    return shared_work(learner, jax.random.key(0), sample.told(sizes=None)).state
 
 
 def _table(tree: Tree) -> np.ndarray:
@@ -117,7 +120,9 @@ def check_learner(learner: LearnerLike, x: Tree, y: Tree) -> LearnerCheck:
     def fit(shared: bool, seen_x: Tree, seen_y: Tree, counts: np.ndarray = counts) -> tuple[Tree, np.ndarray]:
         """The model, and its predictions for `x`, then for the sample's training rows."""
         weight: Any = counts.astype(sample.weight.dtype)
-        everyone = Sample(seen_x, seen_y, np.ones_like(weight), None, (int(counts.sum()),), columns=sample.columns)
+        everyone = Sample(
+            seen_x, seen_y, np.ones_like(weight), Facts(sample.facts.columns), Outer(sizes=(int(counts.sum()),))
+        )
         model, own, fresh = _fit(learner, everyone, weight, x, _prepared(learner, everyone) if shared else None)
         return model, np.concatenate([_table(fresh), _table(own)[counts > 0]])
 

@@ -17,7 +17,7 @@ from jaxrisk.data._arrays import float_type
 from jaxrisk.data._options import hyperparameter, whole_number
 from jaxrisk.learners._epochs import Info, as_carry, blank_history, recorded, repeat
 from jaxrisk.learners._model import nan_where, unwrapped
-from jaxrisk.learners._protocol import Sample
+from jaxrisk.learners._sample import Sample
 from jaxrisk.plans._inner import as_default, inner_plan
 from jaxrisk.plans._plan import Split, Splitter
 
@@ -55,7 +55,7 @@ class EarlyStopping:
     def _split(self, key: jax.Array, sample: Sample) -> tuple[plans.Plan, Split]:
         """Of a fit's training rows, and the plan that made it."""
         n = len(sample.weight)
-        plan = inner_plan(self.validation, n, sample.groups, sample.gap, sample.periods)
+        plan = inner_plan(self.validation, n, sample.outer.groups, sample.outer.gap, sample.outer.periods)
         return plan, Splitter.of(plan, key, n, sample.weight > 0)(jnp.int32(plan._count(n) - 1))
 
 

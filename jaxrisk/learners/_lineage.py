@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.conditioning import anchor, nonzero, subtract
 from jaxrisk._numerics.masked import weighted_mean
 from jaxrisk._pytree import pytree, replace, static
@@ -15,15 +14,18 @@ from jaxrisk.data._columns import Column, Columns
 _WIDEST = 256  # With more shared columns, their products cost more than a replicate's own.
 
 
-class Affine(NamedTuple):
+class Scaling(NamedTuple):
     """The features equal `(source - shift) / scale`."""
 
     source: jax.Array  # The same in every replicate.
     shift: jax.Array
     scale: jax.Array
 
-    def then(self, shift: jax.Array, scale: jax.Array) -> "Affine":
-        return Affine(self.source, self.shift + shift * self.scale, self.scale * scale)
+    def then(self, shift: jax.Array, scale: jax.Array) -> "Scaling":
+        return Scaling(self.source, self.shift + shift * self.scale, self.scale * scale)
+
+    def of_rows(self, order: jax.Array) -> "Scaling":
+        return self._replace(source=self.source[order])
 
 
 def _width(column: Column) -> int:
@@ -31,7 +33,7 @@ def _width(column: Column) -> int:
 
 
 @pytree
-class Mixing:
+class FeatureMap:
     """The features equal `source @ matrix + offset`, where they are not missing.
 
     Each column of the table has a block of the source: its values, or a mark for each of its levels, and then a mark
@@ -50,31 +52,34 @@ class Mixing:
         return sum(map(_width, columns)) <= min(_WIDEST, rows)
 
     @staticmethod
-    def of(x: jax.Array, columns: Columns, weight: jax.Array) -> "Mixing":
+    def of(x: jax.Array, columns: Columns, weight: jax.Array) -> "FeatureMap":
         """Whose features are `x` itself."""
         widths = np.array(list(map(_width, columns)))
         ends, owner = np.cumsum(widths), np.repeat(np.arange(len(columns)), widths)
         codes = np.concatenate([np.append(c.codes if c.is_category else 0, 0)[: _width(c)] for c in columns])
         is_category, is_gap = np.array([c.is_category for c in columns]), np.zeros(len(owner), bool)
         is_gap[ends - 1] = [column.gaps is not False for column in columns]
-        is_value, missing = ~is_gap & ~is_category[owner], jnp.isnan(x)
-        mean = jnp.nan_to_num(weighted_mean(x.T, weight * ~missing.T))
-        origin = anchor(jnp.where(missing, mean, x), weight) * ~is_category
-        values = subtract(jnp.where(missing, origin, x), origin)
-        unit = nonzero(lax.stop_gradient(jnp.abs(values).max(axis=0)))
-        marks = jnp.where(is_gap, missing[:, owner], x[:, owner] == codes.astype(x.dtype))
-        source = jnp.where(is_value, (values / unit)[:, owner], marks)
-        matrix = jnp.where(is_value, unit[owner], codes)[:, None] * (owner[:, None] == np.arange(len(columns)))
+        is_value, missing = ~is_gap & ~is_category[owner], xp.isnan(x)
+        mean = xp.nan_to_num(weighted_mean(x.T, weight * ~missing.T))
+        origin = anchor(xp.where(missing, mean, x), weight) * ~is_category
+        values = subtract(xp.where(missing, origin, x), origin)
+        unit = nonzero(xp.stop_gradient(xp.abs(values).max(axis=0)))
+        marks = xp.where(is_gap, missing[:, owner], x[:, owner] == codes.astype(x.dtype))
+        source = xp.where(is_value, (values / unit)[:, owner], marks)
+        matrix = xp.where(is_value, unit[owner], codes)[:, None] * (owner[:, None] == np.arange(len(columns)))
         blocks = tuple(map(range, (ends - widths).tolist(), ends.tolist()))
-        return Mixing(source, (origin / unit)[owner] * is_value, matrix, origin, matrix[:0], blocks)
+        return FeatureMap(source, (origin / unit)[owner] * is_value, matrix, origin, matrix[:0], blocks)
 
-    def then(self, shift: jax.Array, scale: jax.Array) -> "Mixing":
+    def then(self, shift: jax.Array, scale: jax.Array) -> "FeatureMap":
         offset = (self.offset - shift) / scale
         return replace(self, matrix=self.matrix / scale, offset=offset, redundant=self.redundant * scale)
 
-    def after(self, affine: Affine | None) -> "Mixing":
-        """From the features of an affine lineage's source to its own."""
-        return self if affine is None else self.then(affine.shift, affine.scale)
+    def of_rows(self, order: jax.Array) -> "FeatureMap":
+        return replace(self, source=self.source[order])
+
+    def after(self, scaling: Scaling | None) -> "FeatureMap":
+        """From the features of a scaling's source to its own."""
+        return self if scaling is None else self.then(scaling.shift, scaling.scale)
 
 
-Lineage = Affine | Mixing | None
+Lineage = Scaling | FeatureMap | None

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static
 from jaxrisk.data._arrays import columns
@@ -177,9 +177,9 @@ class Linear(NamedTuple):
     @staticmethod
     def through(point: jax.Array, prediction: jax.Array, coef: jax.Array, spread: Number) -> "Linear":
         """It predicts `(x - point) @ coef + prediction`, with one axis of outputs that vary by about `spread`."""
-        is_far = jnp.any(jnp.abs(point[:, None] * coef) > _FAR * spread, axis=1)
-        level = prediction - dot(jnp.where(is_far, 0, point), coef)
-        point = jnp.where(is_far, point, 0)
+        is_far = xp.any(xp.abs(point[:, None] * coef) > _FAR * spread, axis=1)
+        level = prediction - dot(xp.where(is_far, 0, point), coef)
+        point = xp.where(is_far, point, 0)
         return Linear(coef, level - dot(point, coef), Anchor(point, level))
 
     def mapped(self, linear: Callable[[jax.Array], jax.Array], shift: Number = 0) -> "Linear":
@@ -195,15 +195,15 @@ def predict_linear(model: Linear, x: Tree) -> jax.Array:
     features = columns(x)
     if features.shape[1] != len(model.coef):
         raise ValueError(f"x has {features.shape[1]} features, but the model was fitted on {len(model.coef)}.")
-    times_coef = partial(jnp.tensordot, b=model.coef, axes=1, precision=lax.Precision.HIGHEST)
+    times_coef = partial(xp.tensordot, b=model.coef, axes=1)
     if model.anchor is None:
         return times_coef(features) + model.intercept
-    point, prediction = lax.stop_gradient(model.anchor)
+    point, prediction = xp.stop_gradient(model.anchor)
     level = times_coef(point) + model.intercept
     # The anchor only restores digits, so a model whose coefficients were changed or averaged predicts by those.
-    size = jnp.tensordot(jnp.abs(point), jnp.abs(model.coef), 1) + jnp.abs(model.intercept)
-    agrees = jnp.abs(prediction - level) <= 8 * jnp.finfo(level.dtype).eps * size
-    return times_coef(features - point) + (level + lax.stop_gradient(jnp.where(agrees, prediction - level, 0)))
+    size = xp.tensordot(xp.abs(point), xp.abs(model.coef), 1) + xp.abs(model.intercept)
+    agrees = xp.abs(prediction - level) <= 8 * xp.finfo(level.dtype).eps * size
+    return times_coef(features - point) + (level + xp.stop_gradient(xp.where(agrees, prediction - level, 0)))
 
 
 def described(value: Tree, schema: Schema) -> str | None:
@@ -222,9 +222,9 @@ def described(value: Tree, schema: Schema) -> str | None:
 
 
 def is_float(leaf: Any) -> bool:
-    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return is_array(leaf) and xp.issubdtype(leaf.dtype, xp.inexact)
 
 
 def nan_where(flag: jax.Array, tree: Tree) -> Tree:
     """NaN in every floating leaf where `flag` holds, so that the replicate counts as failed."""
-    return jax.tree.map(lambda leaf: jnp.where(flag, jnp.nan, leaf) if is_float(leaf) else leaf, tree)
+    return jax.tree.map(lambda leaf: xp.where(flag, xp.nan, leaf) if is_float(leaf) else leaf, tree)

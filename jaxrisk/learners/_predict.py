@@ -12,8 +12,8 @@ from jaxrisk.data._labels import Target
 from jaxrisk.data._options import one_of
 from jaxrisk.data._schema import Labels
 from jaxrisk.learners import _boundary
+from jaxrisk.learners._base import LearnerLike
 from jaxrisk.learners._model import schema_of
-from jaxrisk.learners._protocol import LearnerLike
 from jaxrisk.losses._probabilities import are_probabilities
 
 

@@ -2,15 +2,16 @@
 
 from typing import NamedTuple, Protocol, runtime_checkable
 
+import chex
 import jax
-import jax.numpy as jnp
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.conditioning import PRECISE
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.span import stability_floor
 from jaxrisk._pytree import Tree, pytree
-from jaxrisk.learners._protocol import Sample
+from jaxrisk.learners._sample import Sample
 
 
 @pytree
@@ -27,10 +28,10 @@ class Smoother:
     @staticmethod
     def of(left: jax.Array, right: jax.Array, y: jax.Array, error: jax.Array) -> "Smoother":
         """From the hat matrix `left @ right.T`, of which the share `error` is rounding."""
-        assert left.shape == right.shape
-        residual, complement = y - dot(left, dot(right.T, y)), 1 - jnp.sum(left * right, axis=1)
+        chex.assert_equal_shape([left, right])
+        residual, complement = y - dot(left, dot(right.T, y)), 1 - xp.sum(left * right, axis=1)
         exact = complement > stability_floor(error)
-        held_out = residual / jnp.where(exact, complement, 1)[:, None]
+        held_out = residual / xp.where(exact, complement, 1)[:, None]
         return Smoother(residual, held_out, left, right, exact, {"imprecise": error > PRECISE})
 
     def residuals(self, row: jax.Array) -> jax.Array:
@@ -44,12 +45,12 @@ class Smoother:
 
         For training rows, these forms subtract no nearly equal numbers.
         """
-        dual, trains, eye = dot(inverse, y), weight[:, None] > 0, jnp.eye(len(y), dtype=y.dtype)
+        dual, trains, eye = dot(inverse, y), weight[:, None] > 0, xp.eye(len(y), dtype=y.dtype)
         row_penalty = ratio(penalty, weight[:, None], 0)
-        residual = jnp.where(trains, row_penalty * dual, y - dot(hat, y))
-        held_out = jnp.where(trains, ratio(dual, jnp.diagonal(inverse)[:, None], 0), residual)
-        left = jnp.where(trains, eye - row_penalty * inverse, hat)
-        return Smoother(residual, held_out, left, eye, jnp.ones(len(y), bool), {})
+        residual = xp.where(trains, row_penalty * dual, y - dot(hat, y))
+        held_out = xp.where(trains, ratio(dual, xp.diagonal(inverse)[:, None], 0), residual)
+        left = xp.where(trains, eye - row_penalty * inverse, hat)
+        return Smoother(residual, held_out, left, eye, xp.ones(len(y), bool), {})
 
     def training_sums(self, weight: jax.Array, losses: jax.Array, slopes: jax.Array) -> jax.Array:
         """For the fit without each row: the other rows' weighted losses, to first order in the residuals.
@@ -57,22 +58,21 @@ class Smoother:
         `losses` are those of the fit on all rows, and `slopes` their derivatives by the residuals.
         """
         change = dot(self.right, dot(self.left.T * weight, slopes)) - (weight * self.leverage)[:, None] * slopes
-        return dot(weight, losses) - weight * losses + jnp.sum(change * self.held_out, axis=1)
+        return dot(weight, losses) - weight * losses + xp.sum(change * self.held_out, axis=1)
 
     def squared_changes(self, weight: jax.Array) -> jax.Array:
         """Likewise, the weighted sum of the other rows' squared changes, as a mean over targets."""
-        square = jnp.sum(dot(self.right, dot(self.left.T * weight, self.left)) * self.right, axis=1)
-        return (square - weight * self.leverage**2) * jnp.mean(self.held_out**2, axis=1)
+        square = xp.sum(dot(self.right, dot(self.left.T * weight, self.left)) * self.right, axis=1)
+        return (square - weight * self.leverage**2) * xp.mean(self.held_out**2, axis=1)
 
     @property
     def leverage(self) -> jax.Array:
-        return jnp.sum(self.left * self.right, axis=1)
+        return xp.sum(self.left * self.right, axis=1)
 
 
 @runtime_checkable
 class HasSmoother(Protocol):
-    def _smoother(self, state: Tree, sample: Sample) -> Smoother:
-        """From the shared work on this sample."""
+    def _smoother(self, sample: Sample) -> Smoother: ...
 
 
 class Path(NamedTuple):

@@ -1,6 +1,6 @@
 """The usual steps for a table as it comes."""
 
-from jaxrisk.learners._protocol import BaseLearner, LearnerLike
+from jaxrisk.learners._base import BaseLearner, LearnerLike
 from jaxrisk.learners.compose._pipeline import pipeline
 from jaxrisk.learners.steps._impute import impute
 from jaxrisk.learners.steps._one_hot import one_hot

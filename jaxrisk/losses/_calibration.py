@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.branching import any_in_batch
 from jaxrisk._numerics.conditioning import nonzero
 from jaxrisk._numerics.linalg import dot
@@ -34,34 +33,34 @@ def _minimum(step: Step, start: jax.Array, exists: jax.Array) -> jax.Array:
 
     def turn(state: Tree) -> Tree:
         point, move, descent, done, turns = state
-        gradient, newton = lax.stop_gradient(step(point + move))
-        newton *= jnp.minimum(1, (2 + jnp.abs(point + move).max()) / jnp.abs(newton).max())
-        accepted = (jnp.sum(gradient * move) <= descent / 2) & jnp.isfinite(newton).all()
+        gradient, newton = xp.stop_gradient(step(point + move))
+        newton *= xp.minimum(1, (2 + xp.abs(point + move).max()) / xp.abs(newton).max())
+        accepted = (xp.sum(gradient * move) <= descent / 2) & xp.isfinite(newton).all()
         point, move = (
-            jnp.where(accepted & ~done, point + move, point),
-            jnp.where(done, move, jnp.where(accepted, newton, move / 2)),
+            xp.where(accepted & ~done, point + move, point),
+            xp.where(done, move, xp.where(accepted, newton, move / 2)),
         )
-        descent = jnp.where(accepted, -jnp.sum(gradient * newton), descent)
-        return point, move, descent, done | (accepted & (jnp.abs(newton).max() < _SETTLED)), turns + 1
+        descent = xp.where(accepted, -xp.sum(gradient * newton), descent)
+        return point, move, descent, done | (accepted & (xp.abs(newton).max() < _SETTLED)), turns + 1
 
-    start = lax.stop_gradient(start)
-    first = start, 0 * start, 0 * start[0], ~exists, jnp.int32(0)
-    point, move, _, done, _ = lax.while_loop(lambda s: any_in_batch(~s[3]) & (s[4] < _STEPS), turn, first)
-    point = jnp.where(done & exists, point + move, start)
-    return jnp.where(done & exists, point + step(point)[1], jnp.nan)  # The last step carries the derivative.
+    start = xp.stop_gradient(start)
+    first = start, 0 * start, 0 * start[0], ~exists, xp.int32(0)
+    point, move, _, done, _ = xp.while_loop(lambda s: any_in_batch(~s[3]) & (s[4] < _STEPS), turn, first)
+    point = xp.where(done & exists, point + move, start)
+    return xp.where(done & exists, point + step(point)[1], xp.nan)  # The last step carries the derivative.
 
 
 def _standardised(values: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Also the mean and the deviation, which have no derivative. The deviation of equal values is exactly 0."""
-    first = lax.stop_gradient(values[first_true(weight > 0)])
-    values = jnp.where((weight > 0) | (jnp.abs(values) < 1e6), values, first) - first
-    mean = lax.stop_gradient(weighted_mean(values, weight))
-    spread = lax.stop_gradient(safe_sqrt(weighted_mean((values - mean) ** 2, weight)))
+    first = xp.stop_gradient(values[first_true(weight > 0)])
+    values = xp.where((weight > 0) | (xp.abs(values) < 1e6), values, first) - first
+    mean = xp.stop_gradient(weighted_mean(values, weight))
+    spread = xp.stop_gradient(safe_sqrt(weighted_mean((values - mean) ** 2, weight)))
     return (values - mean) / nonzero(spread), first + mean, spread
 
 
 def _log_ratio(positive: jax.Array, weight: jax.Array) -> jax.Array:
-    return jnp.log(dot(weight, positive) / dot(weight, 1 - positive))
+    return xp.log(dot(weight, positive) / dot(weight, 1 - positive))
 
 
 def _logistic_slope(logit: jax.Array, positive: jax.Array, weight: jax.Array) -> jax.Array:
@@ -69,29 +68,29 @@ def _logistic_slope(logit: jax.Array, positive: jax.Array, weight: jax.Array) ->
     z, _, spread = _standardised(logit, weight)
 
     def step(point: jax.Array) -> tuple[jax.Array, jax.Array]:
-        p = 1 / (1 + jnp.exp(jnp.minimum(-point[0] - point[1] * z, 80)))
+        p = 1 / (1 + xp.exp(xp.minimum(-point[0] - point[1] * z, 80)))
         excess, curvature = p - positive, p * (1 - p)
         g0, g1, h00, h01, h11 = (
             dot(terms, weight) for terms in (excess, excess * z, curvature, curvature * z, curvature * z**2)
         )
-        newton = ratio(jnp.stack([h01 * g1 - h11 * g0, h01 * g0 - h00 * g1]), h00 * h11 - h01**2)
-        return jnp.stack([g0, g1]), newton
+        newton = ratio(xp.stack([h01 * g1 - h11 * g0, h01 * g0 - h00 * g1]), h00 * h11 - h01**2)
+        return xp.stack([g0, g1]), newton
 
-    hits, misses = (jnp.where((weight > 0) & side, z, jnp.nan) for side in (positive > 0, positive == 0))
-    overlap = (jnp.nanmin(hits) < jnp.nanmax(misses)) & (jnp.nanmin(misses) < jnp.nanmax(hits))
-    start = jnp.stack([jnp.where(overlap, _log_ratio(positive, weight), 0), 0 * spread])
+    hits, misses = (xp.where((weight > 0) & side, z, xp.nan) for side in (positive > 0, positive == 0))
+    overlap = (xp.nanmin(hits) < xp.nanmax(misses)) & (xp.nanmin(misses) < xp.nanmax(hits))
+    start = xp.stack([xp.where(overlap, _log_ratio(positive, weight), 0), 0 * spread])
     return _minimum(step, start, overlap)[1] / nonzero(spread)
 
 
 def _logistic_intercept(logit: jax.Array, positive: jax.Array, weight: jax.Array) -> jax.Array:
-    logit = jnp.where((weight > 0) | jnp.isfinite(logit), logit, 0)
+    logit = xp.where((weight > 0) | xp.isfinite(logit), logit, 0)
 
     def step(point: jax.Array) -> tuple[jax.Array, jax.Array]:
-        p = 1 / (1 + jnp.exp(jnp.minimum(-point - logit, 80)))
+        p = 1 / (1 + xp.exp(xp.minimum(-point - logit, 80)))
         gradient = dot(p - positive, weight)[None]
-        return gradient, -gradient / jnp.maximum(dot(p * (1 - p), weight), 1e-20)
+        return gradient, -gradient / xp.maximum(dot(p * (1 - p), weight), 1e-20)
 
-    return _minimum(step, 0 * weight[:1], jnp.isfinite(_log_ratio(positive, weight)))[0]
+    return _minimum(step, 0 * weight[:1], xp.isfinite(_log_ratio(positive, weight)))[0]
 
 
 def _cox_slope(risk: jax.Array, y: Tree, weight: jax.Array) -> jax.Array:
@@ -101,17 +100,17 @@ def _cox_slope(risk: jax.Array, y: Tree, weight: jax.Array) -> jax.Array:
 
     def step(point: jax.Array) -> tuple[jax.Array, jax.Array]:
         hazards, totals = sets.hazards(point * z)
-        mean, square = ratio(hazards.at_risk(sets.weight * jnp.stack([z, z**2])), totals, 0)
+        mean, square = ratio(hazards.at_risk(sets.weight * xp.stack([z, z**2])), totals, 0)
         gradient = (dot(sets.deaths, mean) - dot(sets.weight * sets.event, z))[None]
         return gradient, -ratio(gradient, dot(sets.deaths, square - mean**2))
 
     # Unless some event has a lower risk than a row at risk with it, and some a higher one, no slope is finite.
     fails = (sets.weight > 0) & (sets.event > 0)
     above, below = (
-        fetched(lax.cummax(jnp.where(sets.weight > 0, side, -jnp.inf)), timeline.last) > side
-        for side in lax.stop_gradient((z, -z))
+        fetched(xp.cummax(xp.where(sets.weight > 0, side, -xp.inf)), timeline.last) > side
+        for side in xp.stop_gradient((z, -z))
     )
-    return _minimum(step, 0 * weight[:1], jnp.any(fails & above) & jnp.any(fails & below))[0] / nonzero(spread)
+    return _minimum(step, 0 * weight[:1], xp.any(fails & above) & xp.any(fails & below))[0] / nonzero(spread)
 
 
 def _of_classes(
@@ -126,7 +125,7 @@ def _of_classes(
     else:
         chosen = slice(None) if column is None else slice(checked_column(column, classes), column + 1)
         logits = log_odds(scores) - math.log(classes - 1)
-        value = jnp.mean(jax.vmap(fn, (1, 1, None))(logits[:, chosen], positives[:, chosen], weight))
+        value = xp.mean(xp.vmap(fn, (1, 1, None))(logits[:, chosen], positives[:, chosen], weight))
     return if_usable(value, scores, is_class, weight)
 
 
@@ -159,7 +158,7 @@ def _calibration_slope(prediction: Tree, y: Tree, weight: jax.Array, column: int
     if ours > theirs or column is not None:
         return _of_classes(_logistic_slope, prediction, y, weight, column)
     if (ours, theirs) == (1, 2):
-        return _cox_slope(single_column(jnp.asarray(prediction, weight.dtype)), y, weight)
+        return _cox_slope(single_column(xp.asarray(prediction, weight.dtype)), y, weight)
 
     def least_squares(values: jax.Array, residual: jax.Array) -> jax.Array:
         z, _, spread = _standardised(values, weight)
@@ -169,7 +168,7 @@ def _calibration_slope(prediction: Tree, y: Tree, weight: jax.Array, column: int
             spread * weighted_mean(z**2, weight),
         )
 
-    return jnp.mean(jax.vmap(least_squares, 1)(columns(prediction), residuals(prediction, y)))
+    return xp.mean(xp.vmap(least_squares, 1)(columns(prediction), residuals(prediction, y)))
 
 
 def _calibration_intercept(prediction: Tree, y: Tree, weight: jax.Array, column: int | None = None) -> jax.Array:
@@ -197,7 +196,7 @@ def _calibration_intercept(prediction: Tree, y: Tree, weight: jax.Array, column:
         return _of_classes(_logistic_intercept, prediction, y, weight, column)
     if (ours, theirs) == (1, 2):
         raise ValueError("A Cox model has no intercept to calibrate. Use losses.calibration_slope.")
-    return jnp.mean(weighted_mean(residuals(prediction, y).T, weight))
+    return xp.mean(weighted_mean(residuals(prediction, y).T, weight))
 
 
 _TRAITS = Traits(takes="logits", needs_several_rows=True, normalises=True)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import reduce
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.masked import weighted_mean, weighted_sum
 from jaxrisk.data._arrays import float_type, single_column
 from jaxrisk.losses._measure import Loss, Traits
@@ -17,32 +17,32 @@ _FEW = 8  # XLA reduces a short last axis slowly, so up to this many classes are
 
 def class_scores(prediction: ArrayLike, y: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """The scores, and a matrix that marks each row's class. A label out of range marks none."""
-    scores, y = jnp.asarray(prediction), single_column(jnp.asarray(y))
+    scores, y = xp.asarray(prediction), single_column(xp.asarray(y))
     if scores.ndim != 2 or scores.shape[1] < 2:
         raise ValueError(
             f"This loss takes scores of shape (rows, classes), but got {scores.shape}: one number a row could "
-            "be a logit or a probability. For a logit z return jnp.stack([0 * z, z], axis=1); for a probability "
-            "p, jnp.log(jnp.stack([1 - p, p], axis=1)). A built-in learner needs classes=."
+            "be a logit or a probability. For a logit z return xp.stack([0 * z, z], axis=1); for a probability "
+            "p, xp.log(xp.stack([1 - p, p], axis=1)). A built-in learner needs classes=."
         )
     if y.shape != scores.shape[:1]:
         raise ValueError(f"y must be one label for each of {len(scores)} rows, not one-hot: got {y.shape}.")
-    return scores.astype(float_type()), y[:, None] == jnp.arange(scores.shape[1])
+    return scores.astype(float_type()), y[:, None] == xp.arange(scores.shape[1])
 
 
 def predicted_class(scores: jax.Array) -> jax.Array:
     """The first class with the highest score."""
     if scores.shape[1] > _FEW:
-        return jnp.argmax(scores, axis=1)
-    best, top = jnp.zeros(len(scores), jnp.int32), scores[:, 0]
+        return xp.argmax(scores, axis=1)
+    best, top = xp.zeros(len(scores), xp.int32), scores[:, 0]
     for k in range(1, scores.shape[1]):
-        best, top = jnp.where(scores[:, k] > top, k, best), jnp.maximum(top, scores[:, k])
+        best, top = xp.where(scores[:, k] > top, k, best), xp.maximum(top, scores[:, k])
     return best
 
 
 def usable(scores: jax.Array, is_class: jax.Array) -> jax.Array:
     """Rows with a label in range and no NaN score."""
-    top = reduce(jnp.maximum, scores.T) if scores.shape[1] <= _FEW else jnp.max(scores, axis=1)
-    return is_class.any(axis=1) & (top > -jnp.inf)
+    top = reduce(xp.maximum, scores.T) if scores.shape[1] <= _FEW else xp.max(scores, axis=1)
+    return is_class.any(axis=1) & (top > -xp.inf)
 
 
 def _has_tokens(prediction: jax.Array, y: jax.Array) -> bool:
@@ -75,13 +75,13 @@ def _zero_one(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
     >>> zero_one(jnp.array([[2.0, 1.0], [2.0, 1.0]]), jnp.array([0, 1])).tolist()
     [0.0, 1.0]
     """
-    if _has_tokens(prediction := jnp.asarray(prediction), y := jnp.asarray(y)):
+    if _has_tokens(prediction := xp.asarray(prediction), y := xp.asarray(y)):
         return _mean_over_tokens(_zero_one, prediction, y)
     prediction, y = single_column(prediction), single_column(y)
-    if prediction.ndim == y.ndim == 1 and not jnp.issubdtype(prediction.dtype, jnp.floating):
-        return jnp.where(y == jnp.round(y.astype(float)), prediction != y, jnp.nan)
+    if prediction.ndim == y.ndim == 1 and not xp.issubdtype(prediction.dtype, xp.floating):
+        return xp.where(y == xp.round(y.astype(float)), prediction != y, xp.nan)
     scores, is_class = class_scores(prediction, y)
-    return jnp.where(usable(scores, is_class), predicted_class(scores) != y, jnp.nan)
+    return xp.where(usable(scores, is_class), predicted_class(scores) != y, xp.nan)
 
 
 def _log_loss(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
@@ -103,19 +103,19 @@ def _log_loss(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
     >>> round(float(log_loss(jnp.zeros((1, 2)), jnp.array([1]))[0]), 3)
     0.693
     """
-    prediction, y = jnp.asarray(prediction), jnp.asarray(y)
+    prediction, y = xp.asarray(prediction), xp.asarray(y)
     if prediction.ndim > 1 and y.shape == prediction.shape and y.shape[-1] > 1:  # The targets are probabilities.
-        values = -weighted_sum(jax.nn.log_softmax(prediction.astype(float_type())), y)
-        valid = jnp.all(y >= 0, axis=-1) & (jnp.abs(y.sum(axis=-1, dtype=float) - 1) < 1e-2)
-        return jnp.where(valid, values, jnp.nan).reshape(len(y), -1).mean(axis=1)
+        values = -weighted_sum(xp.log_softmax(prediction.astype(float_type())), y)
+        valid = xp.all(y >= 0, axis=-1) & (xp.abs(y.sum(axis=-1, dtype=float) - 1) < 1e-2)
+        return xp.where(valid, values, xp.nan).reshape(len(y), -1).mean(axis=1)
     if _has_tokens(prediction, y):
         return _mean_over_tokens(_log_loss, prediction, y)
     scores, is_class = class_scores(prediction, y)
     if scores.shape[1] == 2:
-        values = jax.nn.softplus(jnp.where(is_class[:, 1], -1, 1) * (scores[:, 1] - scores[:, 0]))
+        values = xp.softplus(xp.where(is_class[:, 1], -1, 1) * (scores[:, 1] - scores[:, 0]))
     else:
-        values = -jnp.sum(jnp.where(is_class, jax.nn.log_softmax(scores), 0), axis=1)
-    return jnp.where(usable(scores, is_class), values, jnp.nan)
+        values = -xp.sum(xp.where(is_class, xp.log_softmax(scores), 0), axis=1)
+    return xp.where(usable(scores, is_class), values, xp.nan)
 
 
 def _brier(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
@@ -136,10 +136,10 @@ def _brier(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
     """
     scores, is_class = class_scores(prediction, y)
     if scores.shape[1] == 2:
-        values = (jax.nn.sigmoid(scores[:, 1] - scores[:, 0]) - is_class[:, 1]) ** 2
+        values = (xp.sigmoid(scores[:, 1] - scores[:, 0]) - is_class[:, 1]) ** 2
     else:
-        values = jnp.sum((jax.nn.softmax(scores) - is_class) ** 2, axis=1)
-    return jnp.where(usable(scores, is_class), values, jnp.nan)
+        values = xp.sum((xp.softmax(scores) - is_class) ** 2, axis=1)
+    return xp.where(usable(scores, is_class), values, xp.nan)
 
 
 def _hinge(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
@@ -159,8 +159,8 @@ def _hinge(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
     [1.0]
     """
     scores, is_class = class_scores(prediction, y)
-    margin = jnp.sum(jnp.where(is_class, scores, 0), axis=1) - jnp.max(jnp.where(is_class, -jnp.inf, scores), 1)
-    return jnp.where(usable(scores, is_class), jnp.maximum(1 - margin, 0), jnp.nan)
+    margin = xp.sum(xp.where(is_class, scores, 0), axis=1) - xp.max(xp.where(is_class, -xp.inf, scores), 1)
+    return xp.where(usable(scores, is_class), xp.maximum(1 - margin, 0), xp.nan)
 
 
 zero_one = Loss(_zero_one, Traits("zero_one", "class scores", (0, 1), has_gradient=False, binary=True))

@@ -3,10 +3,10 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, weighted_mean
 from jaxrisk._pytree import Number
@@ -22,13 +22,13 @@ def _tallies(
     With a `column` or a `threshold` there are two classes: the rest, and the positive one.
     """
     scores, is_class = class_scores(prediction, y)
-    said, actual = predicted_class(scores) == jnp.arange(scores.shape[1])[:, None], is_class.T
+    said, actual = predicted_class(scores) == xp.arange(scores.shape[1])[:, None], is_class.T
     if column is not None or threshold is not None:
         column = checked_column(column, scores.shape[1])
         # A share of votes that equals the threshold reaches it, however the softmax rounds.
-        says = said[column] if threshold is None else jax.nn.softmax(scores)[:, column] >= threshold * (1 - 1e-6)
-        said, actual = jnp.stack([~says, says]), jnp.stack([~actual[column], actual[column]])
-    right, belongs, predicted = (jnp.sum(jnp.where(rows, weight, 0), axis=1) for rows in (said & actual, actual, said))
+        says = said[column] if threshold is None else xp.softmax(scores)[:, column] >= threshold * (1 - 1e-6)
+        said, actual = xp.stack([~says, says]), xp.stack([~actual[column], actual[column]])
+    right, belongs, predicted = (xp.sum(xp.where(rows, weight, 0), axis=1) for rows in (said & actual, actual, said))
     return if_usable(right, scores, is_class, weight), belongs, predicted
 
 
@@ -77,7 +77,7 @@ def _balanced_accuracy(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, *
     0.83
     """
     right, actual, _ = _tallies(prediction, y, weight, **options)
-    return jnp.where(jnp.sum(actual > 0) > 1, weighted_mean(ratio(right, actual), actual > 0), jnp.nan)
+    return xp.where(xp.sum(actual > 0) > 1, weighted_mean(ratio(right, actual), actual > 0), xp.nan)
 
 
 def _precision(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
@@ -179,10 +179,10 @@ def _mcc(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any)
     """
     right, actual, said = (part / weight.sum() for part in _tallies(prediction, y, weight, **options))
     others = 1 - np.eye(len(right), dtype=right.dtype)  # Sums over them keep the digits of a rare class.
-    spreads = jnp.sum(actual * dot(others, actual)) * jnp.sum(said * dot(others, said))
-    covariance = jnp.sum(right * dot(others, actual) - actual * (said - right))
-    return jnp.where(
-        jnp.sum(actual > 0) > 1, jnp.clip(ratio(covariance, jnp.sqrt(spreads), 0), -1, 1) + 0 * right[0], jnp.nan
+    spreads = xp.sum(actual * dot(others, actual)) * xp.sum(said * dot(others, said))
+    covariance = xp.sum(right * dot(others, actual) - actual * (said - right))
+    return xp.where(
+        xp.sum(actual > 0) > 1, xp.clip(ratio(covariance, xp.sqrt(spreads), 0), -1, 1) + 0 * right[0], xp.nan
     )
 
 

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.derivatives import fixed_unless
 from jaxrisk._numerics.host import needing_jax
 from jaxrisk._pytree import Tree, as_partial, assign, pytree, replace, row_count, static
@@ -75,7 +75,7 @@ class Loss:
 
     def __call__(self, prediction: Tree, y: Tree) -> jax.Array:
         with needing_jax("loss", "Write it with jax.numpy, or use losses.Score(fn, False, host=True)."):
-            values = jnp.asarray(self.fn(_taken(prediction, self._traits), y), float_type())
+            values = xp.asarray(self.fn(_taken(prediction, self._traits), y), float_type())
         rows = row_count(y) if np.ndim(jax.tree.leaves(y)[0]) else len(y)
         if values.shape != (rows,):
             raise ValueError(
@@ -130,11 +130,11 @@ class Score:
         return self
 
     def __call__(self, prediction: Tree, y: Tree, weight: ArrayLike | None = None) -> jax.Array:
-        weight = jnp.ones(row_count(y)) if weight is None else jnp.asarray(weight, float_type())
+        weight = xp.ones(row_count(y)) if weight is None else xp.asarray(weight, float_type())
         prediction = _taken(prediction, self._traits)
         with needing_jax("The score", "For a NumPy function, pass host=True to losses.Score."):
             value = (partial(host_score, self.fn) if self.host else self.fn)(prediction, y, weight)
-        value = jnp.asarray(value, float_type())
+        value = xp.asarray(value, float_type())
         if value.ndim > 1 or value.size == 0 or (value.shape == weight.shape and len(weight) > 1):
             raise ValueError(
                 f"A Score must return one number or a vector for the sample, but returned shape {value.shape}. For a "

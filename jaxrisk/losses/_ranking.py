@@ -5,10 +5,9 @@ from collections.abc import Callable
 from functools import partial
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.branching import unfused
 from jaxrisk._numerics.masked import ratio, weighted_mean
 from jaxrisk._numerics.ordered import fetched, flipped, ordered_bits, running_sum, runs
@@ -22,65 +21,65 @@ from jaxrisk.losses._survival import times_and_events
 
 def log_odds(scores: jax.Array) -> jax.Array:
     """Of each class against the mean of the others. Tiny differences between logits keep their digits."""
-    count, gaps = scores.shape[1] - 1, scores - jnp.max(scores, axis=1, keepdims=True)
-    is_top, excess = predicted_class(scores)[:, None] == jnp.arange(count + 1), jnp.expm1(gaps)
-    others = (jnp.sum(excess, axis=1, keepdims=True) - excess) / count
-    far_ahead = jax.nn.logsumexp(jnp.where(is_top, -jnp.inf, gaps), axis=1, keepdims=True) - math.log(count)
-    return jnp.clip(gaps - jnp.where(is_top & (others < -0.5), far_ahead, jnp.log1p(others)), -1e30, 1e30)
+    count, gaps = scores.shape[1] - 1, scores - xp.max(scores, axis=1, keepdims=True)
+    is_top, excess = predicted_class(scores)[:, None] == xp.arange(count + 1), xp.expm1(gaps)
+    others = (xp.sum(excess, axis=1, keepdims=True) - excess) / count
+    far_ahead = xp.logsumexp(xp.where(is_top, -xp.inf, gaps), axis=1, keepdims=True) - math.log(count)
+    return xp.clip(gaps - xp.where(is_top & (others < -0.5), far_ahead, xp.log1p(others)), -1e30, 1e30)
 
 
 def _rounding(ordered: jax.Array) -> jax.Array:
     """Up to this gap, neighbouring log odds are equal, as those of votes often are. A chain of gaps stays short."""
-    near = jnp.clip(jnp.nan_to_num(ordered), -20, 20)
-    longest = 0.01 * jnp.mean(jnp.abs(near - near.mean())) / jnp.sum(ordered[1:] != ordered[:-1], dtype=near.dtype)
-    return jnp.minimum(16 * jnp.finfo(near.dtype).eps * (1 + jnp.abs(near[1:])), longest)
+    near = xp.clip(xp.nan_to_num(ordered), -20, 20)
+    longest = 0.01 * xp.mean(xp.abs(near - near.mean())) / xp.sum(ordered[1:] != ordered[:-1], dtype=near.dtype)
+    return xp.minimum(16 * xp.finfo(near.dtype).eps * (1 + xp.abs(near[1:])), longest)
 
 
 def ranks(score: jax.Array, rounded: bool) -> jax.Array:
     """How many scores lie below each. On CPU, sorting integers and then searching takes a fifth of an `argsort`."""
     keys = ordered_bits(score)
-    ordered, n = lax.sort(keys, is_stable=False), len(keys)
+    ordered, n = xp.sort(keys, stable=False), len(keys)
 
     def halved(turn: jax.Array, rank: jax.Array) -> jax.Array:
         further = rank + (1 << (n.bit_length() - 1 - turn))
-        below = ordered.at[jnp.minimum(further, n) - 1].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return jnp.where(below < keys, further, rank)
+        below = ordered.at[xp.minimum(further, n) - 1].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return xp.where(below < keys, further, rank)
 
-    rank = lax.fori_loop(jnp.int32(0), jnp.int32(n.bit_length()), halved, jnp.zeros(n, jnp.int32))
+    rank = xp.fori_loop(xp.int32(0), xp.int32(n.bit_length()), halved, xp.zeros(n, xp.int32))
     if not rounded:
         return rank
-    values = lax.bitcast_convert_type(flipped(ordered), score.dtype)
+    values = xp.bitcast_convert_type(flipped(ordered), score.dtype)
     changes = ~(values[1:] - values[:-1] <= _rounding(values)) & (values[1:] != values[:-1])
-    return lax.cummax(jnp.where(jnp.append(True, changes), jnp.arange(n), 0))[rank]
+    return xp.cummax(xp.where(xp.append(True, changes), xp.arange(n), 0))[rank]
 
 
 def _at_ranks(rank: jax.Array, weight: jax.Array) -> jax.Array:
-    return jnp.zeros_like(weight).at[rank].add(weight, mode="promise_in_bounds", wrap_negative_indices=False)
+    return xp.zeros_like(weight).at[rank].add(weight, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _one_auc(rank: jax.Array, positive: jax.Array, weight: jax.Array) -> jax.Array:
-    hits, misses = jnp.where(positive, weight, 0), jnp.where(positive, 0, weight)
+    hits, misses = xp.where(positive, weight, 0), xp.where(positive, 0, weight)
     tied = _at_ranks(rank, misses)
-    value = ratio(jnp.sum(hits * fetched(running_sum(tied) - tied / 2, rank)), jnp.sum(hits) * jnp.sum(misses))
+    value = ratio(xp.sum(hits * fetched(running_sum(tied) - tied / 2, rank)), xp.sum(hits) * xp.sum(misses))
     # Sums of weights round, and separable rows must give exactly 1.
-    separable = jnp.min(jnp.where(hits > 0, rank, len(rank))) > jnp.max(jnp.where(misses > 0, rank, -1))
-    return jnp.where(separable & ~jnp.isnan(value), 1, jnp.minimum(value, 1))
+    separable = xp.min(xp.where(hits > 0, rank, len(rank))) > xp.max(xp.where(misses > 0, rank, -1))
+    return xp.where(separable & ~xp.isnan(value), 1, xp.minimum(value, 1))
 
 
 def _one_average_precision(rank: jax.Array, positive: jax.Array, weight: jax.Array) -> jax.Array:
-    hits, everyone = _at_ranks(rank, jnp.where(positive, weight, 0)), _at_ranks(rank, weight)
+    hits, everyone = _at_ranks(rank, xp.where(positive, weight, 0)), _at_ranks(rank, weight)
     precisions = ratio(running_sum(hits, reverse=True), running_sum(everyone, reverse=True), 0)
-    return jnp.where(jnp.any(~positive & (weight > 0)), jnp.minimum(weighted_mean(precisions, hits), 1), jnp.nan)
+    return xp.where(xp.any(~positive & (weight > 0)), xp.minimum(weighted_mean(precisions, hits), 1), xp.nan)
 
 
 def _by_ranks(
     of_one: Callable[..., jax.Array], prediction: ArrayLike, y: ArrayLike, weight: jax.Array, column: int | None
 ) -> jax.Array:
     """`of_one(rank, positive, weight)` for the positive class, or its mean over all of more than two."""
-    prediction = single_column(jnp.asarray(prediction))
+    prediction = single_column(xp.asarray(prediction))
     if prediction.ndim == 1:  # The positive class's score. Only the order matters, so a logit and a probability agree.
-        sides = [jnp.zeros_like(prediction), prediction]
-        prediction = jnp.stack(sides[::-1] if column == 0 else sides, axis=1)
+        sides = [xp.zeros_like(prediction), prediction]
+        prediction = xp.stack(sides[::-1] if column == 0 else sides, axis=1)
     scores, is_class = class_scores(prediction, y)
     chosen = slice(None) if column is None else slice(checked_column(column, scores.shape[1]), column + 1)
     if scores.shape[1] == 2:
@@ -91,8 +90,8 @@ def _by_ranks(
             else of_one(rank, is_class[:, 1], weight)
         )
     else:
-        rank = jax.vmap(partial(ranks, rounded=True), 1)(log_odds(scores)[:, chosen])
-        value = jnp.mean(jax.vmap(of_one, (0, 1, None))(rank, is_class[:, chosen], weight))
+        rank = xp.vmap(partial(ranks, rounded=True), 1)(log_odds(scores)[:, chosen])
+        value = xp.mean(xp.vmap(of_one, (0, 1, None))(rank, is_class[:, chosen], weight))
     return if_usable(value, scores, is_class, weight)
 
 
@@ -156,25 +155,25 @@ def _outranked(rank: jax.Array, weight: jax.Array, limit: jax.Array) -> jax.Arra
         return unfused(lambda: running_sum(values) - values, limit)
 
     # One more row makes room for the end of all, and further ones fill the blocks of a running sum.
-    rank, weight, limit = (jnp.pad(part, (0, 64 - n % 64)) for part in (rank, weight, limit))
+    rank, weight, limit = (xp.pad(part, (0, 64 - n % 64)) for part in (rank, weight, limit))
 
     def part(state: Tree, bit: jax.Array) -> tuple[Tree, None]:
         ranks, weights, start, end, found = state
         is_low, asks = ranks & bit == 0, rank & bit != 0
-        lows, sums = before(is_low.astype(weight.dtype)).astype(jnp.int32), before(weights * is_low)
+        lows, sums = before(is_low.astype(weight.dtype)).astype(xp.int32), before(weights * is_low)
         total = lows[-1] + is_low[-1]
-        found += jnp.where(asks, fetched(sums, end) - fetched(sums, start), 0)
-        start, end = (jnp.where(asks, total + edge - fetched(lows, edge), fetched(lows, edge)) for edge in (start, end))
-        places = jnp.arange(len(rank), dtype=jnp.int32)
+        found += xp.where(asks, fetched(sums, end) - fetched(sums, start), 0)
+        start, end = (xp.where(asks, total + edge - fetched(lows, edge), fetched(lows, edge)) for edge in (start, end))
+        places = xp.arange(len(rank), dtype=xp.int32)
         places = (
-            jnp.zeros_like(places)
-            .at[jnp.where(is_low, lows, total + places - lows)]
+            xp.zeros_like(places)
+            .at[xp.where(is_low, lows, total + places - lows)]
             .set(places, mode="promise_in_bounds", wrap_negative_indices=False)
         )
         return (fetched(ranks, places), fetched(weights, places), start, end, found), None
 
-    bits = 1 << jnp.arange(n.bit_length(), dtype=jnp.int32)[::-1]
-    _, weights, start, end, found = lax.scan(part, (rank, weight, 0 * limit, limit, 0 * weight), bits)[0]
+    bits = 1 << xp.arange(n.bit_length(), dtype=xp.int32)[::-1]
+    _, weights, start, end, found = xp.scan(part, (rank, weight, 0 * limit, limit, 0 * weight), bits)[0]
     return (found + (fetched(before(weights), end) - fetched(before(weights), start)) / 2)[:n]
 
 
@@ -198,16 +197,16 @@ def _concordance(prediction: ArrayLike, y: Tree, weight: jax.Array) -> jax.Array
     >>> float(concordance(jnp.array([2.0, 1.0, 3.0]), jnp.array([[5, 1], [8, 0], [9, 1]])))
     0.5
     """
-    (time, event), risk = times_and_events(y), single_column(jnp.asarray(prediction, weight.dtype))
+    (time, event), risk = times_and_events(y), single_column(xp.asarray(prediction, weight.dtype))
     if risk.shape != time.shape:
         raise ValueError(f"concordance takes one risk for each of {len(time)} rows, but got shape {risk.shape}.")
     # From the latest time to the earliest, and censored rows first: an event is then compared with the rows before it.
-    order = jnp.lexsort(lax.stop_gradient((event, -time)))
-    limit = runs(jnp.where(event[order] == 1, time[order], jnp.nan))[0]  # Events at one time are not comparable.
-    weights, asks = fetched(weight, order), fetched(jnp.where(weight > 0, weight * event, 0), order)
+    order = xp.lexsort(xp.stop_gradient((event, -time)))
+    limit = runs(xp.where(event[order] == 1, time[order], xp.nan))[0]  # Events at one time are not comparable.
+    weights, asks = fetched(weight, order), fetched(xp.where(weight > 0, weight * event, 0), order)
     found = _outranked(fetched(ranks(risk, False), order), weights, limit)
-    value = ratio(jnp.sum(asks * found), jnp.sum(asks * fetched(running_sum(weights) - weights, limit)))
-    return jnp.where(jnp.any(jnp.isnan(risk) & (weight > 0)), jnp.nan, jnp.clip(value, 0, 1))
+    value = ratio(xp.sum(asks * found), xp.sum(asks * fetched(running_sum(weights) - weights, limit)))
+    return xp.where(xp.any(xp.isnan(risk) & (weight > 0)), xp.nan, xp.clip(value, 0, 1))
 
 
 auc = ClassScore(_auc, True, _traits=OF_CLASSES._replace(name="auc", normalises=True, chance=0.5))

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.masked import ratio, safe_sqrt, weighted_mean, weighted_sum
 from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import columns, single_column
@@ -17,7 +17,7 @@ from jaxrisk.losses._measure import Loss, Score, Traits
 
 def residuals(prediction: Tree, y: Tree) -> jax.Array:
     """`y - prediction`, of shape `(rows, targets)`."""
-    ours, theirs = ([jnp.shape(single_column(jnp.asarray(a))) for a in jax.tree.leaves(t)] for t in (prediction, y))
+    ours, theirs = ([xp.shape(single_column(xp.asarray(a))) for a in jax.tree.leaves(t)] for t in (prediction, y))
     if ours != theirs:
         raise ValueError(
             f"A regression loss needs predictions shaped like y, but they are {ours[0]} and {theirs[0]}. "
@@ -42,7 +42,7 @@ def _squared(prediction: Tree, y: Tree) -> jax.Array:
     >>> squared(jnp.array([1.0, 2.0]), jnp.array([1.0, 5.0])).tolist()
     [0.0, 9.0]
     """
-    return jnp.mean(residuals(prediction, y) ** 2, axis=1)
+    return xp.mean(residuals(prediction, y) ** 2, axis=1)
 
 
 def _absolute(prediction: Tree, y: Tree) -> jax.Array:
@@ -61,18 +61,18 @@ def _absolute(prediction: Tree, y: Tree) -> jax.Array:
     >>> absolute(jnp.array([1.0, 2.0]), jnp.array([1.0, 5.0])).tolist()
     [0.0, 3.0]
     """
-    return jnp.mean(jnp.abs(residuals(prediction, y)), axis=1)
+    return xp.mean(xp.abs(residuals(prediction, y)), axis=1)
 
 
 def _huber(delta: jax.Array, prediction: Tree, y: Tree) -> jax.Array:
-    size = jnp.abs(residuals(prediction, y))
-    inner = jnp.minimum(size, delta)
-    return jnp.mean(inner * (size - inner / 2), axis=1)
+    size = xp.abs(residuals(prediction, y))
+    inner = xp.minimum(size, delta)
+    return xp.mean(inner * (size - inner / 2), axis=1)
 
 
 def _pinball(q: jax.Array, prediction: Tree, y: Tree) -> jax.Array:
     residual = residuals(prediction, y)
-    return jnp.mean(jnp.maximum(q * residual, (q - 1) * residual), axis=1)
+    return xp.mean(xp.maximum(q * residual, (q - 1) * residual), axis=1)
 
 
 def _poisson_deviance(prediction: Tree, y: Tree) -> jax.Array:
@@ -93,9 +93,9 @@ def _poisson_deviance(prediction: Tree, y: Tree) -> jax.Array:
     """
     residual, y, mean = residuals(prediction, y), columns(y), columns(prediction)
     # Near the mean, `log1p` keeps the digits that large counts would lose.
-    log = jnp.log1p(jnp.maximum(ratio(jnp.where(y > 0, residual, 0), mean, jnp.inf), jnp.finfo(y.dtype).eps - 1))
-    return jnp.mean(
-        jnp.where((y >= 0) & (mean >= 0), 2 * jnp.maximum(jnp.where(y > 0, y * log, 0) - residual, 0), jnp.nan), axis=1
+    log = xp.log1p(xp.maximum(ratio(xp.where(y > 0, residual, 0), mean, xp.inf), xp.finfo(y.dtype).eps - 1))
+    return xp.mean(
+        xp.where((y >= 0) & (mean >= 0), 2 * xp.maximum(xp.where(y > 0, y * log, 0) - residual, 0), xp.nan), axis=1
     )
 
 
@@ -117,9 +117,9 @@ def _r2(prediction: Tree, y: Tree, weight: jax.Array) -> jax.Array:
     -0.125
     """
     targets = columns(y).T
-    shifted = targets - targets[:, jnp.argmax(weight), None]  # A constant target becomes exactly 0.
+    shifted = targets - targets[:, xp.argmax(weight), None]  # A constant target becomes exactly 0.
     total = weighted_sum((shifted - weighted_mean(shifted, weight)[:, None]) ** 2, weight)
-    return jnp.mean(1 - ratio(weighted_sum(residuals(prediction, y).T ** 2, weight), total))
+    return xp.mean(1 - ratio(weighted_sum(residuals(prediction, y).T ** 2, weight), total))
 
 
 def _rmse(prediction: Tree, y: Tree, weight: jax.Array) -> jax.Array:
@@ -139,7 +139,7 @@ def _rmse(prediction: Tree, y: Tree, weight: jax.Array) -> jax.Array:
     >>> float(rmse(jnp.zeros(2), jnp.array([1.0, 7.0])))
     5.0
     """
-    return jnp.mean(safe_sqrt(weighted_mean(residuals(prediction, y).T ** 2, weight)))
+    return xp.mean(safe_sqrt(weighted_mean(residuals(prediction, y).T ** 2, weight)))
 
 
 poisson_deviance = Loss(_poisson_deviance, Traits("poisson_deviance", None, (0, math.inf), best_at_mean=True))

@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.ordered import fetched, running_sum, runs
@@ -23,7 +22,7 @@ def times_and_events(y: Tree) -> tuple[jax.Array, jax.Array]:
             f"y must have two columns, time and event (1, or 0 if censored), but it has {matrix.shape[1]}."
         )
     time, event = matrix.T
-    return time, jnp.where((event == 0) | (event == 1), event, jnp.nan)
+    return time, xp.where((event == 0) | (event == 1), event, xp.nan)
 
 
 class Timeline(NamedTuple):
@@ -36,16 +35,16 @@ class Timeline(NamedTuple):
 
     @staticmethod
     def of(y: Tree) -> "Timeline":
-        time, event = lax.stop_gradient(times_and_events(y))
-        order = jnp.argsort(-time)
+        time, event = xp.stop_gradient(times_and_events(y))
+        order = xp.argsort(-time)
         return Timeline(
-            order, jnp.zeros_like(order).at[order].set(jnp.arange(len(order))), event[order], runs(time[order])[1]
+            order, xp.zeros_like(order).at[order].set(xp.arange(len(order))), event[order], runs(time[order])[1]
         )
 
     def risk_sets(self, weight: jax.Array) -> "RiskSets":
         weight = fetched(weight, self.order)
         deaths = (
-            jnp.zeros_like(weight)
+            xp.zeros_like(weight)
             .at[self.last]
             .add(weight * self.event, mode="promise_in_bounds", indices_are_sorted=True)
         )
@@ -69,9 +68,9 @@ class Hazards(NamedTuple):
                 total = row[0] * total + row[1]
                 return total, total
 
-            factors = jnp.pad(jnp.exp(-jnp.diff(self.units)), (0, 1) if reverse else (1, 0))
-            rows = jnp.moveaxis(values, -1, 0)
-            return jnp.moveaxis(lax.scan(add, jnp.zeros_like(rows[0]), (factors, rows), reverse=reverse)[1], 0, -1)
+            factors = xp.pad(xp.exp(-xp.diff(self.units)), (0, 1) if reverse else (1, 0))
+            rows = xp.moveaxis(values, -1, 0)
+            return xp.moveaxis(xp.scan(add, xp.zeros_like(rows[0]), (factors, rows), reverse=reverse)[1], 0, -1)
 
         return when(self.units[0] < self.units[-1], by_rows, running_sum(values, reverse))
 
@@ -93,19 +92,19 @@ class RiskSets(NamedTuple):
 
     def hazards(self, z: jax.Array) -> tuple[Hazards, jax.Array]:
         """Also the weighted sum of those at risk."""
-        present = lax.stop_gradient(jnp.where(self.weight > 0, z, -jnp.inf))
+        present = xp.stop_gradient(xp.where(self.weight > 0, z, -xp.inf))
         first = present[first_true(self.weight > 0)]
-        largest = jnp.broadcast_to(present.max(), z.shape)
-        units = when(largest[0] - first > _WIDEST, lambda: jnp.maximum(lax.cummax(present), first), largest)
+        largest = xp.broadcast_to(present.max(), z.shape)
+        units = when(largest[0] - first > _WIDEST, lambda: xp.maximum(xp.cummax(present), first), largest)
         logs = z - units
-        hazards = Hazards(jnp.exp(jnp.minimum(logs, 20)), logs, units)
+        hazards = Hazards(xp.exp(xp.minimum(logs, 20)), logs, units)
         return hazards, hazards.at_risk(self.weight)
 
     def loss(self, z: jax.Array) -> jax.Array:
         hazards, totals = self.hazards(z)
         events = self.weight * self.event
         of_ties = (self.deaths - events) * (hazards.units - hazards.units[-1])  # Tied rows may differ in their units.
-        return jnp.sum(self.deaths * jnp.log(jnp.where(self.deaths > 0, totals, 1)) - events * hazards.logs + of_ties)
+        return xp.sum(self.deaths * xp.log(xp.where(self.deaths > 0, totals, 1)) - events * hazards.logs + of_ties)
 
     def expected(self, hazards: Hazards, totals: jax.Array) -> jax.Array:
         """Each row's expected number of events."""

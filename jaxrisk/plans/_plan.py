@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -172,7 +173,7 @@ class Splitter:
         """The split in the plan's own types, which take less memory."""
         active = self.units.active
         weights = self.plan._draw(self.seed, self.units, jnp.asarray(replicate, jnp.int32))
-        assert weights[0].shape == weights[1].shape == self.units.rank.shape
+        chex.assert_equal_shape([*weights, self.units.rank])
         return Split(*(w if active is None else w * active for w in weights))
 
 

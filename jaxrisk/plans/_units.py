@@ -4,7 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.host import namespace
 from jaxrisk._pytree import pytree, static
 from jaxrisk.data._labels import Ids
@@ -12,16 +14,16 @@ from jaxrisk.data._labels import Ids
 
 def dense(*ids: jax.Array) -> jax.Array:
     """Codes 0, 1, ... for the distinct combinations of `ids`. The last one varies slowest."""
-    order = jnp.lexsort(ids)
-    changes = jnp.stack([column[order][1:] != column[order][:-1] for column in ids]).any(axis=0)
-    codes = jnp.append(0, jnp.cumsum(changes)).astype(jnp.int32)
-    return jnp.zeros_like(codes).at[order].set(codes)
+    order = xp.lexsort(ids)
+    changes = xp.stack([column[order][1:] != column[order][:-1] for column in ids]).any(axis=0)
+    codes = xp.append(0, xp.cumsum(changes)).astype(xp.int32)
+    return xp.zeros_like(codes).at[order].set(codes)
 
 
 def runs(ids: jax.Array) -> jax.Array:
     """Codes 0, 1, ... for the stretches of equal `ids`."""
-    xp = namespace(ids)
-    return xp.cumsum(xp.append(False, ids[1:] != ids[:-1]), dtype=xp.int32)
+    own = namespace(ids)
+    return own.cumsum(own.append(False, ids[1:] != ids[:-1]), dtype=np.int32)
 
 
 def _commonest(strata: jax.Array, group: jax.Array) -> jax.Array:

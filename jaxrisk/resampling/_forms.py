@@ -3,11 +3,11 @@
 from typing import Literal
 
 import jax
-import jax.numpy as jnp
 
-from jaxrisk._pytree import replace
+from jaxrisk._backends import xp
 from jaxrisk.data._arrays import float_type, single_column
-from jaxrisk.learners._protocol import BaseLearner, plain_fit
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._protocol import plain_fit
 from jaxrisk.losses._probabilities import as_logits
 from jaxrisk.resampling._problem import Problem
 
@@ -21,7 +21,7 @@ def kind_of(learner: BaseLearner, problem: Problem) -> Kind:
         return "margins" if target.margins else "logits"
     if not target.own:
         return "hazards" if target.outcome == "survival" else "values"
-    sample = replace(problem.sample, sizes=problem.sizes)
+    sample = problem.sample.told(sizes=problem.sizes)
     prediction = jax.eval_shape(lambda sample: plain_fit(learner, jax.random.key(0), sample).prediction, sample)
     if not hasattr(prediction, "shape") or not hasattr(y, "shape"):
         raise ValueError("This method needs y and the predictions each as one array, not as a tree of them.")
@@ -33,5 +33,5 @@ def kind_of(learner: BaseLearner, problem: Problem) -> Kind:
 def averageable(prediction: jax.Array, kind: Kind) -> jax.Array:
     """Probabilities for logits."""
     if kind == "logits":
-        return jax.nn.softmax(as_logits(prediction))
-    return single_column(jnp.asarray(prediction, float_type()))
+        return xp.softmax(as_logits(prediction))
+    return single_column(xp.asarray(prediction, float_type()))

@@ -1,17 +1,23 @@
 """The draw and fit stages of a learner's replicates."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.blocks import Weights, are_many
 from jaxrisk._numerics.compiling import deferred
-from jaxrisk._pytree import Flag, Tree, pytree, replace, take
+from jaxrisk._numerics.host import once
+from jaxrisk._pytree import Tree, pytree, replace, take
+from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._model import Linear
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, plain_fit, prepared
+from jaxrisk.learners._protocol import Fit, plain_fit, replicate_fit, runs_in_numpy, shared_work
+from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.adapters._functions import check_stackable
 from jaxrisk.plans import Explicit, Plan, TimeSeries
 from jaxrisk.plans._plan import Split, Splitter, as_weights, keys
@@ -39,10 +45,11 @@ class Draw(NamedTuple):
 
 def within(sample: Sample, plan: Plan) -> Sample:
     """With what plans inside a learner must know of the outer one."""
+    outer = sample.outer
     periods = plan.groups is not None and (
-        isinstance(plan, TimeSeries) or (sample.periods and plan.groups is sample.groups)
+        isinstance(plan, TimeSeries) or (outer.periods and plan.groups is outer.groups)
     )
-    return replace(sample, groups=plan.groups, gap=sample.gap if plan._gap is None else plan._gap, periods=periods)
+    return sample.told(groups=plan.groups, gap=outer.gap if plan._gap is None else plan._gap, periods=periods)
 
 
 @sequential_vmap
@@ -50,6 +57,13 @@ def _in_turn(splitter: Splitter, replicate: jax.Array) -> Split:
     """A split of many rows, made while no other takes up the cache."""
     counts = splitter.counts(replicate)
     return counts._replace(test=None) if splitter.plan._is_bootstrap and splitter.units.active is None else counts  # type: ignore[arg-type]
+
+
+@partial(deferred, static_argnums=2)
+def _keyed(key: jax.Array, plan: Plan, rows: int, active: jax.Array | None) -> tuple[Splitter, list[jax.Array]]:
+    """The plan's splits, and the keys of the fits, the shared work, the summary and the fit on all rows."""
+    plan_key, *others = keys(key)
+    return Splitter.of(plan, plan_key, rows, active), [*others, jax.random.fold_in(others[0], jnp.uint32(2**32 - 1))]
 
 
 @pytree
@@ -65,19 +79,6 @@ class Job:
     own_draw: Callable[[jax.Array], Draw] | None = None  # A method's own splits, in place of the plan's.
     centre: jax.Array | None = None  # If given, a fit's `prediction` is a `Linear` model of the features less this.
 
-    @staticmethod
-    def of(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree = None) -> "Job":
-        """A given `state` is shared work that was done beforehand, on these rows and more."""
-        plan_key, fit_key, state_key, spare_key = keys(key)
-        sample, plan = problem.sample, problem.plan
-        active = sample.weight > 0 if problem.inner else None
-        splitter = Splitter.of(plan, plan_key, len(sample.weight), active)
-        sample = within(sample, plan)
-        if state is None:
-            sample = replace(sample.without_lineage(), whole=True)
-            state = prepared(learner, state_key, replace(sample, whole=False))
-        return Job(learner, state, replace(problem, sample=sample), splitter, fit_key, spare_key)
-
     def draw(self, replicate: jax.Array) -> Draw:
         if self.own_draw:
             return self.own_draw(replicate)
@@ -87,16 +88,16 @@ class Job:
 
     def _inputs(self, drawn: Draw) -> tuple[jax.Array, Sample]:
         sample = self.problem.sample
-        assert drawn.counts.train.shape == sample.weight.shape
+        chex.assert_equal_shape([drawn.counts.train, sample.weight])
         if (shuffle := drawn.shuffle) is not None:
             sample = replace(sample, y=take(sample.y, shuffle.targets), weight=sample.weight[shuffle.weights])
-            sample = sample.telling_host(shuffle=jnp.stack(shuffle))
-        if self.centre is not None:
-            sample = replace(sample, factors=Weights((drawn.counts.train, sample.weight)))
+            sample = sample.telling_host(shuffle=xp.stack(shuffle))
+        factors = None if self.centre is None else Weights((drawn.counts.train, sample.weight))
         outer = {} if self.problem.inner else {"replicate": drawn.replicate}
         sample = sample.telling_host(keeps_models=self.problem.keeps_models, **outer)
-        sample = sample.resampled(drawn.split.train, self.problem.sizes)
-        return jax.random.fold_in(self.fit_key, drawn.replicate), sample
+        sample = sample.resampled(drawn.split.train, self.problem.sizes).told(factors=factors)
+        is_random = not (self.learner._tags.runs_in_numpy and self.learner._last._tags.runs_in_numpy)
+        return jax.random.fold_in(self.fit_key, drawn.replicate) if is_random else self.fit_key, sample
 
     def _handed_on(self, fit: Fit) -> Fit:
         def predict(row: jax.Array) -> jax.Array:
@@ -105,25 +106,47 @@ class Job:
         model, prediction = check_stackable(fit.model) if self.problem.keeps_models else None, fit.prediction
         if self.centre is not None:
             prediction = Linear(jnp.moveaxis(jax.jacrev(predict)(self.centre), -1, 0), predict(self.centre))
-        return Fit(model, prediction, fit.info, None)
+        return Fit(model, prediction, fit.info)
 
-    def fit(self, drawn: Draw) -> tuple[Fit, Flag]:
-        fit = self.learner._train(self.state, *self._inputs(drawn))
+    def fit(self, drawn: Draw) -> tuple[Fit, jax.Array | None]:
+        fit = replicate_fit(self.learner, self.state, *self._inputs(drawn))
+        chex.assert_tree_shape_prefix(fit.prediction, drawn.counts.train.shape)
+        if self.problem.leaves_inexact and fit.exact is not None:
+            return self._handed_on(fit._replace(info=fit.info | {"exact": fit.exact})), None
         return self._handed_on(fit), fit.exact
 
     def refit(self, drawn: Draw) -> Fit:
         return self._handed_on(plain_fit(self.learner, *self._inputs(drawn)))
 
-    def fit_all_rows(self) -> Fit:
-        key, sample = jax.random.fold_in(self.fit_key, jnp.uint32(2**32 - 1)), self.problem.sample
-        return self.learner._train(self.state, key, sample) if sample.whole else plain_fit(self.learner, key, sample)
+    @property
+    def refits_in_numpy(self) -> bool:
+        return runs_in_numpy(self.learner, self.problem.sample) and self.learner._last._tags.runs_in_numpy
 
 
-job_of = deferred(Job.of)
+def _suits_numpy(with_fit: bool, key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree) -> bool:
+    return runs_in_numpy(learner, problem.sample)
 
 
-@deferred
-def job_and_whole(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree) -> tuple[Job, Fit]:
+@once(_suits_numpy, static_argnums=0)
+def _prepared(
+    with_fit: bool, key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree
+) -> tuple[Job, Fit | None]:
+    sample = within(problem.sample, problem.plan)
+    active = sample.weight > 0 if problem.inner else None
+    splitter, (fit_key, state_key, spare_key, all_rows_key) = _keyed(key, problem.plan, len(sample.weight), active)
+    all_rows = None
+    if state is None:
+        sample = replace(sample, lineage=None)
+        state, all_rows = shared_work(learner, state_key, sample)
+    job = Job(learner, state, replace(problem, sample=sample), splitter, fit_key, spare_key)
+    return job, (all_rows or plain_fit(learner, all_rows_key, sample)) if with_fit else None
+
+
+def job_of(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree = None) -> Job:
+    """A given `state` is shared work that was done beforehand, on these rows and more."""
+    return _prepared(False, key, learner, problem, state)[0]
+
+
+def job_and_fit(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree = None) -> tuple[Job, Fit]:
     """Also the fit on all rows."""
-    job = Job.of(key, learner, problem, state)
-    return job, job.fit_all_rows()._replace(exact=None)
+    return cast(tuple[Job, Fit], _prepared(True, key, learner, problem, state))

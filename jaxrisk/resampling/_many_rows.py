@@ -56,7 +56,7 @@ def stages(job: Job, problem: Problem, full: bool = False) -> tuple[Callable[...
     scorer, x = Scorer.of(problem, full), problem.sample.x
     by_rows = all(isinstance(m, Loss) and m._traits.name for m in problem.measures)
     plain = not problem.drop and not problem.keeps_predictions and getattr(x, "ndim", None) == 2
-    if not (by_rows and plain and are_many(len(x)) and job.learner._predicts_affinely):
+    if not (by_rows and plain and are_many(len(x)) and job.learner._tags.predicts_affinely):
         return scorer, job
     x = job.problem.sample.x  # This one is on the device already.
     centre = _centre(x)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrisk._backends import xp as backend
 from jaxrisk._numerics.host import namespace
 from jaxrisk._numerics.masked import ratio, weighted_mean
 
@@ -15,7 +16,7 @@ def unit_sums(values: jax.Array, unit: jax.Array | None) -> jax.Array:
     if unit is None:
         return values
     xp = namespace(values, unit)
-    return xp.bincount(unit, values, len(unit)) if xp is np else jax.ops.segment_sum(values, unit, len(unit))
+    return xp.bincount(unit, values, len(unit)) if xp is np else backend.segment_sum(values, unit, len(unit))
 
 
 class Moments(NamedTuple):

@@ -16,9 +16,10 @@ from jaxrisk.data._options import one_of
 from jaxrisk.data._rows import indexes
 from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run
+from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._boundary import check_users_integers, checked_sample, common_target
 from jaxrisk.learners._hosting import expect
-from jaxrisk.learners._protocol import BaseLearner, Sample
+from jaxrisk.learners._sample import Sample
 from jaxrisk.losses import zero_one
 from jaxrisk.losses._measure import Measure, as_measure, for_own_learner
 from jaxrisk.plans._inner import inner_plan
@@ -27,6 +28,7 @@ from jaxrisk.plans._plan import Plan, checked_plan
 LossFunction = Callable[..., jax.Array]  # One of `jaxrisk.losses`, a user's function of rows, or a `Score`.
 Losses = Mapping[Any, LossFunction]
 
+_FEW_REPLICATES = 25
 _TRACED_CLASSES = 100  # Traced labels cannot be counted, so there is room for this many.
 
 
@@ -53,21 +55,22 @@ class Problem:
     test_weight: jax.Array
     measures: tuple[Measure, ...]
     plan: Plan
-    sizes: tuple[int, ...] | None = static(default=None)  # `Sample.sizes` of the replicates.
+    sizes: tuple[int, ...] | None = static(default=None)  # `Outer.sizes` of the replicates.
     keeps_predictions: bool = static(default=False)
     keeps_models: bool = static(default=False)
     drop: bool = static(default=False)  # Failed replicates are left out of the estimate.
     inner: bool = static(default=False)  # The plan splits only the rows of positive weight.
+    leaves_inexact: bool = static(default=False)  # A fit that is not exact says so in its info, and is not refitted.
     classes: jax.Array | None = None  # If a user's predicted labels are kept: the values of `y`, among which they vote.
 
     @staticmethod
     def inside(sample: Sample, measure: Measure, plan: Plan) -> "Problem":
         """Resampling within one fit's own training rows."""
         plan, measure = (
-            inner_plan(plan, len(sample.weight), sample.groups, sample.gap, sample.periods),
-            measure._bind(sample.labels),
+            inner_plan(plan, len(sample.weight), sample.outer.groups, sample.outer.gap, sample.outer.periods),
+            measure._bind(sample.facts.labels),
         )
-        return Problem(replace(sample, sizes=None, whole=False), sample.weight, (measure,), plan, inner=True)
+        return Problem(sample.told(sizes=None), sample.weight, (measure,), plan, inner=True)
 
     @property
     def count(self) -> int:
@@ -76,9 +79,9 @@ class Problem:
 
     def for_fitting(self) -> "Problem":
         """Without the measures and the count, so that new ones compile no solver."""
-        return replace(
-            self, measures=(), plan=self.plan._uncounted(), keeps_predictions=False, drop=False, classes=None
-        )
+        sample = self.sample.told(is_short=not self.plan._independent and self.count <= _FEW_REPLICATES)
+        plan = self.plan._uncounted()
+        return replace(self, sample=sample, measures=(), plan=plan, keeps_predictions=False, drop=False, classes=None)
 
     def parts(self) -> dict[str, Tree]:
         """By the names that a checkpoint's refusal uses."""
@@ -89,7 +92,7 @@ class Problem:
             "plan": self.plan._uncounted(),
             "keep": (self.keeps_predictions, self.keeps_models),
             "on_failure": self.drop,
-            **({"columns": self.sample.columns} if self.sample.columns else {}),
+            **({"columns": self.sample.facts.columns} if self.sample.facts.columns else {}),
         }
 
     def with_sizes(self, train_units: Callable[[int], Iterable[int]]) -> "Problem":

@@ -3,7 +3,7 @@
 import math
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jaxrisk._numerics.host import namespace, stop_gradient
 from jaxrisk._numerics.masked import ratio, weighted_mean
@@ -33,16 +33,19 @@ def of_losses(loss: Measure, values: jax.Array, weight: jax.Array, unit: jax.Arr
 
 def of_score(score: Measure, y: Tree, weight: jax.Array, unit: jax.Array | None) -> tuple[Shape, jax.Array]:
     """Also the degrees of freedom that the classes allow: a score that weighs them alike rests on the rarest."""
-    infinite, zero, n = jnp.array(jnp.inf, float), jnp.zeros(()), len(weight)
-    least, most = jnp.array(score._traits.range, float)
+    xp = namespace(*jax.tree.leaves(y), weight)
+    infinite = xp.array(np.inf, float)
+    zero = xp.zeros(())
+    n = len(weight)
+    least, most = xp.array(score._traits.range, float)
     if not (isinstance(score, ClassScore) and score._traits.weighs_classes):
         return Shape(least, most, zero, infinite, zero), infinite
-    codes = (y if score._column is None else y == score._column).astype(jnp.int32)
+    codes = (y if score._column is None else y == score._column).astype(xp.int32)
     counted = (weight > 0).astype(float)
     if unit is not None:  # A group counts once for each class that it holds.
         pair = dense(codes, unit)
         counted = ratio(counted, unit_sums(counted, pair)[pair], 0)
-    counts = jax.ops.segment_sum(counted, codes, n)
-    variances = ratio(jnp.ones(n), counts, 0)
-    freedom = variances.sum() ** 2 / jnp.sum(variances**2 / jnp.maximum(counts - 1, 1))  # Satterthwaite's.
-    return Shape(least, most, zero, jnp.sum(counts > 0, dtype=float) / variances.max(), zero), freedom
+    counts = unit_sums(counted, codes)
+    variances = ratio(xp.ones(n), counts, 0)
+    freedom = variances.sum() ** 2 / xp.sum(variances**2 / xp.maximum(counts - 1, 1))  # Satterthwaite's.
+    return Shape(least, most, zero, xp.sum(counts > 0, dtype=float) / variances.max(), zero), freedom

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrisk._backends import xp
 from jaxrisk._diagnostics import SPLIT_CHECKS
 from jaxrisk._numerics.host import namespace
 from jaxrisk._numerics.masked import deviation, ratio, safe_sqrt, weighted_mean
@@ -72,11 +73,11 @@ def anchored(prediction: jax.Array, kind: Kind, fit: Fit, weight: jax.Array) -> 
 def shown(prediction: jax.Array, kind: Kind) -> jax.Array:
     if kind in ("logits", "margins") and prediction.shape[1] == 2:
         margin = prediction[:, 1] - prediction[:, 0]
-        return jax.nn.sigmoid(margin) if kind == "logits" else margin
+        return xp.sigmoid(margin) if kind == "logits" else margin
     return averageable(prediction, kind)
 
 
-class Gaps(NamedTuple):
+class PredictionChanges(NamedTuple):
     """One replicate's terms, or their sums."""
 
     fits: jax.Array
@@ -86,21 +87,22 @@ class Gaps(NamedTuple):
     flips: jax.Array | None
 
     @staticmethod
-    def of(prediction: jax.Array, reference: jax.Array, kind: Kind, counts: jax.Array) -> "Gaps":
+    def of(prediction: jax.Array, reference: jax.Array, kind: Kind, counts: jax.Array) -> "PredictionChanges":
         """A replicate that has failed no longer `counts`."""
         gap, flips = jnp.where(counts, shown(prediction, kind) - shown(reference, kind), 0), None
         if kind in ("logits", "margins", "labels"):
             flips = (
                 gap != 0 if kind == "labels" else counts & (predicted_class(prediction) != predicted_class(reference))
             )
-        return Gaps(
+        return PredictionChanges(
             counts.astype(gap.dtype), gap, gap**2, jnp.abs(gap), None if flips is None else flips.astype(gap.dtype)
         )
 
 
-def summarised(reference: jax.Array, gaps: Gaps, scores: Scores, seeds: int, tally: Tally) -> Stability:
+def summarised(reference: jax.Array, gaps: PredictionChanges, scores: Scores, seeds: int, tally: Tally) -> Stability:
     """`reference` is what `shown` makes of the all-rows predictions."""
-    xp, (count, gap, square, size, flips) = namespace(scores.test), gaps
+    xp = namespace(scores.test)
+    count, gap, square, size, flips = gaps
     risks, present = (part.reshape(-1, seeds) for part in (scores.test, scores.has_value(scores.test)))
     within = weighted_mean(
         xp.where(present.sum(axis=1) > 1, deviation(risks, present), 0) ** 2, xp.maximum(present.sum(axis=1) - 1, 0)

@@ -1,25 +1,28 @@
 """Every candidate's resampled risk on the same splits, and the rules that pick one."""
 
 import math
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
 from jaxrisk import plans
+from jaxrisk._backends import xp
 from jaxrisk._diagnostics import HEALTHY, flag
-from jaxrisk._numerics.caching import jit
+from jaxrisk._numerics.compiling import awaited, under_trace
+from jaxrisk._numerics.host import is_small, once
 from jaxrisk._numerics.masked import deviation, ratio, weighted_mean
 from jaxrisk._numerics.modes import on_cpu
-from jaxrisk._pytree import Number, Tree, by_row, replace
+from jaxrisk._pytree import Flag, Number, Tree, by_row, is_traced, replace
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import one_of
 from jaxrisk.engine._run import Run
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk, bootstrapped
 from jaxrisk.estimators._cross_validation import CrossValidation, cross_validated, summary
 from jaxrisk.estimators._leave_one_out import Errors, as_scored, takes_one_fit
-from jaxrisk.learners._protocol import BaseLearner
+from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._smoother import HasPath, Path
 from jaxrisk.losses._measure import Measure, as_measure, sign
 from jaxrisk.plans._inner import as_default
@@ -41,13 +44,14 @@ class Assessment(NamedTuple):
     replicates: Replicates
     failed: jax.Array
     undefined: jax.Array
+    is_exact: Flag = True  # See `Problem.leaves_inexact`.
 
     def known(self, table: Tree) -> tuple[Tree, jax.Array]:
         """A table of all candidates by rows with 0 for what is missing, and the rows that were tested."""
-        usable = jnp.isfinite(self.risk)[:, None]
-        finite = [jnp.isfinite(leaf).reshape(*leaf.shape[:2], -1).all(axis=2) for leaf in jax.tree.leaves(table)]
-        tested = jnp.all(jnp.stack(finite) | ~usable, axis=(0, 1))
-        return jax.tree.map(lambda leaf: jnp.where(by_row(usable & tested, leaf), leaf, 0), table), tested
+        usable = xp.isfinite(self.risk)[:, None]
+        finite = [xp.isfinite(leaf).reshape(*leaf.shape[:2], -1).all(axis=2) for leaf in jax.tree.leaves(table)]
+        tested = xp.all(xp.stack(finite) | ~usable, axis=(0, 1))
+        return jax.tree.map(lambda leaf: xp.where(by_row(usable & tested, leaf), leaf, 0), table), tested
 
 
 FIVE_FOLDS = as_default(plans.KFold(5))  # For learners that resample within their training rows.
@@ -85,30 +89,58 @@ def _folds(problem: Problem) -> Number:
     """How many of the plan's test sets the data holds. Further replicates reuse rows, and add no evidence."""
     plan, weight = problem.plan, problem.sample.weight
     if isinstance(plan, plans.MonteCarlo):
-        units = Units.of(len(weight), None, plan.groups, weight > 0 if problem.inner else None).total
+        units = len(weight)
+        if problem.inner or plan.groups is not None:
+            units = Units.of(units, None, plan.groups, weight > 0 if problem.inner else None).total
         return units / tested_count(plan.test, units)
     return plan.folds if isinstance(plan, plans.KFold) else math.e if plan._is_bootstrap else math.inf
 
 
-@jit()
+@once(lambda problem, result: problem.plan.groups is None and is_small(problem.test_weight))
 def _assessment(problem: Problem, result: BootstrapRisk | CrossValidation) -> Assessment:
     test, info = result.replicates.test, result.replicates.info
-    present = jnp.isfinite(test)
-    flags = {name: jnp.broadcast_to(flag(info, name), test.shape) for name in HEALTHY}
+    present = xp.isfinite(test)
+    flags = {name: xp.broadcast_to(flag(info, name), test.shape) for name in HEALTHY}
     return Assessment(
         result.risk,
         result.out_of_bag if isinstance(result, BootstrapRisk) else result.risk,
-        deviation(test, present) / jnp.sqrt(jnp.minimum(present.sum(), _folds(problem))),
+        deviation(test, present) / xp.sqrt(xp.minimum(present.sum(), _folds(problem))),
         result.per_row,
         result.predictions,
         replace(result.replicates, info=flags),
         result.failed,
         result.undefined,
+        xp.all(xp.asarray(info.get("exact", True))),
     )
 
 
 def assess(key: jax.Array, problem: Problem, learner: BaseLearner, state: Tree, run: Run) -> Assessment:
-    return _assessment(problem, estimated(key, learner, problem, run, state))
+    return awaited(
+        _assessment(
+            replace(problem, sample=replace(problem.sample, x=None)), estimated(key, learner, problem, run, state)
+        )
+    )
+
+
+def assess_each(key: jax.Array, candidates: Candidates, problem: Problem, run: Run) -> list[Assessment]:
+    """The parts for `Candidates.joined`.
+
+    A family is one traced program, in which the plain fit would be compiled whether or not any replicate needs it. So
+    it goes without, and a member that turns out to have needed it is assessed again by itself.
+    """
+    one = Partial(assess, key, problem)
+    if under_trace((key, candidates, problem)):
+        return candidates.each(one, run)
+    parts = candidates.each(one, run, of_members=Partial(assess, key, replace(problem, leaves_inexact=True)))
+    if is_traced(parts):  # A user's function has closed over a tracer.
+        return candidates.each(one, run)
+    for family, part in zip(candidates.families, parts, strict=True):
+        for index in np.flatnonzero(~np.asarray(part.is_exact)):
+            member = jax.tree.map(itemgetter(index), family.learners)
+            again = one(member, None, replace(run, progress=False))
+            for stack, leaf in zip(jax.tree.leaves(part), jax.tree.leaves(again), strict=True):
+                stack[index] = leaf
+    return parts
 
 
 def has_path(candidates: Candidates, problem: Problem) -> bool:
@@ -121,10 +153,10 @@ def has_path(candidates: Candidates, problem: Problem) -> bool:
 
 def assess_path(path: Path, problem: Problem) -> Assessment:
     def one(held_out: jax.Array, training_sums: jax.Array) -> Assessment:
-        tally = as_scored(problem, Errors(held_out, [jnp.mean(held_out**2, axis=1)], [training_sums], {}))
+        tally = as_scored(problem, Errors(held_out, [xp.mean(held_out**2, axis=1)], [training_sums], {}))
         return _assessment(problem, summary(problem.plan, problem.test_weight, tally)[0])
 
-    return jax.vmap(one)(path.held_out, path.training_sums)
+    return xp.vmap(one)(path.held_out, path.training_sums)
 
 
 def assess_inside(key: jax.Array, candidates: Candidates, states: States, problem: Problem) -> Assessment:
@@ -136,12 +168,12 @@ def assess_inside(key: jax.Array, candidates: Candidates, states: States, proble
 
 def winner(risks: jax.Array, errors: jax.Array, rule: str, complexity: Number = 0) -> jax.Array:
     """The candidate that the rule picks, where lower is better, and the first of equals. It must have a risk."""
-    risks = jnp.where(jnp.isfinite(risks), risks, jnp.inf)
-    best = jnp.argmin(risks)
+    risks = xp.where(xp.isfinite(risks), risks, xp.inf)
+    best = xp.argmin(risks)
     if rule == "one_se":
-        near = (risks <= risks[best] + jnp.nan_to_num(errors[best])) | (jnp.arange(len(risks)) == best)
-        best = jnp.argmin(jnp.where(near, complexity, jnp.inf))
-    return best.astype(jnp.int32)
+        near = (risks <= risks[best] + xp.nan_to_num(errors[best])) | (xp.arange(len(risks)) == best)
+        best = xp.argmin(xp.where(near, complexity, xp.inf))
+    return best.astype(xp.int32)
 
 
 def complexity(found: Assessment, measure: Measure) -> jax.Array:
@@ -150,16 +182,16 @@ def complexity(found: Assessment, measure: Measure) -> jax.Array:
     But a list may start with the most flexible, as rising ridge penalties do. The first then fits its training rows
     better than the last does, and also overfits them by more. There the simplest is the one that fits them worst.
     """
-    usable = jnp.isfinite(found.risk)
-    first = jnp.argmax(usable)
-    last = len(usable) - 1 - jnp.argmax(usable[::-1])
-    train = sign(measure) * weighted_mean(found.replicates.train, jnp.isfinite(found.replicates.train))
+    usable = xp.isfinite(found.risk)
+    first = xp.argmax(usable)
+    last = len(usable) - 1 - xp.argmax(usable[::-1])
+    train = sign(measure) * weighted_mean(found.replicates.train, xp.isfinite(found.replicates.train))
     held_out = sign(measure) * found.held_out
     best = min(sign(measure) * end for end in measure._traits.range)
-    overfit = ratio(held_out - train, jnp.abs(held_out - (best if math.isfinite(best) else 0)), 0)
+    overfit = ratio(held_out - train, xp.abs(held_out - (best if math.isfinite(best) else 0)), 0)
     # The slack is for rounding.
-    is_reversed = (train[last] - train[first] > 1e-6 * jnp.abs(train[last])) & (overfit[first] - overfit[last] > 1e-5)
-    return jnp.where(is_reversed, -jnp.nan_to_num(train), jnp.arange(len(usable)))
+    is_reversed = (train[last] - train[first] > 1e-6 * xp.abs(train[last])) & (overfit[first] - overfit[last] > 1e-5)
+    return xp.where(is_reversed, -xp.nan_to_num(train), xp.arange(len(usable)))
 
 
 def chosen_by(rule: str, found: Assessment, measure: Measure) -> jax.Array:

@@ -17,8 +17,10 @@ from jaxrisk._pytree import Flag, Tree, choose, is_traced, pytree, replace, stat
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._labels import Target
 from jaxrisk.learners._averaging import as_noted, average_of_own, noted, scores_classes
-from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike, Sample, exact_fit
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._protocol import Fit, Shared, Tags, exact_fit
 from jaxrisk.learners._responses import average
+from jaxrisk.learners._sample import Sample
 from jaxrisk.losses._measure import Loss, Measure, for_own_learner, sign
 from jaxrisk.resampling._problem import LossFunction, Problem
 from jaxrisk.selection._assess import FIVE_FOLDS, assess_inside, checked_criterion
@@ -111,7 +113,7 @@ class Averaged(BaseLearner):
     plan: plans.Plan | None
     classifies: bool = static()
 
-    _follows_affine = _follows_mixing = _shares_without_y = True
+    _tags = Tags(follows_lineage=True, shares_without_y=True)
 
     @property
     def _target(self) -> Target:
@@ -155,7 +157,10 @@ class Averaged(BaseLearner):
         kind = known, self._of_logits, self._target.own
         return _learned(_Stacking(predictions, sample.y, sample.weight * tested, measure, *kind), usable)
 
-    def _train(self, state: States, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        return self._fit_replicate(None, key, sample)
+
+    def _fit_replicate(self, state: States, key: jax.Array, sample: Sample) -> Fit:
         def fit_family(family: Family, states: Tree) -> Fit:
             return family.map(lambda learner, index: exact_fit(learner, family.pick(states, index), key, sample))
 
@@ -174,8 +179,8 @@ class Averaged(BaseLearner):
         models = noted(tuple(f.model for f in fits), of_logits, len(weights))
         return Fit(Average(weights, models), self._mix(weights, predictions, of_logits), info)
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> States:
-        return self.candidates.prepare(key, sample)
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
+        return Shared(self.candidates.shared_work(key, sample))
 
 
 def _given(weights: Any, names: Names) -> Any:

@@ -16,9 +16,11 @@ from jaxrisk.data._labels import Target
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
 from jaxrisk.engine._tally import Output
-from jaxrisk.learners._boundary import checked_learner
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._model import is_array
-from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample, prepared
+from jaxrisk.learners._protocol import shared_work
+from jaxrisk.learners._sample import Sample
 
 Names = tuple[Any, ...]
 States = tuple[Tree, ...] | None  # The shared work of each family.
@@ -52,11 +54,11 @@ class Family:
         """`fn(member, index)` stacked, one member at a time."""
         return lax.map(lambda index: fn(self.member(index), index), jnp.arange(len(self)))
 
-    def prepare(self, key: jax.Array, sample: Sample) -> Tree:
+    def shared_work(self, key: jax.Array, sample: Sample) -> Tree:
         """The members' shared work, or None if it is too large."""
         if len(self) == 1:
-            return prepared(self.learners, key, sample)
-        states = self.map(lambda learner, _: prepared(learner, key, sample))
+            return shared_work(self.learners, key, sample).state
+        states = self.map(lambda learner, _: shared_work(learner, key, sample).state)
         return states if byte_count(states) <= _SHARED_BYTES else None
 
 
@@ -102,17 +104,25 @@ class Candidates:
         family = next(family for family in self.families if place in family.places)
         return family.member(family.places.index(place))
 
-    def prepare(self, key: jax.Array, sample: Sample) -> States:
-        states = tuple(family.prepare(key, sample) for family in self.families)
+    def shared_work(self, key: jax.Array, sample: Sample) -> States:
+        states = tuple(family.shared_work(key, sample) for family in self.families)
         return None if all(state is None for state in states) else states
 
     def with_states(self, states: States) -> Iterator[tuple[Family, Tree]]:
         return zip(self.families, states or [None] * len(self.families), strict=True)
 
     def each(
-        self, fn: Callable[[BaseLearner, Tree, Run], Tree], run: Run, states: States = None, members: Run | None = None
+        self,
+        fn: Callable[[BaseLearner, Tree, Run], Tree],
+        run: Run,
+        states: States = None,
+        members: Run | None = None,
+        of_members: Callable[[BaseLearner, Tree, Run], Tree] | None = None,
     ) -> list[Tree]:
-        """`fn(candidate, state, run)` for all candidates, as parts for `joined`. `fn` is a callable pytree."""
+        """`fn(candidate, state, run)` for all candidates, as parts for `joined`. `fn` is a callable pytree.
+
+        A batch of a family's `members` is run so, and takes `of_members` in place of `fn`.
+        """
         # A family spreads its members over the devices, and a given batch size is for each member's replicates.
         members = members or replace(run, batch_size=run.batch_size and len(run.devices or [None]))
 
@@ -122,7 +132,9 @@ class Candidates:
             if run.checkpoint is not None:  # One after another, so that each candidate's replicates are saved.
                 each = [fn(family.member(index), None, run) for index in range(len(family))]
                 return jax.tree.map(lambda *leaves: np.stack(leaves), *each)
-            return replicate(Partial(_member, fn, family, state, Run(run.batch_size)), len(family), members).kept
+            return replicate(
+                Partial(_member, of_members or fn, family, state, Run(run.batch_size)), len(family), members
+            ).kept
 
         return [of_family(family, state) for family, state in self.with_states(states)]
 

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxrisk import plans
 from jaxrisk._diagnostics import SPLIT_CHECKS, announce
-from jaxrisk._numerics.compiling import compiled
-from jaxrisk._numerics.host import namespace, on_host
+from jaxrisk._numerics.compiling import awaited, compiled
+from jaxrisk._numerics.host import is_small, namespace, on_host, once
 from jaxrisk._numerics.masked import ratio, safe_sqrt
 from jaxrisk._numerics.modes import public
 from jaxrisk._numerics.ordered import running_sum
@@ -21,8 +21,8 @@ from jaxrisk.data._labels import Ids
 from jaxrisk.data._options import random_key
 from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators._cross_validation import CrossValidation, cross_validated
-from jaxrisk.learners._boundary import checked_learner
-from jaxrisk.learners._protocol import LearnerLike
+from jaxrisk.learners._base import LearnerLike
+from jaxrisk.learners._fit import checked_learner
 from jaxrisk.losses._measure import Loss, Measure
 from jaxrisk.plans._plan import Splitter, keys
 from jaxrisk.plans._units import dense, runs
@@ -98,7 +98,7 @@ class Comparison(Report):
         return [f"{name}: {note}" for name, side in sides.items() for note in side._notes()] + super()._notes()
 
 
-@compiled
+@once(lambda score, y, *_: is_small(y))
 def _class_freedom(score: Measure, y: Tree, weight: jax.Array, groups: Ids) -> jax.Array:
     return _shapes.of_score(score, y, weight, groups)[1]
 
@@ -263,7 +263,9 @@ def compare(
     )
     for measure, *sides in zip(problem.measures, *(captioned(loss, side, schema, y) for side in each), strict=True):
         most = (
-            _class_freedom(measure, y, problem.test_weight, plan.groups) if measure._traits.weighs_classes else np.inf
+            awaited(_class_freedom(measure, y, problem.test_weight, plan.groups))
+            if measure._traits.weighs_classes
+            else np.inf
         )
         rest = most, float(np.ptp(measure._traits.range)), *sides
         if isinstance(measure, Loss) and (in_time or problem.count == 1):

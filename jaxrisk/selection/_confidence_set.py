@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
@@ -22,14 +21,14 @@ from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._labels import Ids
 from jaxrisk.data._options import fraction, random_key
 from jaxrisk.engine._run import Run, running
-from jaxrisk.learners._protocol import LearnerLike
+from jaxrisk.learners._base import LearnerLike
 from jaxrisk.losses._measure import sign
 from jaxrisk.plans._plan import keys
 from jaxrisk.resampling import _shapes
 from jaxrisk.resampling._overlap import SPLIT_TEST, difference_t, with_splits
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
 from jaxrisk.resampling._reporting import reported
-from jaxrisk.selection._assess import Assessment, assess, checked_criterion
+from jaxrisk.selection._assess import Assessment, assess_each, checked_criterion
 from jaxrisk.selection._candidates import Candidates, Names, by_name
 
 _DRAWS = 10_000
@@ -170,6 +169,6 @@ def confidence_set(
     problem, schema = checked_problem(stacked.kinds, x, y, measure, plan, weight, test_weight, (), on_failure)
     problem = with_splits(problem, None)
     with running(run, "confidence_set", key=key, candidates=stacked, **problem.parts()) as run:
-        parts = stacked.each(Partial(assess, key, problem), run)
+        parts = assess_each(key, stacked, problem, run)
     p_values, found = _tested(key, stacked, problem, plan._unit_count(len(problem.test_weight)), parts)
     return reported(loss, [ConfidenceSet(jnp.asarray(level), p_values, found, names)], schema, problem.sample.y)

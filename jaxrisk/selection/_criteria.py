@@ -22,8 +22,10 @@ from jaxrisk._report import Columns, Report
 from jaxrisk.data import _arrays
 from jaxrisk.data._options import random_key
 from jaxrisk.engine._run import Run, running
+from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._boundary import checked_sample
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, likelihood, plain_fit
+from jaxrisk.learners._protocol import Fit, likelihood, plain_fit
+from jaxrisk.learners._sample import Sample
 from jaxrisk.losses import squared, zero_one
 from jaxrisk.selection._candidates import Candidates, Names, by_name
 

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxrisk._pytree import is_traced
-from jaxrisk.learners._boundary import checked_learner
-from jaxrisk.learners._protocol import BaseLearner
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._fit import checked_learner
 
 _MOST_CANDIDATES = 100_000
 

@@ -8,7 +8,6 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
@@ -22,8 +21,8 @@ from jaxrisk.data._options import random_key, real_numbers
 from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators._evaluate import Evaluation, evaluated
+from jaxrisk.learners._base import BaseLearner, LearnerLike
 from jaxrisk.learners._model import with_schema
-from jaxrisk.learners._protocol import BaseLearner, LearnerLike
 from jaxrisk.losses._measure import sign
 from jaxrisk.plans._plan import Splitter, keys
 from jaxrisk.plans._random_split import tested_count
@@ -31,7 +30,7 @@ from jaxrisk.plans._units import Units
 from jaxrisk.resampling._intervals import Interval
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
 from jaxrisk.resampling._reporting import reported
-from jaxrisk.selection._assess import Assessment, assess, checked_criterion, winner
+from jaxrisk.selection._assess import Assessment, assess_each, checked_criterion, winner
 from jaxrisk.selection._candidates import Candidates, Names, by_name, concrete_index
 from jaxrisk.selection._tuned import Choice, refitted
 
@@ -132,7 +131,7 @@ def _choosing(
     third = Splitter.of(plan, third_key, n)(jnp.int32(0)).test > 0
     chooses = Splitter.of(replace(plan, test=second), second_key, n, ~third)(jnp.int32(0)).test > 0
     parts = (2 * third + chooses).astype(jnp.int32)
-    sample = replace(problem.sample, weight=problem.sample.weight * ~third, groups=plan.groups, sizes=both)
+    sample = replace(problem.sample, weight=problem.sample.weight * ~third).told(groups=plan.groups, sizes=both)
     return replace(problem, sample=sample, plan=_FirstTwo(parts, plan.groups), sizes=sizes)
 
 
@@ -208,7 +207,7 @@ def holdout(
         sizes = (first * n // units,) if both is not None and both == (rest * n / units,) else None
     with running(run, "holdout", key=key, candidates=stacked, fractions=(second, third), **problem.parts()) as run:
         problem = _choosing(key, problem, second, sizes, both)
-        each = stacked.each(Partial(assess, key, problem), run)
+        each = assess_each(key, stacked, problem, run)
         best, found, fit, assessed = _chosen(key, stacked, problem, each)
         choice = with_schema(fit.model, Schema())
         evaluation = evaluated(problem.measures[0], fit.prediction, problem.sample.y, assessed, plan.groups, run)

@@ -7,7 +7,6 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
@@ -20,9 +19,11 @@ from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._options import random_key
 from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run, running
-from jaxrisk.learners._boundary import checked_learner, fit_sample, stored
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._boundary import fit_sample, stored
+from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._model import with_schema
-from jaxrisk.learners._protocol import BaseLearner, LearnerLike, Sample
+from jaxrisk.learners._sample import Sample
 from jaxrisk.learners._smoother import HasPath
 from jaxrisk.losses._measure import Score
 from jaxrisk.plans._plan import keys
@@ -32,7 +33,7 @@ from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Replicates
 from jaxrisk.selection._assess import (
     Assessment,
-    assess,
+    assess_each,
     assess_path,
     checked_criterion,
     checked_rule,
@@ -207,7 +208,7 @@ def select(
         if not exact:
             model, decision = (
                 None,
-                _decided(rule, key, stacked, problem, stacked.each(Partial(assess, key, problem), run)),
+                _decided(rule, key, stacked, problem, assess_each(key, stacked, problem, run)),
             )
     sample = within(stored(problem.sample), plan)
     result = Selection(*decision, stacked, sample, jax.random.key_impl(key), names, schema)  # type: ignore[call-arg]

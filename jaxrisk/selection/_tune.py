@@ -21,9 +21,11 @@ from jaxrisk.data._labels import Target
 from jaxrisk.data._options import random_key, whole_number
 from jaxrisk.engine._replicate import run_steps
 from jaxrisk.engine._run import Run, running
-from jaxrisk.learners._boundary import checked_learner
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._model import nan_where
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample, plain_fit
+from jaxrisk.learners._protocol import Fit, plain_fit
+from jaxrisk.learners._sample import Sample
 from jaxrisk.losses._measure import Measure, sign
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_problem
 from jaxrisk.resampling._reporting import reported
@@ -108,7 +110,7 @@ class _Descent:
 
 
 def _step(descent: _Descent, key: jax.Array, problem: Problem, run: Run, state: _State) -> tuple[_State, _Step]:
-    measure, sample = problem.measures[0], replace(problem.sample, sizes=problem.sizes)
+    measure, sample = problem.measures[0], problem.sample.told(sizes=problem.sizes)
     prediction = jax.eval_shape(lambda: plain_fit(descent.make_learner(state.params), key, sample).prediction)
     if not has_gradient(measure, prediction, sample.y):
         raise ValueError(_NO_GRADIENT)
@@ -251,7 +253,7 @@ class GradientTuned(BaseLearner):
     def _predict(self, model: Descended, x: Tree) -> Tree:
         return nan_where(~model.valid, self.descent.make_learner(model.params)._predict(model.model, x))
 
-    def _train(self, state: None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         problem = Problem.inside(sample, self.measure, self.plan)
         params, trail = self.descent.descend(jax.random.fold_in(key, 1), problem, Run())
         model, prediction, info, _ = plain_fit(self.descent.make_learner(params), key, sample)

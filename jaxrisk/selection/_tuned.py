@@ -13,8 +13,10 @@ from jaxrisk._numerics.branching import when
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._labels import Target
 from jaxrisk.data._schema import Schema
+from jaxrisk.learners._base import BaseLearner, LearnerLike
 from jaxrisk.learners._model import described, nan_where
-from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike, Sample, exact_fit
+from jaxrisk.learners._protocol import Fit, Shared, Tags, exact_fit
+from jaxrisk.learners._sample import Sample
 from jaxrisk.losses._measure import Measure
 from jaxrisk.resampling._problem import LossFunction, Problem
 from jaxrisk.selection._assess import FIVE_FOLDS, assess_inside, checked_criterion, checked_rule, chosen_by
@@ -82,7 +84,7 @@ def refitted(key: jax.Array, candidates: Candidates, states: States, chosen: jax
         state, learner = states and family.pick(states[place], index), family.member(index)
         # A whole batch takes this branch if one member does. The host fits only those that have weights.
         own = replace(sample, weight=sample.weight * family.find(chosen)[0]) if learner._target.hosted else sample
-        return exact_fit(learner, state, key, own)._replace(exact=None)
+        return exact_fit(learner, state, key, own)
 
     wins, fits = _of_winner(candidates, chosen, fit_member)
     infos = [HEALTHY | fit.info for fit in fits]
@@ -100,7 +102,7 @@ class Tuned(BaseLearner):
     plan: plans.Plan
     rule: str = static()
 
-    _follows_affine = _follows_mixing = _shares_without_y = True
+    _tags = Tags(follows_lineage=True, shares_without_y=True)
 
     @property
     def _target(self) -> Target:
@@ -116,10 +118,13 @@ class Tuned(BaseLearner):
         )
         return nan_where(model.chosen < 0, _winning(wins, list(predictions)))
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> States:
-        return self.candidates.prepare(key, sample)
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
+        return Shared(self.candidates.shared_work(key, sample))
 
-    def _train(self, state: States, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        return self._fit_replicate(None, key, sample)
+
+    def _fit_replicate(self, state: States, key: jax.Array, sample: Sample) -> Fit:
         # The choice is constant almost everywhere, so derivatives come from the refit alone.
         problem = Problem.inside(sample, self.measure, self.plan)
         found = assess_inside(jax.random.fold_in(key, 1), *lax.stop_gradient((self.candidates, state, problem)))

@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose
 
 import jaxrisk
 from jaxrisk import losses, plans
-from jaxrisk.learners._protocol import Sample, exact_fit
+from jaxrisk.learners._protocol import exact_fit
+from jaxrisk.learners._sample import Sample
 from tests.helpers import KEY
 
 

@@ -7,7 +7,7 @@ from sklearn.linear_model import Lasso
 from sklearn.preprocessing import StandardScaler
 
 from jaxrisk import learners
-from jaxrisk.learners._protocol import Sample
+from jaxrisk.learners._sample import Sample
 from tests.helpers import KEY, load, regression
 from tests.learners import oracles
 

@@ -10,7 +10,7 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import jaxrisk
 from jaxrisk import learners, losses, plans
-from jaxrisk.learners._protocol import Sample
+from jaxrisk.learners._sample import Sample
 from tests.helpers import KEY, classification, compilations, finite_difference, load, regression
 
 STILL = 1e-30  # A learning rate that leaves the initial model as it is.

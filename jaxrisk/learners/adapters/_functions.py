@@ -13,9 +13,11 @@ from jaxrisk._numerics.jaxprs import depends
 from jaxrisk._pytree import Tree, assign, pytree, row_count, static, take
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import function
+from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._model import portable, unwrapped
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._protocol import Fit
 from jaxrisk.learners._row_wise import check_row_wise
+from jaxrisk.learners._sample import Sample
 
 _MOST_SIZES = 32  # Each training size is compiled, and run, for every replicate.
 
@@ -101,7 +103,7 @@ class Learner(BaseLearner):
             raise ValueError(f"info must return a dict of name to number or array, but it returned {info!r}.")
         return {name: jnp.asarray(value, bool if name in HEALTHY else None) for name, value in info.items()}
 
-    def _train(self, state: None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         if self._takes_rows:
             return self._fit_rows(key, sample)
 
@@ -123,7 +125,7 @@ class Learner(BaseLearner):
         return Fit(model, prediction, self._info(model))
 
     def _fit_rows(self, key: jax.Array, sample: Sample) -> Fit:
-        sizes = sample.sizes
+        sizes = sample.outer.sizes
         if sizes is None or len(sizes) > _MOST_SIZES:
             raise ValueError(
                 f"Learner.from_rows needs whole rows, and at most {_MOST_SIZES} training sizes known in advance. "

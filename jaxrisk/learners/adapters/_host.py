@@ -15,17 +15,19 @@ from jaxrisk.data._frames import Table
 from jaxrisk.data._labels import Target
 from jaxrisk.data._rows import check_row_numbers
 from jaxrisk.data._schema import Labels
+from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._hosting import EstimatorHandle, HostLink, own_rows
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._protocol import Fit, Tags
+from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.adapters._relabelled import Relabelled
 from jaxrisk.plans._units import runs
 
 
 def _units(sample: Sample) -> jax.Array | None:
     """For each row, the group or period that an inner split must keep whole. Periods count through time."""
-    if sample.groups is None:
+    if sample.outer.groups is None:
         return None
-    return sample.groups if sample.gap is None or sample.periods else runs(sample.groups)
+    return sample.outer.groups if sample.outer.gap is None or sample.outer.periods else runs(sample.outer.groups)
 
 
 @pytree
@@ -36,7 +38,7 @@ class Host(BaseLearner):
     margins: bool = static(repr=False)
     after_steps: bool = static(default=False)  # It gets their matrix in place of the user's rows.
 
-    _takes_gaps = True
+    _tags = Tags(takes_missing=True)
 
     @staticmethod
     def of(estimator: Any, name: str) -> "Host":
@@ -93,15 +95,21 @@ class Host(BaseLearner):
         if not self.after_steps and isinstance(table := Table.of(x), Table) and not picks_columns(self.estimator):
             check_row_numbers(table)
 
-    def _train(self, state: None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         from jaxrisk.learners.adapters._callbacks import Fits
 
-        link = sample.host
+        link = sample.facts.host
         if not isinstance(link, HostLink) or self.classifies != (link.classes is not None):
             raise ValueError(f"{self._name} must come last in its pipeline, and classify if and only if the others do.")
         outputs = (link.classes,) if link.classes else sample.y.shape[1:]
         fits = Fits(
-            self._name, self.blank, self.margins, outputs, link.keeps_models, sample.groups is not None, sample.gap
+            self._name,
+            self.blank,
+            self.margins,
+            outputs,
+            link.keeps_models,
+            sample.outer.groups is not None,
+            sample.outer.gap,
         )
         member = {
             "replicate": link.replicate,

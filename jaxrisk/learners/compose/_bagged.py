@@ -6,13 +6,15 @@ from jax import lax
 
 from jaxrisk import plans
 from jaxrisk._diagnostics import HEALTHY, flags
-from jaxrisk._pytree import Flag, Tree, pytree, replace, row_count
+from jaxrisk._pytree import Flag, Tree, pytree, row_count
 from jaxrisk.data._labels import Target
 from jaxrisk.learners._averaging import as_noted, average_of_own, noted, scores_classes
-from jaxrisk.learners._boundary import checked_learner
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._model import unwrapped, wrapped
-from jaxrisk.learners._protocol import BaseLearner, Fit, LearnerLike, Sample, exact_fit, prepared
+from jaxrisk.learners._protocol import Fit, Shared, Tags, exact_fit, shared_work
 from jaxrisk.learners._responses import average
+from jaxrisk.learners._sample import Sample
 from jaxrisk.plans._inner import inner_plan
 from jaxrisk.plans._plan import Splitter, keys
 
@@ -25,8 +27,7 @@ class Bagged(BaseLearner):
     learner: BaseLearner
     plan: plans.Plan
 
-    _follows_affine = _follows_mixing = _shares_without_y = True
-    _averages_scores = True  # So a member's own rule of deciding plays no part.
+    _tags = Tags(follows_lineage=True, shares_without_y=True, averages_scores=True)
 
     @property
     def _target(self) -> Target:
@@ -47,16 +48,19 @@ class Bagged(BaseLearner):
         weights = jnp.full(row_count(predictions), 1 / row_count(predictions))
         return (average_of_own if self._target.own else average)(weights, predictions, of_logits)  # type: ignore[arg-type]
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> Tree:
-        return prepared(self.learner, key, sample)
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
+        return Shared(shared_work(self.learner, key, sample).state)
 
-    def _train(self, state: Tree, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        return self._fit_replicate(None, key, sample)
+
+    def _fit_replicate(self, state: Tree, key: jax.Array, sample: Sample) -> Fit:
         n, (plan_key, fit_key, *_) = len(sample.weight), keys(key)
-        plan = inner_plan(self.plan, n, sample.groups, sample.gap, sample.periods)
+        plan = inner_plan(self.plan, n, sample.outer.groups, sample.outer.gap, sample.outer.periods)
         splitter, count = Splitter.of(plan, plan_key, n, sample.weight > 0), plan._count(n)
 
         def member(number: jax.Array) -> tuple[Tree, Tree, dict[str, jax.Array]]:
-            part = replace(sample.resampled(splitter(number).train), factors=None)
+            part = sample.resampled(splitter(number).train)
             fit = exact_fit(self.learner, state, jax.random.fold_in(fit_key, number), part)
             return fit.model, fit.prediction, flags(fit.info)
 

@@ -1,6 +1,8 @@
 """Steps fitted one after another, inside each replicate."""
 
 from collections.abc import Iterator
+from functools import reduce
+from operator import and_
 from typing import Any, cast
 
 import jax
@@ -9,27 +11,34 @@ from jaxrisk._diagnostics import merged
 from jaxrisk._pytree import Tree, pytree, replace
 from jaxrisk.data._columns import Columns
 from jaxrisk.data._labels import Target
-from jaxrisk.learners._boundary import checked_learner
-from jaxrisk.learners._lineage import Mixing
+from jaxrisk.learners._base import BaseLearner, LearnerLike
+from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._protocol import (
-    BaseLearner,
     Fit,
-    LearnerLike,
+    Fitter,
     LinearStep,
-    Sample,
+    Shared,
+    Tags,
     likelihood,
     plain_fit,
-    prepared,
+    replicate_fit,
+    shared_work,
     unshared,
 )
+from jaxrisk.learners._sample import Sample
 
 
 def _onward(step: BaseLearner, state: Tree, fit: Fit, sample: Sample) -> Sample:
     """The next step's sample."""
     lineage = cast(LinearStep, step)._lineage(state, fit, sample) if step._effect(sample) == "linear" else None
-    affine, mixing = (None, lineage) if isinstance(lineage, Mixing) else (lineage, None)
-    columns = step._passes_on(sample.described) if sample.columns or step._target.reads_columns else None
-    return replace(sample, x=fit.prediction, affine=affine, mixing=mixing, columns=columns)
+    columns = step._passes_on(sample.described) if sample.facts.columns or step._target.reads_columns else None
+    return replace(sample, x=fit.prediction, lineage=lineage).knowing(columns=columns)
+
+
+def _joined(fits: list[Fit]) -> Fit:
+    flags = [fit.exact for fit in fits if fit.exact is not None]
+    info = reduce(merged, (fit.info for fit in fits))
+    return Fit(tuple(fit.model for fit in fits), fits[-1].prediction, info, reduce(and_, flags) if flags else None)
 
 
 @pytree
@@ -37,8 +46,6 @@ class Pipeline(BaseLearner):
     """Shared work reaches as far as the steps' effects allow: through fixed steps, and then through linear ones."""
 
     steps: tuple[BaseLearner, ...]
-
-    _follows_affine = _follows_mixing = _shares_without_y = True
 
     @property
     def _target(self) -> Target:
@@ -48,15 +55,26 @@ class Pipeline(BaseLearner):
         return targets[-1]._replace(**of_first | of_any)
 
     @property
-    def _predicts_affinely(self) -> bool:  # type: ignore[override]
-        return all(step._predicts_affinely for step in self.steps)
+    def _tags(self) -> Tags:  # type: ignore[override]
+        return Tags(
+            follows_lineage=True,
+            shares_without_y=True,
+            predicts_affinely=all(step._tags.predicts_affinely for step in self.steps),
+            # The last learner may leave NumPy for a program of its own.
+            runs_in_numpy=all(step._tags.runs_in_numpy for step in self.steps[:-1] or self.steps),
+        )
 
     @property
     def _names(self) -> tuple[str, ...] | None:  # type: ignore[override]
         return self.steps[-1]._names
 
+    @property
+    def _last(self) -> Fitter:
+        return self.steps[-1]
+
     def _keyed(self, key: jax.Array) -> Iterator[tuple[BaseLearner, jax.Array]]:
-        yield from ((step, jax.random.fold_in(key, place)) for place, step in enumerate(self.steps[:-1]))
+        for place, step in enumerate(self.steps[:-1]):
+            yield step, key if step._tags.runs_in_numpy else jax.random.fold_in(key, place)
         yield self.steps[-1], key
 
     def _passes_on(self, columns: Columns) -> Columns | None:
@@ -67,40 +85,44 @@ class Pipeline(BaseLearner):
 
     def _start(self, sample: Sample) -> Sample:
         """What other candidates have had described must not change what these steps do."""
-        return sample if self._target.reads_columns else replace(sample, columns=None)
+        return sample if self._target.reads_columns else sample.knowing(columns=None)
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> list[Tree] | None:
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
         """The states of as many steps as can use one."""
-        states, sample = list[Tree](), self._start(sample)
+        states: list[Tree] = []
+        fits: list[Fit] = []
+        sample = self._start(sample)
         for step, step_key in self._keyed(key):
-            states.append(prepared(step, step_key, sample))
-            if (effect := step._effect(sample)) == "general" or len(states) == len(self.steps):
+            state, fit = shared_work(step, step_key, sample)
+            states.append(state)
+            if len(states) == len(self.steps):
+                fits += [fit] if fit else []
                 break
-            sample = _onward(step, states[-1], step._train(states[-1], step_key, replace(sample, whole=True)), sample)
+            if (effect := step._effect(sample)) == "general":
+                break
+            fits.append(fit or plain_fit(step, step_key, sample))
+            sample = _onward(step, state, fits[-1], sample)
             if effect == "linear" and sample.lineage is None:
                 break
-        if states[-1] is None:  # A step's fast path is only worth its risk of a refit if what follows has one.
-            safe = next(p for p, step in enumerate(self.steps) if p == len(states) - 1 or not step._is_always_exact)
-            states[safe:] = [None] * (len(states) - safe)
+        if states[-1] is None:  # A step's shared work is only worth its risk of a refit if what follows has some.
+            risky = [place for place, step in enumerate(self.steps[: len(states)]) if not step._tags.is_always_exact]
+            first = min(risky, default=len(states))
+            states[first:] = [None] * (len(states) - first)
         states += map(unshared, self.steps[len(states) :])
-        return states if any(state is not None for state in states) else None
+        all_rows = _joined(fits) if len(fits) == len(self.steps) else None
+        return Shared(states if any(state is not None for state in states) else None, all_rows)
 
-    def _train(self, state: list[Tree] | None, key: jax.Array, sample: Sample) -> Fit:
-        info: dict[str, jax.Array] = {}
-        models, exact, sample = [], True, self._start(sample)
-        for (step, step_key), own in zip(self._keyed(key), state or [None] * len(self.steps), strict=True):
-            if own is not None:
-                fit = step._train(own, step_key, sample)
-                exact &= fit.exact
-            elif step._follows_affine:  # The source tells how many digits the features had before they were centred.
-                fit = step._train(None, step_key, replace(sample, mixing=None, whole=False))
-            else:
-                fit = plain_fit(step, step_key, sample)
-            models.append(fit.model)
-            info = merged(info, fit.info)
-            if len(models) < len(self.steps):
-                sample = _onward(step, own, fit, sample)
-        return Fit(tuple(models), fit.prediction, info, exact)
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        return self._fit_replicate([None] * len(self.steps), key, sample)
+
+    def _fit_replicate(self, state: list[Tree], key: jax.Array, sample: Sample) -> Fit:
+        fits = []
+        sample = self._start(sample)
+        for (step, step_key), own in zip(self._keyed(key), state, strict=True):
+            fits.append(replicate_fit(step, own, step_key, sample))
+            if len(fits) < len(self.steps):
+                sample = _onward(step, own, fits[-1], sample)
+        return _joined(fits)
 
     def _predict(self, model: tuple[Tree, ...], x: Tree) -> Tree:
         for step, part in zip(self.steps, model, strict=True):
@@ -108,7 +130,7 @@ class Pipeline(BaseLearner):
         return x
 
     def _likelihood(self, fit: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
-        if any(step._learns_from_y for step in self.steps[:-1]):
+        if any(step._tags.learns_from_y for step in self.steps[:-1]):
             raise ValueError(
                 "A step that looks at y, as select_features does, spends parameters that cannot be counted. "
                 "Compare such pipelines with select."

@@ -17,9 +17,11 @@ from jaxrisk._numerics.span import Span, cleaned
 from jaxrisk._pytree import Tree, pytree, replace
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._options import hyperparameter
+from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._model import Linear, predict_linear
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._protocol import Fit, Shared, Tags
 from jaxrisk.learners._responses import target_array
+from jaxrisk.learners._sample import Sample
 from jaxrisk.learners._smoother import Smoother
 from jaxrisk.learners.kernel._kernels import Expansion, Kernel, expansion_rows
 
@@ -74,15 +76,21 @@ class KernelRidge(BaseLearner):
     alpha: jax.Array
     kernel: Kernel
 
-    _follows_affine = _shares_without_y = True
+    _tags = Tags(follows_lineage=True, shares_without_y=True)
 
     def _predict(self, model: Expansion | Linear, x: Tree) -> jax.Array:
         return self.kernel.predict(model, x)
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
+        state = self._kernel_of(sample)
+        if state is None or self.kernel.name == "linear":
+            return Shared(state)
+        return Shared(state, self._fit_replicate(state, key, sample))
+
+    def _kernel_of(self, sample: Sample) -> _State | None:
         """A linear kernel of few features is never formed: that would square the condition number."""
         n, d = sample.features.shape
-        if sample.affine is not None or (self.kernel.name == "linear" and d <= n):
+        if sample.lineage is not None or (self.kernel.name == "linear" and d <= n):
             return None
         kernel, overflows = self.kernel.matrix(sample.features)
         system = lax.stop_gradient(_System.of(kernel, sample.weight, self.alpha))
@@ -108,12 +116,15 @@ class KernelRidge(BaseLearner):
         residual += 0.05 * lengths(y - dot(mass, y), mass)
         return jnp.all(noise <= 2 * PRECISE * residual + 100 * eps * lengths(y, mass))
 
-    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        return self._fit_replicate(None, key, sample)
+
+    def _fit_replicate(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
         x, y, weight, shape = sample.features, columns(target_array(sample.y)), sample.weight, sample.y.shape
         zero, linear = jnp.zeros(shape[1:], y.dtype), self.kernel.name == "linear"
-        if linear and (state is None or sample.whole):
+        if linear and state is None:
             # The mean that `standardize` stores is rounded. Without an intercept, what it leaves would pass for one.
-            left = jnp.zeros_like(x[0]) if sample.affine is None else dot(weight, x) / weight.sum()
+            left = jnp.zeros_like(x[0]) if sample.scaling is None else dot(weight, x) / weight.sum()
             transform, right, error = self._primal(replace(sample, x=x - left))
             coef = dot(transform, dot(right, y))
             plane = Linear(coef.reshape(-1, *shape[1:]), -dot(left, coef).reshape(shape[1:]))
@@ -122,7 +133,7 @@ class KernelRidge(BaseLearner):
         system = _System.of(kernel, weight, self.alpha)
         steps = None if state is None or len(x) <= _FEW else state.steps
         dual = system.dual(y.T, steps)
-        if sample.sizes is None:  # A user's weight may be 0, where its root has no derivative.
+        if sample.outer.sizes is None:  # A user's weight may be 0, where its root has no derivative.
             fixed, residual = lax.stop_gradient((system, ratio(y.T - dot(dual, kernel), self.alpha, 0)))
             entering = jnp.where(weight > 0, 0, weight) * residual
             dual = with_derivative_of(dual, dual + entering - fixed.dual(dot(entering, fixed.kernel), steps))
@@ -136,7 +147,8 @@ class KernelRidge(BaseLearner):
             Expansion(expansion_rows(x, weight, overflows), dual.reshape(shape), zero), fitted, _info(dual, accurate)
         )
 
-    def _smoother(self, state: _State | None, sample: Sample) -> Smoother:
+    def _smoother(self, sample: Sample) -> Smoother:
+        state = self._kernel_of(sample)
         y, weight = columns(target_array(sample.y)), sample.weight
         if state is None:
             transform, right, error = self._primal(sample)

@@ -15,9 +15,11 @@ from jaxrisk._pytree import Tree, by_row, pytree, static
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import whole_number
-from jaxrisk.learners._lineage import Affine
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._lineage import Scaling
+from jaxrisk.learners._protocol import Fit, Shared, Tags
 from jaxrisk.learners._responses import as_prediction, responses
+from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.kernel._kernels import in_blocks, training_rows
 from jaxrisk.learners.kernel._search import EXPONENT, magnifier, nearest
 from jaxrisk.learners.kernel._shortlist import Shortlist
@@ -61,6 +63,13 @@ def _means(k: int, model: Neighbours, x: Tree) -> jax.Array:
     factor = magnifier(model.rows)
     model = model._replace(rows=factor * model.rows)
     return in_blocks(lambda queries: _nearest_mean(k, model, factor * queries), x, model.rows)
+
+
+class _Table(NamedTuple):
+    """Each row's nearest rows, as a `_Walk` takes them."""
+
+    order: jax.Array
+    usable: jax.Array
 
 
 class _Walk(NamedTuple):
@@ -123,7 +132,7 @@ class Knn(BaseLearner):
     k: int = static()
     classes: Target = static()
 
-    _follows_affine = _shares_without_y = True
+    _tags = Tags(follows_lineage=True, shares_without_y=True)
 
     @property
     def _target(self) -> Target:
@@ -132,31 +141,38 @@ class Knn(BaseLearner):
     def _predict(self, model: Neighbours, x: Tree) -> jax.Array:
         return as_prediction(_means(self.k, model, x), self.classes.classes)
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> tuple[jax.Array, jax.Array] | Shortlist | None:
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
         """Each row's nearest rows: enough for a replicate that trains on a tenth of the data."""
-        if sample.affine is not None:
-            return Shortlist.of(sample.affine, sample.weight, self.k)
+        if sample.lineage is not None:
+            return Shared(sample.scaling and Shortlist.of(sample.scaling, sample.weight, self.k))
         x = lax.stop_gradient(sample.features) * magnifier(sample.features)
         count = min(12 * self.k + 100, len(x))
         memory.require(8 * count * len(x), f"A table of {count:,} neighbours for {len(x):,} rows", "Lower k.")
         count -= count % _STRIDE
         if count == 0:
-            return None
+            return Shared()
         order = in_blocks(lambda queries: nearest(queries, x, jnp.ones(len(x), bool), count)[1], x, x)
         # Next to one wild row, the distances between the others can underflow.
         size = jnp.abs(x).max(axis=1)
         usable = jnp.all(jnp.isfinite(size) & ((size > 2.0 ** (-EXPONENT / 2)) | ~sample.features.any(axis=1)))
-        return order.T.reshape(count // _STRIDE, _STRIDE, len(x)), usable
+        return Shared(_Table(order.T.reshape(count // _STRIDE, _STRIDE, len(x)), usable))
 
-    def _train(self, state: tuple[jax.Array, jax.Array] | Shortlist | None, key: jax.Array, sample: Sample) -> Fit:
+    def _model(self, sample: Sample) -> Neighbours:
         if self.k > len(sample.weight):
             raise ValueError(f"knn(k={self.k}) asks for more neighbours than the {len(sample.weight)} rows of x.")
-        values, weight = responses(sample, self.classes.classes), sample.weight
-        model = Neighbours(training_rows(sample.features, weight), training_rows(values, weight), weight)
-        if state is None or sample.whole:
-            return Fit(model, self._predict(model, sample.x), {})
+        rows = training_rows(sample.features, sample.weight)
+        return Neighbours(rows, training_rows(responses(sample, self.classes.classes), sample.weight), sample.weight)
+
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        model = self._model(sample)
+        return Fit(model, self._predict(model, sample.x), {})
+
+    def _fit_replicate(self, state: _Table | Shortlist, key: jax.Array, sample: Sample) -> Fit:
+        model = self._model(sample)
+        values = responses(sample, self.classes.classes)
+        weight = sample.weight
         if isinstance(state, Shortlist):
-            scale = cast(Affine, sample.affine).scale
+            scale = cast(Scaling, sample.scaling).scale
             places = state.nearest(scale, weight > 0, self.k)
             mean, short = _mean_of(self.k, model._replace(responses=values), places)
             return Fit(model, as_prediction(mean, self.classes.classes), {}, state.serves(scale) & ~short)

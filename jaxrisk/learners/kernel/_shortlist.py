@@ -19,7 +19,7 @@ from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._numerics.places import place_in, with_places
 from jaxrisk._pytree import pytree
-from jaxrisk.learners._lineage import Affine
+from jaxrisk.learners._lineage import Scaling
 from jaxrisk.learners.kernel._kernels import in_blocks
 from jaxrisk.learners.kernel._search import nearest
 
@@ -65,8 +65,8 @@ class Shortlist:
     least_square: jax.Array
 
     @staticmethod
-    def of(affine: Affine, weight: jax.Array, k: int) -> "Shortlist | None":
-        (source, shift, scale), weight = lax.stop_gradient((affine, weight))
+    def of(scaling: Scaling, weight: jax.Array, k: int) -> "Shortlist | None":
+        (source, shift, scale), weight = lax.stop_gradient((scaling, weight))
         n, length = len(source), _length(k)
         if length > n // 2 or length * source.size > _TABLE_SIZE:
             return None

@@ -16,8 +16,10 @@ from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import hyperparameter
+from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._model import Linear
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._protocol import Fit, Shared
+from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.kernel._kernels import Expansion, Kernel, expansion_rows
 from jaxrisk.learners.kernel._svm_solver import Admm, Dual, differentiable_solution, minimise
 
@@ -59,17 +61,17 @@ class _State:
     warm: _Warm | None = None
 
 
-def _solved(whole: bool, dual: Dual, warm: _Warm | None) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _solved(dual: Dual, warm: _Warm | None) -> tuple[jax.Array, jax.Array, jax.Array]:
     dual, warm = lax.stop_gradient((dual, warm))
     if warm is None:
         return minimise(dual, jnp.zeros_like(dual.cap))
     guess = warm.solution[0] * ratio(dual.cap, warm.cap, 0)
-    return warm.solution if whole else minimise(dual, warm.admm.start(dual, guess, warm.margins))
+    return minimise(dual, warm.admm.start(dual, guess, warm.margins))
 
 
 def _warmed(dual: Dual, *_: Tree) -> _Warm:
     dual = lax.stop_gradient(dual)
-    solution = _solved(True, dual, None)
+    solution = _solved(dual, None)
     return _Warm(solution, differentiable_solution(dual, solution[0])[2], dual.cap, Admm.of(dual.kernel, solution[0]))
 
 
@@ -94,9 +96,9 @@ class Svm(BaseLearner):
         x, rows = sample.features, None
         # The intercept absorbs a shift of the linear kernel's features, and centred ones keep more digits.
         origin = anchor(x, sample.weight) if self.kernel.name == "linear" else jnp.zeros_like(x[0])
-        if sample.pair_rows is not None and sample.pair_rows < 0.7 * len(x):
+        if sample.facts.pair_rows is not None and sample.facts.pair_rows < 0.7 * len(x):
             belongs = (sample.y == _pairs(self._count)[:, :, None]).any(axis=1)
-            rows = lax.top_k(belongs.astype(x.dtype), sample.pair_rows)[1]
+            rows = lax.top_k(belongs.astype(x.dtype), sample.facts.pair_rows)[1]
         return _State(origin, *self.kernel.matrix(x - origin, rough=True), rows)
 
     def _for_pairs(self, fn: Callable[..., Tree], state: _State, sample: Sample) -> Tree:
@@ -119,15 +121,20 @@ class Svm(BaseLearner):
         together = max(size for size in range(1, max(together, 1) + 1) if len(pairs[0]) % size == 0)
         return lax.map(one, pairs, batch_size=together if together > 1 else None)
 
-    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        return self._fitted(_solved, self._kernel_of(sample), sample)
+
+    def _fit_replicate(self, state: _State, key: jax.Array, sample: Sample) -> Fit:
+        return self._fitted(_solved, state, sample)
+
+    def _fitted(self, solved: Callable[..., tuple[jax.Array, ...]], state: _State, sample: Sample) -> Fit:
         def fitted(dual: Dual, warm: _Warm | None, rows: jax.Array | None, across: jax.Array) -> tuple[jax.Array, ...]:
-            a, converged, steps = _solved(sample.whole, dual, warm)
+            a, converged, steps = solved(dual, warm)
             a, intercept, margins = differentiable_solution(dual, a)
             if rows is not None:
                 a, margins = jnp.zeros_like(sample.weight).at[rows].set(a), dot(a, across) + intercept
             return a, intercept, margins, converged, steps
 
-        state = state or self._kernel_of(sample)
         a, intercept, margins, converged, steps = self._for_pairs(fitted, state, sample)
         overflowed = jnp.any(state.overflows & (sample.weight > 0))
         intercept = jnp.where(overflowed, jnp.nan, intercept)
@@ -140,12 +147,13 @@ class Svm(BaseLearner):
         scores = jnp.where((overflowed | state.overflows)[:, None], jnp.nan, _scores(margins.T, self._count))
         return Fit(model, scores, {"converged": converged.all() & ~overflowed, "steps": steps.max()})
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State:
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
         state = self._kernel_of(sample)
         rows = len(sample.y) if state.rows is None else state.rows.shape[1]
         if len(_pairs(self._count)) * rows**2 > _WARM_SIZE or (self._count > 2 and rows < _WARM_ROWS):
-            return state
-        return replace(state, warm=self._for_pairs(_warmed, state, sample))
+            return Shared(state)
+        state = replace(state, warm=self._for_pairs(_warmed, state, sample))
+        return Shared(state, self._fitted(lambda dual, warm: warm.solution, state, sample))
 
 
 def svm(

@@ -1,1 +1,1 @@
-"""Learners whose model is a coefficient for each feature, and the constant that has none."""
+"""Linear learners: a family, a design and a penalty. `_route.py` says how each sample is solved."""

@@ -6,9 +6,8 @@ reparametrises, so it leaks nothing and has no derivative.
 """
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.span import Span, cleaned
 from jaxrisk._pytree import pytree
@@ -27,18 +26,25 @@ class Basis:
     @staticmethod
     def of(x: jax.Array, weight: jax.Array, penalty: jax.Array, span: Span, reweighted: bool = False) -> "Basis":
         """`reweighted` says that the span was found under other weights on the same rows."""
-        x, weight = lax.stop_gradient((x, weight))
+        x, weight = xp.stop_gradient((x, weight))
         shift = dot(weight, x) / weight.sum()
         transform, error = span.whitening(penalty, (x, shift, weight) if reweighted else None)
-        coefs = jnp.pad(transform.T, ((1, 0), (0, 0)))
-        return Basis(shift, lax.rsqrt(weight.sum()), coefs, jnp.pad(span.null, (1, 0)), error)
+        coefs = xp.pad(transform.T, ((1, 0), (0, 0)))
+        return Basis(shift, xp.rsqrt(weight.sum()), coefs, xp.pad(span.null, (1, 0)), error)
+
+    @staticmethod
+    def blank(x: jax.Array) -> "Basis":
+        """What a loop carries until it has found one."""
+        size = x.shape[1] + 1
+        zero = xp.zeros((), x.dtype)
+        return Basis(xp.zeros_like(x[0]), zero, xp.zeros((size, size - 1), x.dtype), xp.zeros(size, bool), zero)
 
     def design(self, x: jax.Array, weight: jax.Array) -> jax.Array:
         return cleaned(dot(x - self.shift, self.coefs.T), self.null, weight) + self.first
 
     @property
     def first(self) -> jax.Array:
-        return self.unit * (jnp.arange(len(self.coefs)) == 0)
+        return self.unit * (xp.arange(len(self.coefs)) == 0)
 
     @property
     def unused(self) -> jax.Array:

@@ -1,21 +1,23 @@
 """The baseline that ignores `x`."""
 
 import jax
-import jax.numpy as jnp
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._pytree import Tree, pytree, row_count, static
 from jaxrisk.data._columns import Columns
 from jaxrisk.data._labels import Classes, Target
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._protocol import Fit, Tags
 from jaxrisk.learners._responses import as_prediction, responses
+from jaxrisk.learners._sample import Sample
 
 
 @pytree
 class Constant(BaseLearner):
     classes: Target = static()
 
-    _learns_from_x = False
+    _tags = Tags(learns_from_x=False, runs_in_numpy=True)
 
     @property
     def _target(self) -> Target:
@@ -24,9 +26,9 @@ class Constant(BaseLearner):
     def _passes_on(self, columns: Columns) -> None:
         """It reads no column, so text and gaps do no harm."""
 
-    def _train(self, state: None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         values = responses(sample, self.classes.classes)
-        values, total = jnp.moveaxis(values, 0, -1), sample.weight.sum()
+        values, total = xp.moveaxis(values, 0, -1), sample.weight.sum()
         mean = dot(values, sample.weight) / total
         if self.classes.classes is None:  # A second pass recovers the digits that a large offset cost the first.
             mean += dot(values - mean[..., None], sample.weight) / total
@@ -34,7 +36,7 @@ class Constant(BaseLearner):
         return Fit(model, self._predict(model, sample.x), {})
 
     def _predict(self, model: jax.Array, x: Tree) -> jax.Array:
-        return jnp.broadcast_to(model, (row_count(x), *model.shape))
+        return xp.broadcast_to(model, (row_count(x), *model.shape))
 
 
 def constant(classes: Classes | None = None) -> BaseLearner:

@@ -1,98 +1,109 @@
 """Cox's proportional hazards model."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxrisk._backends import xp
+from jaxrisk._numerics.gram import plain_gram
+from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.ordered import fetched, running_sum
-from jaxrisk._pytree import Tree, pytree, replace
+from jaxrisk._pytree import Number, pytree, replace
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import hyperparameter
-from jaxrisk.learners._model import Linear, nan_where, predict_linear
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
-from jaxrisk.learners.linear._features import COARSEST, checked_strength
-from jaxrisk.learners.linear._reweighted import freedom, newton_fit, reweighted_fit
-from jaxrisk.learners.linear._systems import Coupled, Mixed, Products, problem_of
-from jaxrisk.losses._survival import RiskSets, Timeline
-
-
-class _Partial(NamedTuple):
-    sets: RiskSets
-
-    def value(self, z: jax.Array, weight: jax.Array) -> jax.Array:
-        return self.sets.loss(z[0])
-
-    def derivatives(self, z: jax.Array) -> tuple[jax.Array, Coupled]:
-        hazards, totals = self.sets.hazards(z[0])
-        expected = self.sets.expected(hazards, totals)[None]
-        return expected - self.sets.event, Coupled(expected[None], hazards, totals, self.sets.deaths, self.sets.weight)
-
-
-class _State(NamedTuple):
-    timeline: Timeline
-    shared: Products
-    whole: Fit
-
-
-def _in_order(sample: Sample, timeline: Timeline, sets: RiskSets) -> Sample:
-    """Rows that leave before the first event are absent."""
-    at_risk = (running_sum(sets.deaths, reverse=True) > 0) | ~sets.deaths.any()
-    affine = sample.affine and sample.affine._replace(source=sample.affine.source[timeline.order])
-    mixing = sample.mixing and replace(sample.mixing, source=sample.mixing.source[timeline.order])
-    weight = jnp.where(at_risk, sets.weight, 0)
-    return replace(sample, x=sample.features[timeline.order], weight=weight, affine=affine, mixing=mixing)
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._model import Linear, nan_where
+from jaxrisk.learners._protocol import Fit
+from jaxrisk.learners._sample import Sample
+from jaxrisk.learners.linear._family import Curvature, Family, Penalty
+from jaxrisk.learners.linear._features import is_coarse
+from jaxrisk.learners.linear._learner import LinearLearner
+from jaxrisk.losses._survival import Hazards, RiskSets, Timeline
 
 
 @pytree
-class Cox(BaseLearner):
+class CoxHessian(Curvature):
+    """Each event compares its row with a weighted mean of the rows at risk, so a change in one row reaches others."""
+
+    hazards: Hazards  # Each row's share in those means.
+    totals: jax.Array  # The running sum of the weighted shares.
+    sets: RiskSets
+
+    def _means(self, values: jax.Array) -> jax.Array:
+        return ratio(self.hazards.at_risk(self.sets.weight * values), self.totals, 0)
+
+    def times(self, change: jax.Array) -> jax.Array:
+        rates = ratio(self.sets.deaths, self.totals, 0)
+        return self.of_rows * change - self.hazards.exposed_to(rates * self._means(change))
+
+    def coupling(self, columns: jax.Array) -> jax.Array:
+        return plain_gram(self._means(columns).T, self.sets.deaths)
+
+
+@pytree
+class PartialLikelihood(Family):
+    """Breslow's, with the rows in the order of a timeline."""
+
+    timeline: Timeline
+    sets: RiskSets = None  # type: ignore[assignment]  # Once it is bound to weights.
+
+    is_by_rows = False
+
+    def bound_to(self, sample: Sample) -> tuple[Family, Sample]:
+        """Rows that leave before the first event are absent."""
+        order = self.timeline.order
+        sets = self.timeline.risk_sets(sample.weight)
+        at_risk = (running_sum(sets.deaths, reverse=True) > 0) | ~sets.deaths.any()
+        lineage = sample.lineage and sample.lineage.of_rows(order)
+        ordered = replace(sample, x=sample.features[order], weight=xp.where(at_risk, sets.weight, 0), lineage=lineage)
+        return replace(self, sets=sets), ordered
+
+    def value(self, eta: jax.Array, weight: jax.Array) -> jax.Array:
+        return self.sets.loss(eta[0])
+
+    def derivatives(self, eta: jax.Array) -> tuple[jax.Array, Curvature]:
+        hazards, totals = self.sets.hazards(eta[0])
+        expected = self.sets.expected(hazards, totals)
+        return (expected - self.sets.event)[None], CoxHessian(expected, hazards, totals, self.sets)
+
+    @property
+    def flat_levels(self) -> jax.Array:
+        return xp.ones((1, 1))
+
+    def residual_size(self, eta: jax.Array, weight: jax.Array) -> Number:
+        return 1.0
+
+    def is_coarse(self, model: Linear, spread: Number) -> jax.Array:
+        """Without an intercept, the predictions carry the columns' offsets, and lose digits to large ones."""
+        return is_coarse(model.intercept, spread)
+
+    def presented(self, model: Linear, linear: jax.Array, sample: Sample) -> tuple[Linear, jax.Array]:
+        prediction = fetched(linear[:, 0], self.timeline.place) - model.intercept[0]
+        model = Linear(model.coef[:, 0], xp.zeros_like(model.intercept[0]))
+        return nan_where(xp.isnan(self.sets.deaths).any(), (model, prediction))
+
+
+@pytree
+class Cox(LinearLearner):
     alpha: jax.Array
 
-    _follows_affine = _follows_mixing = _ignores_constants = True
+    _tags = LinearLearner._tags._replace(predicts_affinely=False)
 
     @property
     def _target(self) -> Target:
         return Target(outcome="survival")
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
-        whole, timeline = (
-            self._train(None, key, sample if sample.mixing is None else sample.without_lineage()),
-            Timeline.of(sample.y),
-        )
-        ordered = _in_order(sample, timeline, timeline.risk_sets(sample.weight))
-        shared = Products.of(ordered, whole.prediction[None, timeline.order])
-        return None if shared is None else _State(timeline, shared, whole._replace(exact=None))
+    def _family(self, sample: Sample) -> Family:
+        return PartialLikelihood(sample.y, Timeline.of(sample.y))
 
-    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
-        if state is not None and sample.whole:
-            return state.whole._replace(exact=True)
-        timeline, strength = state.timeline if state else Timeline.of(sample.y), checked_strength(self.alpha, sample)
-        sets = timeline.risk_sets(sample.weight)
-        sample = _in_order(sample, timeline, sets)
-        if state is None:
-            fit = reweighted_fit(sample, _Partial(sets), strength)
-        else:
-            sample = state.shared.mixed(sample)
-            problem: Mixed = problem_of(state.shared, sample, _Partial(sets), strength)  # type: ignore[assignment]
-            problem = problem._replace(penalty=problem.penalty.at[0, 0].set(sets.deaths.sum()))  # It has no intercept.
-            fit = newton_fit(sample, problem, cast(jax.Array, state.shared.start))
-        model = Linear(fit.model.coef, jnp.zeros_like(fit.model.intercept))
-        prediction = fetched(fit.prediction, timeline.place) - fit.model.intercept
-        model, prediction = nan_where(jnp.isnan(sets.deaths).any(), (model, prediction))
-        # Without an intercept, the predictions carry the columns' offsets, and lose digits to large ones.
-        coarse = jnp.finfo(prediction.dtype).eps / 4 * jnp.abs(fit.model.intercept) > COARSEST
-        return Fit(model, prediction, fit.info | {"imprecise": fit.info["imprecise"] | coarse}, fit.exact)
-
-    def _predict(self, model: Linear, x: Tree) -> jax.Array:
-        return predict_linear(model, x)
+    def _penalty(self, sample: Sample) -> Penalty:
+        return Penalty(self.alpha)
 
     def _likelihood(self, fit: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
         timeline = Timeline.of(sample.y)
-        sets = timeline.risk_sets(sample.weight)
-        parameters = freedom(_in_order(sample, timeline, sets), _Partial(sets), self.alpha)
-        return -sets.loss(fit.prediction[timeline.order]), parameters
+        loss = timeline.risk_sets(sample.weight).loss(fit.prediction[timeline.order])
+        return -loss, self._degrees_of_freedom(sample)
 
 
 def cox(alpha: ArrayLike | Sequence[float] = 0.0) -> BaseLearner:

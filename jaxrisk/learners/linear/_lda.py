@@ -1,9 +1,8 @@
 """Linear discriminant analysis."""
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.blocks import Weights
 from jaxrisk._numerics.conditioning import PRECISE, anchor, lengths, nonzero, subtract
 from jaxrisk._numerics.gram import Gram, plain_gram
@@ -12,21 +11,23 @@ from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.span import Span, stability_floor
 from jaxrisk._pytree import Number, Tree, pytree, static
 from jaxrisk.data._labels import Classes, Target
+from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._model import Linear, nan_where, predict_linear
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._protocol import Fit, Shared, Tags
 from jaxrisk.learners._responses import as_prediction
-from jaxrisk.learners.linear._features import linear_model
+from jaxrisk.learners._sample import Sample
+from jaxrisk.learners.linear._features import is_coarse, linear_model
 
 
 def _whitening(residual: jax.Array, weight: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Columns `T` such that `T T'` inverts the scatter on its range, once its diagonal is 1. Also their error."""
-    unit, zero = nonzero(lengths(residual, weight)), jnp.zeros((), x.dtype)
-    span = Span.of(*lax.stop_gradient((residual / unit, weight, zero, x, unit)))
+    unit, zero = nonzero(lengths(residual, weight)), xp.zeros((), x.dtype)
+    span = Span.of(*xp.stop_gradient((residual / unit, weight, zero, x, unit)))
     transform, error = span.whitening(zero)
     transform = span.unrotated(transform)
     if x.shape[1] >= len(x):  # The range moves with the rows. This term is 0, and carries that derivative.
-        rows = jnp.sqrt(lax.stop_gradient(weight))[:, None] * residual / unit
-        fixed = lax.stop_gradient(rows)
+        rows = xp.sqrt(xp.stop_gradient(weight))[:, None] * residual / unit
+        fixed = xp.stop_gradient(rows)
         transform += dot((rows - fixed).T, dot(dot(fixed, transform), dot(transform.T, transform)))
     return transform / unit[:, None], error
 
@@ -48,7 +49,7 @@ class _Whitened:
         origin, mass = anchor(x, weight), member.T * weight
         count = mass.sum(axis=1, keepdims=True)
         # An anchor for each class makes a feature that is constant within classes exactly 0.
-        anchors = jnp.where(count > 0, lax.map(lambda row: anchor(x, row), mass), origin)
+        anchors = xp.where(count > 0, xp.map(lambda row: anchor(x, row), mass), origin)
         near = subtract(x, dot(member, anchors))
         shifts = ratio(dot(mass, near), count, 0)
         residual = near - dot(member, shifts)
@@ -58,8 +59,8 @@ class _Whitened:
             transform,
             dot(x - origin, transform),
             dot(anchors - origin + shifts, transform),
-            jnp.concatenate([dot(residual, transform), member], axis=1),
-            transform.any(axis=0).sum() == jnp.sum(dot(weight, jnp.abs(residual)) > 0),
+            xp.concatenate([dot(residual, transform), member], axis=1),
+            transform.any(axis=0).sum() == xp.sum(dot(weight, xp.abs(residual)) > 0),
             error,
         )
 
@@ -69,30 +70,35 @@ class _Whitened:
         `pins` is added to the scatter.
         """
         d = self.transform.shape[1]
-        count, sums, unused = jnp.diagonal(gram)[d:], gram[d:, :d], ~self.transform.any(axis=0)
+        count, sums, unused = xp.diagonal(gram)[d:], gram[d:, :d], ~self.transform.any(axis=0)
         shifts, prior = ratio(sums, count[:, None], 0), count / count.sum()
-        scatter = gram[:d, :d] - dot(shifts.T, sums) + jnp.diag(unused) + pins
+        scatter = gram[:d, :d] - dot(shifts.T, sums) + xp.diag(unused) + pins
         centre = dot(prior, self.means + shifts)
-        means = jnp.where(count[:, None] > 0, self.means + shifts - centre, 0)
+        means = xp.where(count[:, None] > 0, self.means + shifts - centre, 0)
         u, stable = solve_if_stable(scatter / count.sum(), means.T, floor)
         # Scores grow with the squared distance from the centre, and their rounding must not blur two near classes.
         products = dot(means, u)
-        squares = jnp.diagonal(products)
-        apart = squares + squares[:, None] - 2 * products + jnp.where(jnp.eye(len(count)), jnp.inf, 1)
-        blurred = jnp.any(jnp.finfo(u.dtype).eps * squares > 10 * PRECISE * apart)
-        intercept = jnp.log(jnp.where(count > 0, prior, 1)) - squares / 2
+        squares = xp.diagonal(products)
+        apart = squares + squares[:, None] - 2 * products + xp.where(xp.eye(len(count)), xp.inf, 1)
+        blurred = xp.any(xp.finfo(u.dtype).eps * squares > 10 * PRECISE * apart)
+        intercept = xp.log(xp.where(count > 0, prior, 1)) - squares / 2
         # The slopes average 0, so some class always scores above the least intercept, and an absent one never wins.
-        intercept = jnp.where(
-            count > 0, intercept, intercept.min() + as_prediction(jnp.zeros_like(intercept), len(intercept))
+        intercept = xp.where(
+            count > 0, intercept, intercept.min() + as_prediction(xp.zeros_like(intercept), len(intercept))
         )
         intercept -= dot(centre, u)
-        spread = 1 + jnp.sqrt(squares.max())
-        model, coarse = linear_model(sample, dot(self.transform, u), intercept, self.origin, spread, count.shape)
+        spread = 1 + xp.sqrt(squares.max())
+        model = linear_model(sample, dot(self.transform, u), intercept, self.origin, spread)
         if floor is not None:
-            stable &= jnp.diagonal(scatter).min() >= floor * jnp.diagonal(gram)[:d].max()
+            stable &= xp.diagonal(scatter).min() >= floor * xp.diagonal(gram)[:d].max()
         # Errors reach a score through both the row and the class mean, and no averaging over rows damps them.
-        info = {"imprecise": coarse | blurred | (self.error > PRECISE / 4)}
+        info = {"imprecise": is_coarse(intercept, spread) | blurred | (self.error > PRECISE / 4)}
         return Fit(model, dot(u.T, self.design.T).T + intercept, info, stable)
+
+    def own_fit(self, sample: Sample) -> Fit:
+        """Under the weights for which the data was whitened."""
+        fit = self.fit(sample, plain_gram(self.rows, sample.weight))
+        return nan_where(~fit.exact, fit._replace(exact=None))
 
 
 @pytree
@@ -111,32 +117,33 @@ class _State:
 class Lda(BaseLearner):
     classes: Target = static()
 
-    _follows_affine = True  # Scaling the features changes no score.
-    _predicts_affinely = _ignores_constants = True
+    # Scaling the features changes no score.
+    _tags = Tags(follows_lineage=True, ignores_constants=True, predicts_affinely=True, runs_in_numpy=True)
 
     @property
     def _target(self) -> Target:
         return self.classes
 
     def _whitened(self, sample: Sample) -> _Whitened:
-        return _Whitened.of(sample.source, jax.nn.one_hot(sample.y, self.classes.classes or 2), sample.weight)
+        return _Whitened.of(sample.source, xp.one_hot(sample.y, self.classes.classes or 2), sample.weight)
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
-        n, d = sample.source.shape
-        if d >= n:
-            return None
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        return self._whitened(sample).own_fit(sample)
+
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
+        rows, features = sample.source.shape
+        if features >= rows or sample.feature_map is not None:
+            return Shared()
         whitened = self._whitened(sample)
-        differs, directions = (sample.source != whitened.origin).astype(sample.weight.dtype), whitened.transform.T
-        return _State(whitened, Gram.of(whitened.rows), differs, Gram.of((directions / nonzero(lengths(directions))).T))
+        differs = (sample.source != whitened.origin).astype(sample.weight.dtype)
+        directions = whitened.transform.T / nonzero(lengths(whitened.transform.T))
+        state = _State(whitened, Gram.of(whitened.rows), differs, Gram.of(directions.T))
+        return Shared(state, whitened.own_fit(sample))
 
-    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
-        whitened = self._whitened(sample) if state is None else state.whitened
-        if state is None or sample.whole:
-            fit = whitened.fit(sample, plain_gram(whitened.rows, sample.weight))
-            return Fit(*nan_where(~fit.exact, fit[:3]))
-        fit = whitened.fit(
-            sample, state.rows(sample.weights), stability_floor(whitened.error), state.pins(sample.weights)
-        )
+    def _fit_replicate(self, state: _State, key: jax.Array, sample: Sample) -> Fit:
+        whitened = state.whitened
+        floor = stability_floor(whitened.error)
+        fit = whitened.fit(sample, state.rows(sample.weights), floor, state.pins(sample.weights))
         # Which directions a singular scatter drops depends on the weights, so they cannot be shared.
         return fit._replace(exact=fit.exact & whitened.complete)
 

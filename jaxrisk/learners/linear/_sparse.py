@@ -1,198 +1,156 @@
-"""Any smooth loss with an elastic-net penalty, from products with the rows alone.
+"""The sparse solver: proximal Newton steps (Lee, Sun and Saunders 2014), as in glmnet.
 
-Proximal steps choose the features, and Newton steps among those settle the coefficients. Every fit starts from 0: a
-start at the all-rows fit would let the test rows choose among equal solutions.
+    f(u) = sum(weight * loss(eta)) + sum(l2 * coef**2) / 2 + sum(l1 * abs(coef))
 
-The unknowns `u` have a row for each output: its intercept, then the coefficients of the standardised features.
+Each iteration replaces the loss by its parabola at `u`, which makes a lasso. It steps towards that lasso's solution,
+as far as `f` falls. The fit is optimal once the lasso has been solved and the step is negligible (see `_objective.py`).
+A quadratic loss is its own parabola.
+
+Every fit starts from 0. A lasso can have many solutions, and a start at the all-rows fit would let the test rows choose
+among them.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.branching import any_in_batch
-from jaxrisk._numerics.conditioning import anchor, least_square, lengths, subtract
-from jaxrisk._numerics.linalg import at_root, conjugate_gradients, dot, probe
-from jaxrisk._numerics.masked import ratio, safe_sqrt
-from jaxrisk._pytree import Flag, Number, Tree, choose, pytree, static
-from jaxrisk.learners._model import Linear
-from jaxrisk.learners._protocol import Sample
-from jaxrisk.learners.linear._features import linear_model
+from jaxrisk._numerics.conditioning import anchor, least_square, lengths, nonzero, subtract
+from jaxrisk._numerics.derivatives import with_derivative_rule
+from jaxrisk._numerics.gram import Gram
+from jaxrisk._numerics.linalg import dot, iterate
+from jaxrisk._pytree import Tree, choose, pytree, static
+from jaxrisk.learners.linear._family import Family
+from jaxrisk.learners.linear._features import is_wide
+from jaxrisk.learners.linear._objective import largest_move, least_gain, size_of
+from jaxrisk.learners.linear._parabola import Proposal, SparseObjective, Sums, active_set_step
+from jaxrisk.learners.linear._proximal import proximal_step
+from jaxrisk.learners.linear._regression import Regression, Solution
+from jaxrisk.learners.linear._route import Route
 
-_ROUNDS, _PROXIMAL_STEPS, _CONJUGATE_STEPS, _HALVINGS = 300, 30, 60, 8
-# In units of the floating type's precision: what keeps a step finite if active features are collinear,
-_DAMPING = 0.03
-_GAIN = 100  # and the share of the objective that a last step may promise.
-
-RowLoss = Callable[[jax.Array, Tree], tuple[jax.Array, jax.Array]]  # From `z` and `y`: each row's loss, and its slopes.
-
-
-class Anchored(NamedTuple):
-    """The source less a point among the rows. It is the shared work."""
-
-    origin: jax.Array
-    rows: jax.Array
-    squares: jax.Array
-    least_square: jax.Array
-
-    @staticmethod
-    def of(sample: Sample) -> "Anchored":
-        origin = anchor(sample.source, sample.weight)
-        rows = subtract(sample.source, origin)
-        return Anchored(origin, rows, rows**2, least_square(rows))
+_ITERATIONS = {"active set": 50, "proximal": 300}
+_SLIDING = 0.1  # Down an exponential tail a step gains next to nothing, yet moves `eta` by about 1.
 
 
 @pytree
-class _Problem:
-    rows: jax.Array
-    shift: jax.Array
-    factor: jax.Array  # The features are `(rows - shift) * factor`.
-    mass: jax.Array
-    y: Tree
-    l1: jax.Array  # For each entry of `u`,
-    l2: jax.Array  # and for each of its columns.
-    loss: RowLoss = static()
+class SharedSparse:
+    family: Family | None
+    origin: jax.Array
+    rows: jax.Array  # The source less its origin.
+    sums: Sums
+    route: Route = static()
 
-    def predictions(self, u: jax.Array) -> jax.Array:
-        coef = u[:, 1:] * self.factor
-        return dot(coef, self.rows.T) + (u[:, 0] - dot(coef, self.shift))[:, None]
+    @staticmethod
+    def of(family: Family | None, regression: Regression, route: Route) -> "SharedSparse":
+        sample = regression.sample
+        origin = anchor(sample.source, sample.weight)
+        rows = subtract(sample.source, origin)
+        has_gram = route == "active set" and not (is_wide(sample) and regression.penalty.l2 is None)
+        sums = Sums(Gram.of(rows) if has_gram else rows**2, least_square(rows))
+        return SharedSparse(family, origin, rows, sums, route)
 
-    def sums(self, slope: jax.Array) -> jax.Array:
-        total = dot(slope, self.mass)[:, None]
-        return jnp.hstack([total, (dot(slope * self.mass, self.rows) - total * self.shift) * self.factor])
-
-    def gradient(self, u: jax.Array) -> jax.Array:
-        """Of the smooth part."""
-        return self.sums(self.loss(self.predictions(u), self.y)[1]) + self.l2 * u
-
-    def value(self, u: jax.Array) -> jax.Array:
-        losses = jnp.where(self.mass > 0, self.loss(self.predictions(u), self.y)[0], 0)
-        return dot(losses, self.mass) + jnp.sum(self.l1 * jnp.abs(u) + self.l2 * u**2 / 2)
-
-    def largest_eigenvalue(self) -> jax.Array:
-        """A little above that of the features' correlations."""
-
-        def turn(_: jax.Array, v: jax.Array) -> jax.Array:
-            return self.sums(self.predictions(v / jnp.linalg.norm(v)))
-
-        return 1.3 * jnp.maximum(
-            jnp.linalg.norm(lax.fori_loop(0, 12, turn, probe(self.l2[None]) + 0 * self.mass[0])), 1
-        )
+    def solution(self, regression: Regression) -> Solution:
+        return sparse_solution(regression, self.route, self, is_plain=False)
 
 
-def _proximal(problem: _Problem, u: jax.Array, length: jax.Array) -> jax.Array:
-    """FISTA with restarts."""
-
-    def step(_: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        old, ahead, age = state
-        moved = ahead - length * problem.gradient(ahead)
-        new = moved - jnp.clip(moved, -length * problem.l1, length * problem.l1)
-        age = jnp.where(jnp.sum((ahead - new) * (new - old) / length) > 0, 0, age + 1)
-        return new, new + age / (age + 3) * (new - old), age
-
-    return lax.fori_loop(0, _PROXIMAL_STEPS, step, (u, u, 0 * u[0, 0]))[0]
+class _Iterate(NamedTuple):
+    last: Proposal  # With the point that was reached for its `u`.
+    eta: jax.Array
+    converged: jax.Array
+    iteration: jax.Array
 
 
-def _is_free(problem: _Problem, u: jax.Array) -> jax.Array:
-    return (u != 0) | (problem.l1 == 0)
+def _minimise(objective: SparseObjective, route: Route) -> Proposal:
+    family = objective.family
+    weight = objective.weights.whole
+    zero = xp.zeros((family.outputs, 1 + objective.rows.shape[1]), weight.dtype)
+    eta = xp.zeros((family.outputs, len(weight)), weight.dtype)
+    propose = active_set_step if route == "active set" else proximal_step
+    if family.is_quadratic and route == "active set":
+        return propose(objective, zero, eta)
+    eps = xp.finfo(weight.dtype).eps
+
+    def advance(now: _Iterate) -> _Iterate:
+        u = now.last.u
+        proposal = propose(objective, u, now.eta)
+        move = proposal.u - u
+        change = objective.predict(move)
+        length = xp.ones((), weight.dtype)
+        is_last = proposal.solved
+        if not family.is_quadratic:
+            size = size_of(family, now.eta, weight) + objective.cost(u)
+            curvature = family.derivatives(now.eta)[1]
+            rounding = dot(weight, curvature.of_rows) * (4 * eps * proposal.magnitude) ** 2
+            is_last = dot(weight, curvature.along(change)) <= 100 * least_gain(size) + rounding
+            is_last &= largest_move(change, weight).max() < _SLIDING
+            is_last &= proposal.solved | (route == "active set")  # That has no more to give, solved or not.
+            ceiling = objective.value(u, now.eta)
+            ceiling += 1e-5 * (xp.abs(ceiling) + size)
+            length = xp.while_loop(
+                lambda t: ~(objective.value(u + t * move, now.eta + t * change) <= ceiling) & ~is_last & (t > 1e-9),
+                lambda t: t / 2,
+                length,
+            )
+        reached = xp.where(length == 1, proposal.u, u + length * move)
+        new = _Iterate(proposal._replace(u=reached), objective.predict(reached), is_last, now.iteration)
+        return choose(now.converged, now, new)._replace(iteration=now.iteration + 1)
+
+    def goes_on(now: _Iterate) -> jax.Array:
+        return any_in_batch(~now.converged & xp.isfinite(now.last.u).all()) & (now.iteration < _ITERATIONS[route])
+
+    yes = xp.array(True)
+    first = _Iterate(Proposal(zero, yes, ~yes, yes, zero[0, 0]), eta, yes & family.is_trivial, xp.int32(0))
+    end = xp.while_loop(goes_on, advance, first)
+    return end.last._replace(solved=end.last.solved & end.converged)
 
 
-def _newton(problem: _Problem, u: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A step among the features that are in. Those whose signs it would change leave.
-
-    Also the share of the objective that the full step promised to gain.
-    """
-    free, eps = _is_free(problem, u), jnp.finfo(u.dtype).eps
-    gradient, hessian = jax.linearize(problem.gradient, u)
-    excess = free * (gradient + problem.l1 * jnp.sign(u))
-
-    def product(row: jax.Array) -> jax.Array:
-        return (free * hessian(row.reshape(u.shape))).reshape(1, -1) + _DAMPING * eps * row
-
-    slack = 1e-3 / (10 * eps)
-    step = conjugate_gradients(product, -excess.reshape(1, -1), _CONJUGATE_STEPS, slack=slack)[0].reshape(u.shape)
-    reach = jnp.where((u * step < 0) & (problem.l1 > 0), -u / step, jnp.inf)
-
-    def tried(turn: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        """The last trial goes just as far as the first sign that changes, which cannot fail on a quadratic."""
-        length = jnp.where(turn < _HALVINGS, 0.5**turn, jnp.minimum(reach.min(), 1))
-        trial = jnp.where(reach <= length, 0, u + length * step)
-        value = problem.value(trial)
-        return choose(value < best[1], (trial, value * (1 - 8 * eps)), best)
-
-    value = problem.value(u)
-    best = lax.fori_loop(0, _HALVINGS + 1, tried, (u, value * (1 + 8 * eps)))[0]
-    return best, -jnp.sum(excess * step) / (2 * (value + 1e3 * eps))
+@with_derivative_rule()
+def _at_minimum(objective: SparseObjective, u: jax.Array) -> jax.Array:
+    """`u`, with the derivative that it has while the active features and their signs stay fixed."""
+    return u
 
 
-def _minimised(problem: _Problem, curvature: float) -> tuple[jax.Array, jax.Array]:
-    """`curvature` is the most that a row's loss has. Also whether the optimality conditions hold to rounding."""
-    length, eps = 1 / (curvature * problem.largest_eigenvalue() + problem.l2), jnp.finfo(problem.mass.dtype).eps
+@_at_minimum.defjvp
+def _at_minimum_jvp(primals: Tree, tangents: Tree) -> tuple[jax.Array, jax.Array]:
+    objective = primals[0]
+    u = _at_minimum(*primals)
+    fixed = xp.stop_gradient(objective)
+    mass = fixed.weights.whole / fixed.weights.whole.sum()
+    # Steps are taken in standardised features, where conjugate gradients converge.
+    shift = dot(mass, fixed.rows)
+    factor = ((u[:, 1:] != 0) | (fixed.l1 == 0)) / nonzero(lengths(fixed.rows - shift, mass))
 
-    def tolerance(u: jax.Array) -> jax.Array:
-        """The rounding of the slopes themselves, and what that of the predictions adds."""
-        slope = problem.loss(problem.predictions(u), problem.y)[1]
-        spread = lengths(slope.T, problem.mass).max()
-        return eps * (
-            20 * spread + 2 * jnp.minimum(curvature, spread + (curvature == 1)) * (1 + jnp.abs(u).sum(axis=1).max())
-        )
+    def move_of(step: jax.Array) -> jax.Array:
+        coef = step[:, 1:] * factor
+        return xp.column_stack([step[:, 0] - dot(coef, shift), coef])
 
-    def one_round(state: Tree) -> Tree:
-        old, done, rounds = state
-        u = _proximal(problem, old, length)
-        u, gain = _newton(problem, u)
-        gradient = problem.gradient(u)
-        excess = jnp.where(u != 0, jnp.abs(gradient + problem.l1 * jnp.sign(u)), jnp.abs(gradient) - problem.l1)
-        return jnp.where(done, old, u), done | ((excess.max() <= tolerance(u)) & (gain < _GAIN * eps)), rounds + 1
+    def gradient(objective: SparseObjective, u: jax.Array) -> jax.Array:
+        return jax.linear_transpose(move_of, u)(objective.gradient(u))[0] / fixed.weights.whole.sum()
 
-    first = jnp.zeros_like(problem.l1), jnp.array(False), jnp.int32(0)
-    return lax.while_loop(
-        lambda s: any_in_batch(~s[1] & jnp.isfinite(s[0]).all()) & (s[2] < _ROUNDS), one_round, first
-    )[:2]
+    def hessian_times(step: jax.Array) -> jax.Array:
+        # The trace of damping keeps the derivative finite when active features are collinear.
+        return jax.jvp(lambda u: gradient(objective, u), (u,), (move_of(step),))[1] + xp.finfo(u.dtype).eps * step
 
-
-def _stationarity(step: jax.Array, args: tuple[_Problem, jax.Array]) -> jax.Array:
-    problem, u = args
-    free = _is_free(problem, u)
-    gradient = problem.gradient(u + free * step) + problem.l1 * jnp.sign(u)
-    # The trace of damping keeps the derivative finite when active features are collinear.
-    return jnp.where(free, gradient + 4 * jnp.finfo(u.dtype).eps * step, step)
+    push = jax.jvp(lambda objective: gradient(objective, u), (objective,), tangents[:1])[1]
+    return u, move_of(iterate(hessian_times, -push))
 
 
-class SparseFit(NamedTuple):
-    model: Linear  # With an axis for the outputs.
-    z: jax.Array  # (outputs, n)
-    info: dict[str, jax.Array]
-    exact: Flag
-
-
-def sparse_fit(
-    shared: Anchored | None,
-    sample: Sample,
-    loss: RowLoss,
-    y: Tree,
-    outputs: int,
-    curvature: float,
-    l1: Number,
-    l2: Number,
-) -> SparseFit:
-    """Minimise the weighted mean of `loss`, plus `sum(l1 * abs(coef) + l2 * coef**2 / 2)`, with free intercepts."""
-    mass, is_plain = sample.weight / sample.weight.sum(), shared is None or sample.whole
-    origin, rows, squares, least = shared or Anchored.of(sample)
-    shift, square = dot(mass, rows), dot(mass, squares)
-    # Far from the shared origin, the difference of squares loses digits.
-    exact: Flag = is_plain or jnp.all((square >= least) & (square - shift**2 >= 0.1 * square))
-    scale = lax.stop_gradient(lengths(rows - shift, mass) if is_plain else safe_sqrt(square - shift**2))
-    factor = ratio(jnp.ones_like(scale), scale, 0)
-    unit = factor if sample.affine is None else factor * sample.affine.scale
-    l1 = jnp.pad(jnp.broadcast_to(jnp.where(scale > 0, l1 * unit, 1), (outputs, len(unit))), ((0, 0), (1, 0)))
-    l2 = jnp.pad(l2 * unit * unit, (1, 0))
-    problem = _Problem(rows, lax.stop_gradient(shift), factor, mass, y, l1, l2, loss)
-    u, converged = _minimised(lax.stop_gradient(problem), curvature)
-    u += _is_free(problem, u) * at_root(_stationarity, 0 * u, (problem, u), None)
-    coef = u[:, 1:] * factor
-    model, coarse = linear_model(sample, coef.T, u[:, 0] - dot(coef, problem.shift), origin, 1.0, (outputs,))
-    return SparseFit(model, problem.predictions(u), {"converged": converged, "imprecise": coarse}, exact)
+def sparse_solution(
+    regression: Regression, route: Route, shared: SharedSparse | None, is_plain: bool = True
+) -> Solution:
+    family, penalty, sample = regression
+    origin = anchor(sample.source, sample.weight) if shared is None else shared.origin
+    rows = subtract(sample.source, origin) if shared is None else shared.rows
+    scale = xp.ones_like(origin) if sample.scaling is None else sample.scaling.scale
+    l1 = xp.broadcast_to(penalty.l1 * scale, (family.outputs, len(scale)))
+    l2 = None if penalty.l2 is None else penalty.l2 * scale**2
+    stored = sample.source if is_plain else None
+    objective = SparseObjective(family, rows, sample.weights, l1, l2, shared and shared.sums, stored)
+    found = _minimise(xp.stop_gradient(objective), route)
+    exact = None if is_plain else found.solved & found.kept_digits
+    u = _at_minimum(objective, found.u if is_plain else xp.where(exact, found.u, 0))
+    eta = objective.predict(u)
+    info = {"converged": found.solved, "imprecise": found.imprecise}
+    residual_size = family.residual_size(eta, sample.weight) if is_plain else 1.0
+    return Solution(u[:, 1:], u[:, 0], origin, eta, info, exact, residual_size)

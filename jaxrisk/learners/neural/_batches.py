@@ -30,12 +30,12 @@ class Batches(NamedTuple):
     def of(key: jax.Array, schedule: Schedule, batch_size: int | None) -> "Batches":
         sample, weight, n = schedule.sample, schedule.weight, len(schedule.weight)
         # A bootstrap of unequal groups may draw more rows than there are. Spare steps cost nothing, but spare rows do.
-        size = max(sample.sizes or [2 * n if sample.given is not None and (batch_size or n) < n else n])
+        size = max(sample.outer.sizes or [2 * n if sample.outer.given is not None and (batch_size or n) < n else n])
         rows, width = Rows.of(weight, size, copies(sample, weight)), min(batch_size or size, size)
         # Relative to the mean over all rows: a batch's own mean would cancel the weights of a small batch.
         scale = ratio(rows.total.astype(weight.dtype), weight.sum(), 0)
-        absent = None if sample.sizes else jnp.where(weight > 0, 0, weight) * scale
-        fewest = 0 if schedule.stopping else min(sample.sizes or [0])
+        absent = None if sample.outer.sizes else jnp.where(weight > 0, 0, weight) * scale
+        fewest = 0 if schedule.stopping else min(sample.outer.sizes or [0])
         return Batches(
             rows._replace(weight=rows.weight * scale), absent, seed_of(key), width, -(-size // width), fewest
         )

@@ -15,11 +15,13 @@ from jaxrisk._numerics.masked import weighted_sum
 from jaxrisk._pytree import Tree, pytree, static, take
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import function, one_of, whole_number
+from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._early_stopping import EarlyStopping
 from jaxrisk.learners._epochs import as_carry
 from jaxrisk.learners._model import unwrapped
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._protocol import Fit
 from jaxrisk.learners._row_wise import check_row_wise
+from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.neural._batches import Batch, Batches
 from jaxrisk.learners.neural._optimizer import Optimizer
 from jaxrisk.learners.neural._parameters import after_call, finished, has_statistics, live, merged, parted, trainable
@@ -105,7 +107,7 @@ class GradientDescent(BaseLearner):
         params_now, state_now = self._parts(model)
         return self._model(merged(params_now, values), state_now), optimizer_state
 
-    def _train(self, state: None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         init_key, split_key, order_key, noise_key = jax.random.split(key, 4)
         schedule = Schedule.of(split_key, sample, self.epochs, self.early_stopping)
         batches = Batches.of(order_key, schedule, self.batch_size)

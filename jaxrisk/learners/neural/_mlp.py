@@ -23,9 +23,11 @@ from jaxrisk._pytree import Tree, choose, pytree, static
 from jaxrisk.data._arrays import columns, float_type
 from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import hyperparameter, one_of, whole_number
+from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._early_stopping import EarlyStopping
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._protocol import Fit, Shared
 from jaxrisk.learners._responses import target_array
+from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.neural._rows import copies
 from jaxrisk.learners.neural._training import Schedule, checked_epochs, checked_stopping
 from jaxrisk.plans._random import bits, seed_of, shuffled, stream_of, uniform
@@ -41,6 +43,11 @@ class Network(NamedTuple):
 
     coefs: list[jax.Array]
     intercepts: list[jax.Array]
+
+
+def _seed_of_order(key: jax.Array) -> jax.Array:
+    """Of the rows in each epoch."""
+    return seed_of(jax.random.fold_in(key, 2))
 
 
 @pytree
@@ -97,12 +104,13 @@ class MLP(BaseLearner):
         z = self._outputs(layers, x).T.reshape(len(x), *model.intercepts[-1].shape)
         return jnp.concatenate([0 * z, z], axis=1) if self.classes.classes == 2 else z
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> jax.Array:
-        """The seed of the rows' order."""
-        return seed_of(jax.random.fold_in(key, 2))
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
+        return Shared(_seed_of_order(key))
 
-    def _train(self, state: jax.Array | None, key: jax.Array, sample: Sample) -> Fit:
-        seed = self._prepare(key, sample) if state is None or sample.whole else state
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        return self._fit_replicate(_seed_of_order(key), key, sample)
+
+    def _fit_replicate(self, seed: jax.Array, key: jax.Array, sample: Sample) -> Fit:
         init_key, split_key = jax.random.split(key)
         schedule = Schedule.of(split_key, sample, self.epochs, self.early_stopping)
         x, weight, classes = sample.features, schedule.weight, self.classes.classes
@@ -112,7 +120,7 @@ class MLP(BaseLearner):
         # The rows are cut into equal windows. A replicate with fewer rows adds up the gradients of several,
         # so that it takes as many steps as it would on those rows alone.
         windows = -(-n // most)
-        fewest = 0 if sample.sizes is None or self.early_stopping else min(sample.sizes)
+        fewest = 0 if sample.outer.sizes is None or self.early_stopping else min(sample.outer.sizes)
         always = windows == 1 or -(-fewest // most) >= windows
         rows = jnp.clip(copies(sample, weight).sum(), 1, n)
         steps = windows if always else -(-rows // most)

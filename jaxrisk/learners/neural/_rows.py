@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrisk._numerics.masked import ratio
-from jaxrisk.learners._protocol import Sample
+from jaxrisk.learners._sample import Sample
 
 
 def copies(sample: Sample, weight: jax.Array) -> jax.Array:
@@ -15,7 +15,7 @@ def copies(sample: Sample, weight: jax.Array) -> jax.Array:
 
     Only what a plan has drawn are copies. A user's own weights never are, so that a fit is continuous in them.
     """
-    weight, given = lax.stop_gradient((weight, sample.weight if sample.given is None else sample.given))
+    weight, given = lax.stop_gradient((weight, sample.weight if sample.outer.given is None else sample.outer.given))
     return jnp.round(ratio(weight, given, 0)).astype(jnp.int32)
 
 

@@ -13,7 +13,7 @@ from jaxrisk.data._options import whole_number
 from jaxrisk.learners._early_stopping import EarlyStopping, stop_early
 from jaxrisk.learners._epochs import Info, blank_history, recorded, repeat
 from jaxrisk.learners._model import is_float, nan_where
-from jaxrisk.learners._protocol import Sample
+from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.neural._rows import Rows
 from jaxrisk.plans._random_split import tested_count
 
@@ -46,7 +46,7 @@ class Schedule(NamedTuple):
         if stopping is None:
             return Schedule(sample, sample.weight, epochs)
         (plan, split), n = stopping._split(key, sample), len(sample.weight)
-        size = min(n, max(sample.sizes or [n]))
+        size = min(n, max(sample.outer.sizes or [n]))
         if isinstance(plan, plans.HoldOut) and plan.groups is None:
             size = min(size, tested_count(plan.test, size))
         rows = Rows.of(split.test * sample.weight, size)

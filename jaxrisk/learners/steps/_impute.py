@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.ordered import Sorted, Tallied
@@ -14,10 +13,12 @@ from jaxrisk._numerics.places import first_true
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._columns import Column, Columns
 from jaxrisk.data._options import one_of
-from jaxrisk.learners._lineage import Lineage, Mixing
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._lineage import FeatureMap, Lineage
 from jaxrisk.learners._printing import Term
-from jaxrisk.learners._protocol import BaseLearner, Effect, Fit, Sample
-from jaxrisk.learners.steps._step import Chosen, Step, StepModel, can_mix, checked_columns, first_mixing, mixing_of
+from jaxrisk.learners._protocol import Effect, Fit, Shared
+from jaxrisk.learners._sample import Sample
+from jaxrisk.learners.steps._step import STEP_TAGS, Chosen, Step, StepModel, can_map, checked_columns, first_map, map_of
 
 _FEW_LEVELS = 32
 
@@ -48,19 +49,19 @@ class Imputer(StepModel):
             return values
         count, gapped = len(arrangement.chosen), _with_gaps(arrangement.taken)
         order = np.insert(np.arange(count), gapped + 1, count + gapped)
-        return jnp.concatenate([values, indicators], axis=-1)[..., order]
+        return xp.concatenate([values, indicators], axis=-1)[..., order]
 
 
 class _State(NamedTuple):
-    mixing: Mixing | None
+    feature_map: FeatureMap | None
     ordered: dict[str, Any]  # The columns with gaps, by strategy.
 
 
 def _means(x: jax.Array, weight: jax.Array) -> jax.Array:
-    present = ~jnp.isnan(x)
-    origin = jnp.take_along_axis(x, first_true(present & (weight[:, None] > 0), 0)[None], 0)[0]
-    origin = jnp.nan_to_num(lax.stop_gradient(origin))  # Less this, a constant column is exactly 0.
-    return origin + ratio(dot(weight, jnp.where(present, x - origin, 0)), dot(weight, present.astype(x.dtype)), 0)
+    present = ~xp.isnan(x)
+    origin = xp.take_along_axis(x, first_true(present & (weight[:, None] > 0), 0)[None], 0)[0]
+    origin = xp.nan_to_num(xp.stop_gradient(origin))  # Less this, a constant column is exactly 0.
+    return origin + ratio(dot(weight, xp.where(present, x - origin, 0)), dot(weight, present.astype(x.dtype)), 0)
 
 
 def _ordered(x: jax.Array, columns: list[Column]) -> Sorted | Tallied:
@@ -78,7 +79,7 @@ class Impute(Step):
     indicator: bool = static()
 
     _name = "impute"
-    _follows_affine = _follows_mixing = True
+    _tags = STEP_TAGS._replace(follows_lineage=True, runs_in_numpy=True)
 
     def _applies_to(self, column: Column) -> bool:
         return True
@@ -103,24 +104,25 @@ class Impute(Step):
         gaps = {column.gaps for column in self._arrange(sample.described).taken}
         if gaps <= {False}:
             return "fixed" if sample.lineage is None else "linear"
-        return "linear" if can_mix(sample) and (sample.lineage is None or None not in gaps) else "general"
+        return "linear" if can_map(sample) and (sample.lineage is None or None not in gaps) else "general"
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
         arrangement = self._arrange(sample.described)
         groups, x = self._groups(arrangement.taken, True), arrangement.picked(sample.features)
         if not groups or (sample.lineage is not None and self._effect(sample) == "general"):
-            return None
+            return Shared()
         ordered = {
             name: _ordered(x[:, places], [arrangement.taken[p] for p in places])
             for name, places in groups.items()
             if name != "mean"
         }
-        return _State(first_mixing(sample), ordered)
+        state = _State(first_map(sample), ordered)
+        return Shared(state, self._fit_replicate(state, key, sample))
 
     def _fills(
         self, x: jax.Array, weight: jax.Array, groups: dict[str, np.ndarray], shared: dict[str, Any]
     ) -> jax.Array:
-        fill = jnp.zeros(x.shape[1], x.dtype)
+        fill = xp.zeros(x.shape[1], x.dtype)
         for name, places in groups.items():
             if name == "mean":
                 found = _means(x[:, places], weight)
@@ -130,37 +132,40 @@ class Impute(Step):
             fill = fill.at[places].set(found)
         return fill
 
-    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        return self._fit_replicate(None, key, sample)
+
+    def _fit_replicate(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
         arrangement, weight = self._arrange(sample.described), sample.weight
         x, gapped = arrangement.picked(sample.features), _with_gaps(arrangement.taken)
         fill = self._fills(x, weight, self._groups(arrangement.taken, True), state.ordered if state else {})
         spare = self._fills(x, weight, self._groups(arrangement.taken, False), {})
-        missing, trains = jnp.isnan(x[:, gapped]).astype(x.dtype), (weight > 0).astype(x.dtype)
-        gaps = jnp.zeros_like(fill).at[gapped].set(dot(trains, missing))
+        missing, trains = xp.isnan(x[:, gapped]).astype(x.dtype), (weight > 0).astype(x.dtype)
+        gaps = xp.zeros_like(fill).at[gapped].set(dot(trains, missing))
         model = Imputer(arrangement, fill, spare, gaps < trains.sum(), gaps > 0)
         return Fit(model, self._predict(replace(model, _spare=0), sample.x) if len(gapped) else sample.features, {})
 
     def _predict(self, model: Imputer, x: Tree) -> jax.Array:
         matrix = model._arrangement.matrix(x)
         chosen = model._arrangement.picked(matrix)
-        filled = jnp.where(model._is_seen, jnp.where(jnp.isnan(chosen), model.fill, chosen), 0)
-        return model._arrangement.arranged(matrix, model._with_indicators(filled, jnp.isnan(chosen) & model._has_gaps))
+        filled = xp.where(model._is_seen, xp.where(xp.isnan(chosen), model.fill, chosen), 0)
+        return model._arrangement.arranged(matrix, model._with_indicators(filled, xp.isnan(chosen) & model._has_gaps))
 
     def _lineage(self, state: _State | None, fit: Fit, sample: Sample) -> Lineage:
         model, arrangement = fit.model, fit.model._arrangement
         if not len(gapped := _with_gaps(arrangement.taken)):
             return sample.lineage
-        if state is None or (mixing := mixing_of(state.mixing, sample)) is None:
+        if state is None or (feature_map := map_of(state.feature_map, sample)) is None:
             return None
-        blocks = [mixing.blocks[place] for place in arrangement.chosen]
-        is_gap = np.zeros((len(mixing.matrix), len(blocks)), bool)
+        blocks = [feature_map.blocks[place] for place in arrangement.chosen]
+        is_gap = np.zeros((len(feature_map.matrix), len(blocks)), bool)
         is_gap[[cast(range, blocks[place])[-1] for place in gapped], gapped] = True
-        offset = arrangement.picked(mixing.offset)
-        matrix = jnp.where(is_gap, model._fill - offset, arrangement.picked(mixing.matrix))
+        offset = arrangement.picked(feature_map.offset)
+        matrix = xp.where(is_gap, model._fill - offset, arrangement.picked(feature_map.matrix))
         matrix = model._with_indicators(matrix * model._is_seen, is_gap & model._has_gaps)
-        offset = model._with_indicators(offset * model._is_seen, jnp.zeros_like(offset))
+        offset = model._with_indicators(offset * model._is_seen, xp.zeros_like(offset))
         made = [block for place, block in enumerate(blocks) for _ in range(1 + (self.indicator and place in gapped))]
-        return arrangement.mixed(mixing, matrix, offset, made)
+        return arrangement.mixed(feature_map, matrix, offset, made)
 
 
 def impute(strategy: str = "median", *, columns: Chosen = None, indicator: bool = False) -> BaseLearner:

@@ -4,24 +4,27 @@ from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.linalg import dot
-from jaxrisk._pytree import Flag, Tree, pytree, replace, static
+from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._columns import Column, Columns, LevelsUnknown
 from jaxrisk.data._options import one_of
-from jaxrisk.learners._lineage import Lineage, Mixing
-from jaxrisk.learners._protocol import BaseLearner, Effect, Fit, Sample
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._lineage import FeatureMap, Lineage
+from jaxrisk.learners._protocol import Effect, Fit, Fitter, Shared
+from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.steps._step import (
+    STEP_TAGS,
     Arrangement,
     Chosen,
     Step,
     StepModel,
-    can_mix,
+    can_map,
     checked_columns,
-    first_mixing,
-    mixing_of,
+    first_map,
+    map_of,
 )
 
 _MOST_LEVELS = 1000  # Of a column that the user has not named.
@@ -45,7 +48,7 @@ class _Levels(NamedTuple):
 
     def marks(self, x: jax.Array) -> jax.Array:
         values = x[..., self.owner]
-        return jnp.where(np.isnan(self.codes), jnp.isnan(values), values == self.codes.astype(x.dtype)).astype(x.dtype)
+        return xp.where(np.isnan(self.codes), xp.isnan(values), values == self.codes.astype(x.dtype)).astype(x.dtype)
 
 
 @pytree
@@ -61,9 +64,9 @@ class Encoder(StepModel):
 class _State(NamedTuple):
     """After a linear step, the first only; else the others."""
 
-    mixing: Mixing | None
+    feature_map: FeatureMap | None
     marks: jax.Array | None = None
-    whole: Fit | None = None
+    all_rows: Fit | None = None
 
 
 @pytree
@@ -72,11 +75,10 @@ class OneHot(Step):
     unseen_are_harmless: bool = static(default=False)  # What follows ignores a dummy that is 0 in all training rows.
 
     _name = "one_hot"
-    _follows_affine = _follows_mixing = True
-    _is_always_exact = False
+    _tags = STEP_TAGS._replace(follows_lineage=True, is_always_exact=False, runs_in_numpy=True)
 
-    def _bind(self, later: Sequence[BaseLearner]) -> BaseLearner:
-        return replace(self, unseen_are_harmless=all(step._ignores_constants for step in later))
+    def _bind(self, later: Sequence[Fitter]) -> BaseLearner:
+        return replace(self, unseen_are_harmless=all(step._tags.ignores_constants for step in later))
 
     def _applies_to(self, column: Column) -> bool:
         return column.is_category
@@ -109,34 +111,42 @@ class OneHot(Step):
         if sample.lineage is None:
             return "fixed"
         chosen = self._arrange(sample.described).taken
-        return "linear" if not chosen or (can_mix(sample) and all(c.is_category for c in chosen)) else "general"
+        return "linear" if not chosen or (can_map(sample) and all(c.is_category for c in chosen)) else "general"
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
-        arrangement, effect = self._arrange(sample.described), self._effect(sample)
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
+        arrangement = self._arrange(sample.described)
+        effect = self._effect(sample)
         if not arrangement.chosen or effect == "general":
-            return None
+            return Shared()
         if effect == "linear":
-            return _State(first_mixing(sample))
+            return Shared(_State(first_map(sample)))
+        all_rows = self._fit(key, sample)
         marks = _Levels.of(arrangement.taken).marks(arrangement.picked(sample.features))
-        return _State(None, marks, self._train(None, key, sample)._replace(exact=None))
+        return Shared(_State(None, marks, all_rows), all_rows)
 
-    def _marks_of_source(self, arrangement: Arrangement, mixing: Mixing) -> jax.Array:
+    def _marks_of_source(self, arrangement: Arrangement, feature_map: FeatureMap) -> jax.Array:
         """The levels that the source's marks stand for, now that gaps may have been filled."""
-        is_own, values = np.zeros((len(mixing.matrix), len(arrangement.chosen)), bool), mixing.matrix + mixing.offset
+        is_own, values = (
+            np.zeros((len(feature_map.matrix), len(arrangement.chosen)), bool),
+            feature_map.matrix + feature_map.offset,
+        )
         for place, column in zip(arrangement.chosen, arrangement.taken, strict=True):
-            is_own[cast(range, mixing.blocks[place]), arrangement.chosen.index(place)] = True
-            values = values.at[cast(range, mixing.blocks[place])[-1], place].set(jnp.nan) if column.gaps else values
+            is_own[cast(range, feature_map.blocks[place]), arrangement.chosen.index(place)] = True
+            values = values.at[cast(range, feature_map.blocks[place])[-1], place].set(xp.nan) if column.gaps else values
         levels = _Levels.of(arrangement.taken)
         return levels.marks(arrangement.picked(values)) * is_own[:, levels.owner]
 
     def _encoder(self, arrangement: Arrangement, counts: jax.Array) -> Encoder:
         levels, seen = _Levels.of(arrangement.taken), counts > 0
         if self.drop_first:
-            before = jnp.cumsum(seen) - seen
+            before = xp.cumsum(seen) - seen
             seen = (seen & (before > before[levels.is_first][levels.owner]))[~levels.is_first]
         return Encoder(arrangement, seen, self.drop_first)
 
-    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        return self._fit_replicate(None, key, sample)
+
+    def _fit_replicate(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
         arrangement, trains = self._arrange(sample.described), (sample.weight > 0).astype(sample.weight.dtype)
         levels = _Levels.of(arrangement.taken)
         if state is None:
@@ -144,15 +154,15 @@ class OneHot(Step):
         elif state.marks is not None:
             counts = dot(trains, state.marks)
         else:
-            mixing = cast(Mixing, mixing_of(state.mixing, sample))
-            counts = dot(dot(trains, mixing.source), self._marks_of_source(arrangement, mixing))
+            feature_map = cast(FeatureMap, map_of(state.feature_map, sample))
+            counts = dot(dot(trains, feature_map.source), self._marks_of_source(arrangement, feature_map))
         model = self._encoder(arrangement, counts)
-        if state is None or state.whole is None:
+        if state is None or state.all_rows is None:
             return Fit(model, self._predict(model, sample.x), {})
-        differs = model.kept != state.whole.model.kept
+        differs = model.kept != state.all_rows.model.kept
         if self.unseen_are_harmless:
             differs &= (counts > 0)[~levels.is_first if self.drop_first else slice(None)]
-        return Fit(model, state.whole.prediction, {}, cast(Flag, sample.whole or ~differs.any()))
+        return Fit(model, state.all_rows.prediction, {}, ~differs.any())
 
     def _predict(self, model: Encoder, x: Tree) -> jax.Array:
         arrangement = model._arrangement
@@ -166,17 +176,17 @@ class OneHot(Step):
         model, arrangement = fit.model, fit.model._arrangement
         if not arrangement.chosen:
             return sample.lineage
-        if state is None or (mixing := mixing_of(state.mixing, sample)) is None:
+        if state is None or (feature_map := map_of(state.feature_map, sample)) is None:
             return None
-        levels, matrix = _Levels.of(arrangement.taken), model._dummies(self._marks_of_source(arrangement, mixing))
+        levels, matrix = _Levels.of(arrangement.taken), model._dummies(self._marks_of_source(arrangement, feature_map))
         owner = levels.owner[~levels.is_first] if self.drop_first else levels.owner
-        blocks = [mixing.blocks[arrangement.chosen[place]] for place in owner]
-        mixed = arrangement.mixed(mixing, matrix, jnp.zeros(len(owner), matrix.dtype), blocks)
+        blocks = [feature_map.blocks[arrangement.chosen[place]] for place in owner]
+        mixed = arrangement.mixed(feature_map, matrix, xp.zeros(len(owner), matrix.dtype), blocks)
         if self.drop_first:
             return mixed
         sums = (owner == np.arange(len(arrangement.chosen))[:, None]) * model.kept.astype(matrix.dtype)
-        sums = arrangement.arranged(jnp.zeros((len(sums), len(arrangement.given)), sums.dtype), sums)
-        return replace(mixed, redundant=jnp.concatenate([mixed.redundant, sums]))
+        sums = arrangement.arranged(xp.zeros((len(sums), len(arrangement.given)), sums.dtype), sums)
+        return replace(mixed, redundant=xp.concatenate([mixed.redundant, sums]))
 
 
 def one_hot(*, columns: Chosen = None, drop_first: bool = False) -> BaseLearner:

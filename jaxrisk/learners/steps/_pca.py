@@ -10,12 +10,14 @@ from jaxrisk._numerics.conditioning import PRECISE, STABLE, centred, compressed,
 from jaxrisk._numerics.gram import Gram
 from jaxrisk._numerics.linalg import dot, eigh, svd
 from jaxrisk._numerics.masked import ratio
-from jaxrisk._pytree import Flag, Tree, pytree, static
+from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.data._columns import Column, Columns, require_numbers
 from jaxrisk.data._options import whole_number
-from jaxrisk.learners._lineage import Lineage, Mixing
-from jaxrisk.learners._protocol import BaseLearner, Effect, Fit, Sample
-from jaxrisk.learners.steps._step import Chosen, Step, StepModel, can_mix, checked_columns, first_mixing, mixing_of
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._lineage import FeatureMap, Lineage
+from jaxrisk.learners._protocol import Effect, Fit, Shared
+from jaxrisk.learners._sample import Sample
+from jaxrisk.learners.steps._step import STEP_TAGS, Chosen, Step, StepModel, can_map, checked_columns, first_map, map_of
 
 _APART = 1e-4  # Of the largest variance: how far apart a covariance matrix must put two components to tell them apart.
 
@@ -56,7 +58,7 @@ def _differentiable_jvp(primals: Tree, tangents: Tree) -> tuple[_Spectrum, _Spec
 
 
 class _State(NamedTuple):
-    mixing: Mixing | None
+    feature_map: FeatureMap | None
     products: Gram
     least_square: jax.Array
 
@@ -66,8 +68,7 @@ class Pca(Step):
     k: int = static()
 
     _name = "pca"
-    _follows_affine = _follows_mixing = _ignores_constants = True
-    _is_always_exact = False
+    _tags = STEP_TAGS._replace(follows_lineage=True, is_always_exact=False, ignores_constants=True)
 
     def _made(self, chosen: Columns) -> list[Columns]:
         require_numbers(chosen, "pca")
@@ -81,13 +82,13 @@ class Pca(Step):
         return super()._passes_on(columns)
 
     def _effect(self, sample: Sample) -> Effect:
-        return "linear" if can_mix(sample) else "general"
+        return "linear" if can_map(sample) else "general"
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
-        first = first_mixing(sample)
-        if (mixing := mixing_of(first, sample)) is None:
-            return None
-        return _State(first, Gram.of(mixing.source), least_square(mixing.source))
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
+        first = first_map(sample)
+        if (feature_map := map_of(first, sample)) is None:
+            return Shared()
+        return Shared(_State(first, Gram.of(feature_map.source), least_square(feature_map.source)))
 
     def _of_rows(self, x: jax.Array, mass: jax.Array) -> tuple[jax.Array, jax.Array, _Spectrum, jax.Array]:
         """The mean, a unit, the spectrum in that unit, and whether rounding has blurred a component."""
@@ -122,16 +123,20 @@ class Pca(Step):
         spectrum = _differentiable(_Spectrum(values, vectors), covariance, jnp.eye(len(values), dtype=values.dtype))
         return mean, unit, spectrum, exact & jnp.all(jnp.diagonal(products) >= state.least_square)
 
-    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        return self._fit_replicate(None, key, sample)
+
+    def _fit_replicate(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
         arrangement, mass = self._arrange(sample.described), sample.weight / sample.weight.sum()
-        exact, imprecise = cast(Flag, True), jnp.array(False)
-        if state is None or sample.whole:
+        exact = None
+        imprecise = jnp.array(False)
+        if state is None:
             mean, unit, (values, vectors), imprecise = self._of_rows(arrangement.picked(sample.features), mass)
         else:
-            mixing = cast(Mixing, mixing_of(state.mixing, sample))
-            found = self._of_products(state, arrangement.picked(mixing.matrix), mixing.source, mass)
+            feature_map = cast(FeatureMap, map_of(state.feature_map, sample))
+            found = self._of_products(state, arrangement.picked(feature_map.matrix), feature_map.source, mass)
             mean, unit, (values, vectors), exact = found
-            mean += arrangement.picked(mixing.offset)
+            mean += arrangement.picked(feature_map.offset)
         vectors = vectors[:, : self.k]
         # The largest entry is positive, and of nearly equal ones the first.
         largest = jnp.argmax(jnp.abs(vectors) >= (1 - 1e-4) * jnp.abs(vectors).max(axis=0), axis=0)
@@ -146,11 +151,13 @@ class Pca(Step):
         )
 
     def _lineage(self, state: _State | None, fit: Fit, sample: Sample) -> Lineage:
-        if state is None or (mixing := mixing_of(state.mixing, sample)) is None:
+        if state is None or (feature_map := map_of(state.feature_map, sample)) is None:
             return None
         arrangement, turn = fit.model._arrangement, fit.model.components.T
-        offset = dot(arrangement.picked(mixing.offset) - fit.model.mean, turn)
-        return arrangement.mixed(mixing, dot(arrangement.picked(mixing.matrix), turn), offset, [None] * self.k)
+        offset = dot(arrangement.picked(feature_map.offset) - fit.model.mean, turn)
+        return arrangement.mixed(
+            feature_map, dot(arrangement.picked(feature_map.matrix), turn), offset, [None] * self.k
+        )
 
 
 def pca(k: int, *, columns: Chosen = None) -> BaseLearner:

@@ -5,14 +5,16 @@ from collections import Counter
 from itertools import combinations_with_replacement
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxrisk._backends import xp
 from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.data._columns import Column, Columns, require_numbers
 from jaxrisk.data._options import whole_number
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
-from jaxrisk.learners.steps._step import Chosen, Step, StepModel, checked_columns
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._protocol import Fit
+from jaxrisk.learners._sample import Sample
+from jaxrisk.learners.steps._step import STEP_TAGS, Chosen, Step, StepModel, checked_columns
 
 _MOST_TERMS = 10_000
 
@@ -36,6 +38,7 @@ class Polynomial(Step):
     degree: int = static()
 
     _name = "polynomial"
+    _tags = STEP_TAGS._replace(runs_in_numpy=True)
 
     def _made(self, chosen: Columns) -> list[Columns]:
         require_numbers(chosen, "polynomial")
@@ -53,13 +56,13 @@ class Polynomial(Step):
         products = [product(term) for terms in _products(chosen, self.degree) for term in terms]
         return [(*own, *products)] + [()] * (len(chosen) - 1)
 
-    def _train(self, state: jax.Array | None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         arrangement, has_powers = self._arrange(sample.described), None
         if any(column.gaps is None for column in arrangement.taken):  # As under `jit`.
             x = arrangement.picked(sample.features)
-            has_powers = jnp.any((x != x.min(axis=0)) & (x != x.max(axis=0)), axis=0)
+            has_powers = xp.any((x != x.min(axis=0)) & (x != x.max(axis=0)), axis=0)
         model = Powers(arrangement, has_powers)
-        return Fit(model, self._predict(model, sample.x) if state is None else state, {})
+        return Fit(model, self._predict(model, sample.x), {})
 
     def _predict(self, model: StepModel, x: Tree) -> jax.Array:
         arrangement = model._arrangement
@@ -70,8 +73,8 @@ class Polynomial(Step):
             factors = np.array(terms).T
             made.append(math.prod(chosen[:, factor] for factor in factors))  # type: ignore[arg-type]
             if isinstance(model, Powers) and model._has_powers is not None:
-                made[-1] *= jnp.all(model._has_powers[factors[1:]] | (factors[1:] != factors[:-1]), axis=0)
-        return arrangement.arranged(matrix, jnp.column_stack(made))
+                made[-1] *= xp.all(model._has_powers[factors[1:]] | (factors[1:] != factors[:-1]), axis=0)
+        return arrangement.arranged(matrix, xp.column_stack(made))
 
 
 def polynomial(degree: int = 2, *, columns: Chosen = None) -> BaseLearner:

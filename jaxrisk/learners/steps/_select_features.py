@@ -14,7 +14,9 @@ from jaxrisk.data._arrays import columns
 from jaxrisk.data._columns import Column, Columns, require_numbers
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import whole_number
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._protocol import Fit, Fitter, Shared, Tags
+from jaxrisk.learners._sample import Sample
 from jaxrisk.losses._survival import Timeline
 
 _ALL = -1  # In place of a number of classes: as many as `y` has.
@@ -35,14 +37,13 @@ class SelectFeatures(BaseLearner):
     ranks_classes: int | None = static(default=None)
     ranks_hazards: bool = static(default=False)
 
-    _follows_affine = True
-    _predicts_affinely = True
+    _tags = Tags(follows_lineage=True, predicts_affinely=True)
 
     @property
     def _target(self) -> Target:
         return Target(picks_columns=True)
 
-    def _bind(self, later: Sequence[BaseLearner]) -> BaseLearner:
+    def _bind(self, later: Sequence[Fitter]) -> BaseLearner:
         target = later[-1]._target
         classes = target.classes or (_ALL if target.classifies else None)
         return replace(self, ranks_classes=classes, ranks_hazards=target.outcome == "survival")
@@ -51,20 +52,20 @@ class SelectFeatures(BaseLearner):
         require_numbers(columns, "select_features")
         return tuple(Column(f"selected{place + 1}") for place in range(self.k))
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> _State | None:
-        if self.ranks_hazards:
-            return None
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
+        if self.ranks_hazards or sample.feature_map is not None:
+            return Shared()
         x, y, weight = lax.stop_gradient((sample.source, self._targets(sample), sample.weight))
         x = subtract(x, anchor(x, weight))
         y = subtract(y, anchor(y, weight)) if self.ranks_classes is None else y
-        return x, x**2, y, least_square(x), least_square(y)
+        return Shared((x, x**2, y, least_square(x), least_square(y)))
 
     def _targets(self, sample: Sample) -> jax.Array:
         if self.ranks_hazards:  # Events less those expected without any feature, as in the log-rank test.
             timeline = Timeline.of(sample.y)
             sets = timeline.risk_sets(sample.weight)
             return (sets.event - sets.expected(*sets.hazards(0 * sample.weight)))[timeline.place, None]
-        classes = sample.host.classes if sample.host and self.ranks_classes == _ALL else self.ranks_classes
+        classes = sample.facts.host.classes if sample.facts.host and self.ranks_classes == _ALL else self.ranks_classes
         return columns(sample.y) if classes is None else jax.nn.one_hot(sample.y, classes)
 
     def _explained(self, sample: Sample) -> jax.Array:
@@ -85,17 +86,17 @@ class SelectFeatures(BaseLearner):
         exact &= jnp.all((y_square >= y_least) & (y_variance >= _KEPT * y_square))
         return jnp.where(square > 0, explained, -1), exact
 
-    def _train(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        return self._fit_replicate(None, key, sample)
+
+    def _fit_replicate(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
         if self.k > (d := sample.source.shape[1]):
             raise ValueError(f"select_features(k={self.k}) asks for more than the {d} features of x.")
-        plain = state is None or sample.whole
-        explained, exact = (
-            (self._explained(sample), True) if state is None or plain else self._from_sums(state, sample.weight)
-        )
+        explained, exact = (self._explained(sample), None) if state is None else self._from_sums(state, sample.weight)
         best = jnp.sort(lax.top_k(explained, self.k)[1])
-        if sample.affine is None:
+        if sample.scaling is None:
             return Fit(best, self._predict(best, sample.x), {}, exact)
-        source, shift, scale = sample.affine  # Only the columns that are kept need be scaled.
+        source, shift, scale = sample.scaling  # Only the columns that are kept need be scaled.
         return Fit(best, ((source.T[best] - shift[best, None]) / scale[best, None]).T, {}, exact)
 
     def _predict(self, model: jax.Array, x: Tree) -> jax.Array:

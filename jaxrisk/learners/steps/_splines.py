@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.conditioning import nonzero
 from jaxrisk._numerics.masked import ratio
@@ -14,8 +14,10 @@ from jaxrisk._numerics.ordered import Sorted
 from jaxrisk._pytree import Tree, is_traced, pytree, static
 from jaxrisk.data._columns import Column, Columns, require_numbers
 from jaxrisk.data._options import real_numbers, whole_number
-from jaxrisk.learners._protocol import BaseLearner, Effect, Fit, Sample
-from jaxrisk.learners.steps._step import Chosen, Step, StepModel, checked_columns
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._protocol import Effect, Fit, Shared
+from jaxrisk.learners._sample import Sample
+from jaxrisk.learners.steps._step import STEP_TAGS, Chosen, Step, StepModel, checked_columns
 
 
 @pytree
@@ -28,14 +30,12 @@ def _terms(x: jax.Array, knots: jax.Array) -> jax.Array:
     span = nonzero(knots[-1] - knots[0])
     place, knots = (x[:, None] - knots[0]) / span, (knots - knots[0]) / span
     own, last = knots[:-2], knots[-1]
-    before = jnp.max(jnp.where(knots < last, knots, 0))
-    inside = jnp.minimum(place, last)
-    cubic = jnp.maximum(inside - own, 0) ** 3 - jnp.maximum(inside - before, 0) ** 3 * ratio(
-        last - own, last - before, 0
-    )
+    before = xp.max(xp.where(knots < last, knots, 0))
+    inside = xp.minimum(place, last)
+    cubic = xp.maximum(inside - own, 0) ** 3 - xp.maximum(inside - before, 0) ** 3 * ratio(last - own, last - before, 0)
     # Beyond the last knot, the cubes would cancel each other's digits.
-    curves = cubic + 3 * (last - own) * (before - own) * jnp.maximum(place - last, 0)
-    return jnp.column_stack([x, span * curves * ((own < before) & (jnp.diff(own, prepend=-1.0) > 0))])
+    curves = cubic + 3 * (last - own) * (before - own) * xp.maximum(place - last, 0)
+    return xp.column_stack([x, span * curves * ((own < before) & (xp.diff(own, prepend=-1.0) > 0))])
 
 
 @pytree
@@ -44,6 +44,7 @@ class Splines(Step):
     places: jax.Array | None
 
     _name = "splines"
+    _tags = STEP_TAGS._replace(runs_in_numpy=True)
 
     def _applies_to(self, column: Column) -> bool:
         return column.kind == "number"
@@ -55,31 +56,35 @@ class Splines(Step):
     def _effect(self, sample: Sample) -> Effect:
         return "general" if self.places is None else super()._effect(sample)
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> Sorted | jax.Array:
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
         if self.places is not None:
-            return super()._prepare(key, sample)
-        return Sorted.of(self._arrange(sample.described).picked(sample.features))
+            return super()._share(key, sample)
+        return Shared(Sorted.of(self._arrange(sample.described).picked(sample.features)))
 
-    def _train(self, state: Sorted | jax.Array | None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         arrangement = self._arrange(sample.described)
-        if self.places is not None:
-            knots = jnp.tile(jnp.asarray(self.places, sample.weight.dtype), (len(arrangement.chosen), 1))
-            model = Knots(arrangement, knots)
-            return Fit(model, self._predict(model, sample.x) if state is None else state, {})
+        if self.places is None:
+            return self._fit_replicate(Sorted.of(arrangement.picked(sample.features)), key, sample)
+        model = Knots(arrangement, xp.tile(xp.asarray(self.places, sample.weight.dtype), (len(arrangement.chosen), 1)))
+        return Fit(model, self._predict(model, sample.x), {})
+
+    def _fit_replicate(self, state: Sorted | Fit, key: jax.Array, sample: Sample) -> Fit:
+        if isinstance(state, Fit):
+            return state
+        arrangement = self._arrange(sample.described)
         outer = 0.1 if self.count == 3 else 0.05 if self.count < 7 else 0.025
-        ordered = state if isinstance(state, Sorted) else Sorted.of(arrangement.picked(sample.features))
         levels = tuple(np.linspace(outer, 1 - outer, self.count).tolist())
-        knots = ordered.quantiles(sample.weight, levels)
-        is_tied = jnp.sum(knots[:, 1:] != knots[:, :-1], axis=1, keepdims=True) < 2  # There would be no curve.
+        knots = state.quantiles(sample.weight, levels)
+        is_tied = xp.sum(knots[:, 1:] != knots[:, :-1], axis=1, keepdims=True) < 2  # There would be no curve.
         knots = when(
-            is_tied.any(), lambda: jnp.where(is_tied, ordered.distinct_quantiles(sample.weight, levels), knots), knots
+            is_tied.any(), lambda: xp.where(is_tied, state.distinct_quantiles(sample.weight, levels), knots), knots
         )
         model = Knots(arrangement, knots)
         return Fit(model, self._predict(model, sample.x), {})
 
     def _predict(self, model: Knots, x: Tree) -> jax.Array:
         matrix = model._arrangement.matrix(x)
-        terms = jax.vmap(_terms, (1, 0), 1)(model._arrangement.picked(matrix), model.knots)
+        terms = xp.vmap(_terms, (1, 0), 1)(model._arrangement.picked(matrix), model.knots)
         return model._arrangement.arranged(matrix, terms.reshape(len(matrix), -1))
 
 
@@ -104,7 +109,7 @@ def splines(knots: int | ArrayLike | Sequence[float] = 4, *, columns: Chosen = N
     >>> model.names, np.round(model.knots).tolist()
     (('age', "age'"), [[1.0, 5.0, 9.0]])
     """
-    places = jnp.asarray(knots, float) if is_traced(knots) else real_numbers(knots, "knots")
+    places = xp.asarray(knots, float) if is_traced(knots) else real_numbers(knots, "knots")
     if places.ndim == 0:
         return Splines(whole_number(knots, "knots", 3), None, columns=checked_columns(columns))
     if (
@@ -113,4 +118,4 @@ def splines(knots: int | ArrayLike | Sequence[float] = 4, *, columns: Chosen = N
         or not (is_traced(places) or np.all(np.isfinite(places[1:]) & (np.diff(places) > 0)))
     ):
         raise ValueError(f"knots must be a count, or three or more places in rising order, but it is {knots!r}.")
-    return Splines(len(places), jnp.asarray(places), columns=checked_columns(columns))
+    return Splines(len(places), xp.asarray(places), columns=checked_columns(columns))

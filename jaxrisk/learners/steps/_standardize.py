@@ -1,25 +1,25 @@
 """Centring and scaling the features."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.flatten_util import ravel_pytree
 
+from jaxrisk._backends import xp
 from jaxrisk._diagnostics import entries
 from jaxrisk._numerics.conditioning import STABLE, anchor, centred, least_square, lengths, nonzero, subtract
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import safe_sqrt
-from jaxrisk._pytree import Flag, Tree, pytree
+from jaxrisk._pytree import Number, Tree, pytree
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._columns import Column, Columns, require_numbers
 from jaxrisk.data._labels import Target
-from jaxrisk.learners._lineage import Affine, Lineage
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._lineage import Lineage, Scaling
 from jaxrisk.learners._printing import Term
-from jaxrisk.learners._protocol import BaseLearner, Effect, Fit, Sample
-from jaxrisk.learners.steps._step import Chosen, Step, checked_columns
+from jaxrisk.learners._protocol import Effect, Fit, Shared
+from jaxrisk.learners._sample import Sample
+from jaxrisk.learners.steps._step import STEP_TAGS, Chosen, Step, checked_columns
 
 
 class Scaler(NamedTuple):
@@ -34,10 +34,19 @@ class Scaler(NamedTuple):
         ]
 
 
+class _State(NamedTuple):
+    """Columns whose weighted means give a replicate's: the features less an origin, or the source of their map."""
+
+    origin: jax.Array | None
+    rows: jax.Array
+    squares: jax.Array
+    least_square: jax.Array
+
+
 def _shaped_like(x: Tree, values: jax.Array) -> Tree:
     """One value for each column, arranged as a row of `x` is."""
     leaves, structure = jax.tree.flatten(x)
-    parts = jnp.split(values, np.cumsum([leaf[0].size for leaf in leaves])[:-1])
+    parts = xp.split(values, np.cumsum([leaf[0].size for leaf in leaves])[:-1])
     return jax.tree.unflatten(
         structure, [part.reshape(leaf.shape[1:]) for part, leaf in zip(parts, leaves, strict=True)]
     )
@@ -48,8 +57,9 @@ class Standardize(Step):
     """By itself it takes any tree of arrays, which the boundary need not describe."""
 
     _name = "standardize"
-    _follows_mixing = _predicts_affinely = _ignores_constants = True
-    _is_always_exact = False
+    _tags = STEP_TAGS._replace(
+        follows_lineage=True, is_always_exact=False, ignores_constants=True, predicts_affinely=True, runs_in_numpy=True
+    )
 
     @property
     def _target(self) -> Target:
@@ -62,36 +72,47 @@ class Standardize(Step):
     def _effect(self, sample: Sample) -> Effect:
         return "linear"
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> tuple[jax.Array, ...] | None:
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
         arrangement = self._arrange(sample.described)
-        if sample.mixing is not None:
-            if any(sample.mixing.blocks[place] is None for place in arrangement.chosen):
-                return None
-            return sample.mixing.source**2, least_square(sample.mixing.source)
-        origin = anchor(arrangement.picked(sample.features), sample.weight)
-        x = subtract(arrangement.picked(sample.features), origin)
-        return origin, x, x**2, least_square(x)
+        if sample.lineage is None:
+            origin = anchor(arrangement.picked(sample.features), sample.weight)
+            rows = subtract(arrangement.picked(sample.features), origin)
+            return Shared(_State(origin, rows, rows**2, least_square(rows)))
+        if sample.feature_map is None or any(sample.feature_map.blocks[place] is None for place in arrangement.chosen):
+            return Shared()
+        rows = sample.feature_map.source
+        return Shared(_State(None, rows, rows**2, least_square(rows)))
 
-    def _train(self, state: tuple[jax.Array, ...] | None, key: jax.Array, sample: Sample) -> Fit:
-        arrangement, weight, exact = self._arrange(sample.described), sample.weight, cast(Flag, True)
-        if state is None or sample.whole:
-            deviations, mean = centred(arrangement.picked(sample.features), weight)
-            scale = lengths(deviations, weight / weight.sum())
-        elif sample.mixing is not None:  # In any row, only one column of a feature's block is not 0.
-            means, squares = sample.weights.means(sample.mixing.source, state[0])
-            matrix = arrangement.picked(sample.mixing.matrix)
-            unit = nonzero(lax.stop_gradient(lengths(matrix, squares)))
-            shift, square = dot(means, matrix / unit), lengths(matrix / unit, squares) ** 2
-            mean, scale = arrangement.picked(sample.mixing.offset) + unit * shift, unit * safe_sqrt(square - shift**2)
-            exact = jnp.all(squares >= state[1]) & jnp.all(square - shift**2 >= STABLE * square)
-        else:  # Two matrix products for a whole batch, whose difference must keep enough digits.
-            shift, square = sample.weights.means(*state[1:3])
-            mean, variance = state[0] + shift, square - shift**2
-            scale, exact = safe_sqrt(variance), jnp.all((square >= state[3]) & (variance >= STABLE * square))
-        zero = jnp.zeros(len(arrangement.given), mean.dtype)
-        mean, scale = arrangement.arranged(zero, mean), nonzero(arrangement.arranged(zero, scale))
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        arrangement = self._arrange(sample.described)
+        deviations, mean = centred(arrangement.picked(sample.features), sample.weight)
+        return self._with(mean, lengths(deviations, sample.weight / sample.weight.sum()), sample)
+
+    def _fit_replicate(self, state: _State, key: jax.Array, sample: Sample) -> Fit:
+        """Two matrix products for a whole batch, whose difference must keep enough digits."""
+        shift, square = sample.weights.means(state.rows, state.squares)
+        exact = xp.all(square >= state.least_square)
+        origin = state.origin
+        unit: Number = 1
+        if sample.feature_map is not None:  # In any row, only one column of a feature's block is not 0.
+            arrangement = self._arrange(sample.described)
+            matrix = arrangement.picked(sample.feature_map.matrix)
+            origin = arrangement.picked(sample.feature_map.offset)
+            unit = nonzero(xp.stop_gradient(xp.abs(matrix).max(axis=0)))
+            shift = dot(shift, matrix / unit)
+            square = dot(square, (matrix / unit) ** 2)
+            exact &= xp.all((square == 0) | (square > xp.finfo(square.dtype).tiny ** 0.5))
+        variance = square - shift**2
+        fit = self._with(origin + unit * shift, unit * safe_sqrt(variance), sample)
+        return fit._replace(exact=exact & xp.all(variance >= STABLE * square))
+
+    def _with(self, mean: jax.Array, scale: jax.Array, sample: Sample) -> Fit:
+        arrangement = self._arrange(sample.described)
+        zero = xp.zeros(len(arrangement.given), mean.dtype)
+        mean = arrangement.arranged(zero, mean)
+        scale = nonzero(arrangement.arranged(zero, scale))
         model = Scaler(_shaped_like(sample.x, mean), _shaped_like(sample.x, scale))
-        return Fit(model, self._predict(model, sample.x), {}, exact)
+        return Fit(model, self._predict(model, sample.x), {})
 
     def _predict(self, model: Scaler, x: Tree) -> Tree:
         def apply(leaf: jax.Array, mean: jax.Array, scale: jax.Array) -> jax.Array:
@@ -105,8 +126,8 @@ class Standardize(Step):
         return jax.tree.map(apply, x, model.mean, model.scale)
 
     def _lineage(self, state: Tree, fit: Fit, sample: Sample) -> Lineage:
-        mean, scale = (ravel_pytree(part)[0] for part in fit.model)
-        return Affine(sample.features, mean, scale) if sample.lineage is None else sample.lineage.then(mean, scale)
+        mean, scale = (xp.concatenate(list(map(xp.ravel, jax.tree.leaves(part)))) for part in fit.model)
+        return Scaling(sample.features, mean, scale) if sample.lineage is None else sample.lineage.then(mean, scale)
 
 
 def standardize(*, columns: Chosen = None) -> BaseLearner:

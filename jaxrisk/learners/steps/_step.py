@@ -6,19 +6,22 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxrisk._backends import xp
 from jaxrisk._diagnostics import listed
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk.data._arrays import columns as as_matrix
 from jaxrisk.data._columns import Column, Columns
 from jaxrisk.data._labels import Target
-from jaxrisk.learners._lineage import Mixing
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._lineage import FeatureMap
 from jaxrisk.learners._printing import Term
-from jaxrisk.learners._protocol import BaseLearner, Effect, Sample
+from jaxrisk.learners._protocol import Effect, Fit, Shared, Tags
+from jaxrisk.learners._sample import Sample
 
 Chosen = Hashable | Iterable[Hashable] | None  # Names or positions of columns.
+STEP_TAGS = Tags(shares_without_y=True, is_always_exact=True, learns_from_y=False)
 
 
 def checked_columns(columns: Any) -> tuple[Hashable, ...] | None:
@@ -97,16 +100,18 @@ class Arrangement(NamedTuple):
     def arranged(self, values: jax.Array, made: jax.Array) -> jax.Array:
         if len(self.chosen) == len(self.given):
             return made
-        return jnp.concatenate([values, made], axis=-1)[..., np.array(self.order, int)]
+        return xp.concatenate([values, made], axis=-1)[..., np.array(self.order, int)]
 
-    def mixed(self, mixing: Mixing, matrix: jax.Array, offset: jax.Array, blocks: Iterable[range | None]) -> Mixing:
-        """`mixing` with the made columns, which these parts describe, in place of the chosen ones."""
-        every, intact = (*mixing.blocks, *blocks), ~self.picked(mixing.redundant).any(axis=1, keepdims=True)
+    def mixed(
+        self, feature_map: FeatureMap, matrix: jax.Array, offset: jax.Array, blocks: Iterable[range | None]
+    ) -> FeatureMap:
+        """`feature_map` with the made columns, which these parts describe, in place of the chosen ones."""
+        every, intact = (*feature_map.blocks, *blocks), ~self.picked(feature_map.redundant).any(axis=1, keepdims=True)
         return replace(
-            mixing,
-            matrix=self.arranged(mixing.matrix, matrix),
-            offset=self.arranged(mixing.offset, offset),
-            redundant=self.arranged(mixing.redundant * intact, jnp.zeros((len(intact), len(offset)), offset.dtype)),
+            feature_map,
+            matrix=self.arranged(feature_map.matrix, matrix),
+            offset=self.arranged(feature_map.offset, offset),
+            redundant=self.arranged(feature_map.redundant * intact, xp.zeros((len(intact), len(offset)), offset.dtype)),
             blocks=tuple(every[source] for source in self.order),
         )
 
@@ -138,8 +143,7 @@ class Step(BaseLearner):
     columns: tuple[Hashable, ...] | None = static(default=None, kw_only=True)
 
     _name = "the step"
-    _learns_from_y = False
-    _is_always_exact = _shares_without_y = True
+    _tags = STEP_TAGS
 
     @property
     def _target(self) -> Target:
@@ -166,19 +170,27 @@ class Step(BaseLearner):
     def _effect(self, sample: Sample) -> Effect:
         return "fixed" if sample.lineage is None else "general"
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> Tree:
-        return self._train(None, key, sample).prediction
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
+        fit = self._fit(key, sample)
+        return Shared(fit, fit)
+
+    def _fit_replicate(self, state: Any, key: jax.Array, sample: Sample) -> Fit:
+        return state
 
 
-def can_mix(sample: Sample) -> bool:
-    return sample.mixing is not None or Mixing.suits(sample.described, len(sample.weight))
+def can_map(sample: Sample) -> bool:
+    return sample.feature_map is not None or FeatureMap.suits(sample.described, len(sample.weight))
 
 
-def first_mixing(sample: Sample) -> Mixing | None:
+def first_map(sample: Sample) -> FeatureMap | None:
     """For the state of a linear step, if it is the first that does more than shift and scale."""
-    return None if sample.mixing or not can_mix(sample) else Mixing.of(sample.source, sample.described, sample.weight)
+    return (
+        None
+        if sample.feature_map or not can_map(sample)
+        else FeatureMap.of(sample.source, sample.described, sample.weight)
+    )
 
 
-def mixing_of(first: Mixing | None, sample: Sample) -> Mixing | None:
+def map_of(first: FeatureMap | None, sample: Sample) -> FeatureMap | None:
     """That of the features which such a step gets."""
-    return sample.mixing or (first and first.after(sample.affine))
+    return sample.feature_map or (first and first.after(sample.scaling))

@@ -12,7 +12,9 @@ from jaxrisk.data._arrays import columns as as_matrix
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._columns import Column, Columns, require_numbers
 from jaxrisk.data._options import function
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._protocol import Fit
+from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.steps._step import Chosen, Step, StepModel, checked_columns
 
 _TRIAL_ROWS = 13
@@ -62,9 +64,9 @@ class Transform(Step):
         )
         return [made] + [()] * (len(chosen) - 1)
 
-    def _train(self, state: jax.Array | None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         model = StepModel(self._arrange(sample.described))
-        return Fit(model, self._predict(model, sample.x) if state is None else state, {})
+        return Fit(model, self._predict(model, sample.x), {})
 
     def _predict(self, model: StepModel, x: Tree) -> jax.Array:
         matrix, arrangement = model._arrangement.matrix(x), model._arrangement

@@ -14,10 +14,12 @@ from jaxrisk._pytree import is_traced, pytree, static
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._labels import Classes, Target
 from jaxrisk.data._options import hyperparameter, share, whole_number
+from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._early_stopping import EarlyStopping, stop_early
 from jaxrisk.learners._model import nan_where
-from jaxrisk.learners._protocol import BaseLearner, Fit, Sample
+from jaxrisk.learners._protocol import Fit, Shared, Tags
 from jaxrisk.learners._responses import as_prediction, responses
+from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.trees._bins import Bins
 from jaxrisk.learners.trees._tree import Tree, grown, leaf_values
 from jaxrisk.losses import log_loss, squared
@@ -49,14 +51,14 @@ class Boosting(BaseLearner):
     bins: int = static()
     classes: Target = static()
 
-    _takes_gaps = _shares_without_y = True
+    _tags = Tags(shares_without_y=True, takes_missing=True)
 
     @property
     def _target(self) -> Target:
         return self.classes._replace(picks_columns=True, reads_columns=True, bins_all_rows=True)
 
-    def _prepare(self, key: jax.Array, sample: Sample) -> Bins:
-        return Bins.of(sample.features, sample.described, self.bins)
+    def _share(self, key: jax.Array, sample: Sample) -> Shared:
+        return Shared(Bins.of(sample.features, sample.described, self.bins))
 
     def _terms(self, z: jax.Array, y: jax.Array) -> jax.Array:
         """Each row's gradient and curvature, of shape `(outputs, 2, n)`."""
@@ -79,7 +81,10 @@ class Boosting(BaseLearner):
         logits = jnp.diff(logits) if classes == 2 else logits - logits.mean()
         return logits, y.T[classes == 2 :], jnp.ones_like(logits), logits
 
-    def _train(self, state: Bins | None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
+        return self._fit_replicate(None, key, sample)
+
+    def _fit_replicate(self, state: Bins | None, key: jax.Array, sample: Sample) -> Fit:
         bins = state or Bins.of(sample.features, sample.described, self.bins)
         weight, (split_key, rows_key), stopping = sample.weight, jax.random.split(key), self.early_stopping
         if stopping is not None:

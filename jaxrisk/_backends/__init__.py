@@ -1,0 +1,1 @@
+"""The array functions that run in JAX or in NumPy."""
