@@ -5,17 +5,20 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(TESTS)
 unexport PYTHONDONTWRITEBYTECODE  # Tests and benchmarks start many processes, which would each compile JAX's source.
 
-.PHONY: demo test test-slow test-all lint docs pictures benchmark benchmark-release gpu-check
+.PHONY: demo test test-slow test-newest test-all lint docs pictures benchmark benchmark-first benchmark-release gpu-check
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
-	$(PYTEST) -m "not slow and not exhaustive"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.has-test
-	$(PYTEST) -m "slow and not exhaustive"
+	$(PYTEST) -m slow
+
+test-newest: $(VENV)/.has-test
+	$(PYTEST) -m "slow or internals"
 
 test-all: $(VENV)/.has-test
 	$(PYTEST)
@@ -33,6 +36,9 @@ pictures: $(VENV)/.has-test
 
 benchmark: $(VENV)/.has-benchmark
 	$(BIN)/python examples/benchmarks/run.py $(ROWS)
+
+benchmark-first: $(VENV)/.has-benchmark
+	$(BIN)/python examples/benchmarks/first_call.py $(ROWS)
 
 benchmark-release: $(VENV)/.has-benchmark
 	$(BIN)/python examples/benchmarks/release.py $(ROWS)

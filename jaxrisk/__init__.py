@@ -1,8 +1,7 @@
 """How well will this model do on new data, and how sure are we? Resampling, batched and compiled."""
 
-from jaxrisk import learners, losses, plans, statistics
+from jaxrisk import _stored, learners, losses, plans, statistics
 from jaxrisk._diagnostics import RiskWarning
-from jaxrisk._legacy import register_old_pickles
 from jaxrisk._numerics.linalg import solve
 from jaxrisk._version import __version__ as __version__
 from jaxrisk.engine._run import Run
@@ -108,4 +107,4 @@ __all__ = [
 ]
 
 
-register_old_pickles()
+_stored.register()

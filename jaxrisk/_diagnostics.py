@@ -160,7 +160,9 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
     ),
     # The bootstrap estimates of risk.
     "model_failed": Diagnostic(
-        lambda r: not r.failed and 2 * r.undefined <= r.used and not (_finite(r.apparent) or _finite(r.corrected)),
+        lambda r: (
+            not r.failed and 2 * int(r.undefined) <= int(r.used) and not (_finite(r.apparent) or _finite(r.corrected))
+        ),
         "The fit on all rows has a loss that is not finite.",
     ),
     "never_tested": Diagnostic(
@@ -184,10 +186,11 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "note",
     ),
     "constant_losses": Diagnostic(
-        lambda r: np.all(r.high - r.low <= 4e-6 * abs(r.estimate)), f"The test losses do not vary, {_NO_WIDTH}"
+        lambda r: np.all(entries(r.high) - entries(r.low) <= 4e-6 * abs(entries(r.estimate))),
+        f"The test losses do not vary, {_NO_WIDTH}",
     ),
     "heavy_tails": Diagnostic(
-        lambda r: r._shape and float(np.max(r._shape.heaviest)),
+        lambda r: r._shape and float(entries(r._shape.heaviest).max()),
         "The losses have heavy tails: one row or group holds {found:.0%} of their sum. The interval allows for their "
         "skew, but may still end too low. Look at that row, or use a loss that grows more slowly.",
     ),
@@ -203,7 +206,7 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         lambda r: ", ".join(
             f"{name} in {int(measure._risk.undefined):,}"
             for name, measure in r.items()
-            if 100 * measure._risk.undefined >= r.used
+            if 100 * int(measure._risk.undefined) >= int(r.used)
         ),
         "Of {r.used} samples, those in which a measure is undefined are left out of it: {found}. A score of classes "
         "needs each class in and out of the bag, and a calibration slope needs classes that are not separated.",
@@ -363,7 +366,7 @@ def sentences(subject: Any, kinds: Iterable[str]) -> list[str]:
     return [sentence.format(r=subject, found=found) for found, sentence in findings if found]
 
 
-def announce(subjects: Sequence[Any], kinds: Sequence[str]) -> None:
+def warn_or_raise(subjects: Sequence[Any], kinds: Sequence[str]) -> None:
     """Outside a trace, raise the first error and give each warning once, pointed at the user's line."""
     if is_traced(subjects):
         return
@@ -374,9 +377,11 @@ def announce(subjects: Sequence[Any], kinds: Sequence[str]) -> None:
 
     if errors := found("error"):
         raise ValueError(errors[0])
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     for sentence in dict.fromkeys(found("warning")):
         warnings.warn(sentence, RiskWarning, stacklevel=level)
 
@@ -388,5 +393,5 @@ class _Precision(NamedTuple):
     unit: str
 
 
-def announce_precision(results: Sequence[Any], tolerance: ArrayLike | None, unit: str = "replicates") -> None:
-    announce([_Precision(r.monte_carlo_error, r.used, tolerance, unit) for r in results], ["tolerance_missed"])
+def warn_of_precision(results: Sequence[Any], tolerance: ArrayLike | None, unit: str = "replicates") -> None:
+    warn_or_raise([_Precision(r.monte_carlo_error, r.used, tolerance, unit) for r in results], ["tolerance_missed"])

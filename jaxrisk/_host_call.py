@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrisk._diagnostics import announce
+from jaxrisk._diagnostics import warn_or_raise
 
 ALL_ROWS = -1  # In place of a replicate's number.
 NOT_IN_TRACE = (
@@ -147,7 +147,7 @@ def host_scope() -> Iterator[None]:
         yield
         for call in begun:
             call.check(2**31)
-            announce([call.notes], ["estimator_failed"])
+            warn_or_raise([call.notes], ["estimator_failed"])
     finally:
         _scope.reset(token)
         for call in begun:

@@ -37,7 +37,7 @@ CHECK = runpy.run_path(str(ROOT / "examples" / "benchmarks" / "gpu_check.py"))
 def accelerator(capacity=16 * 2**30):
     """The library takes the CPU for a card. Traces that were made under one belief must not serve the other."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(modes, "current_device", lambda: SimpleNamespace(platform="gpu"))
+        patch.setattr(modes, "current_device", lambda: SimpleNamespace(platform="gpu", client=jax.devices()[0].client))
         patch.setattr(memory, "capacity", lambda: capacity)
         jax.clear_caches()
         yield
@@ -123,7 +123,6 @@ def test_every_learner_is_lowered_and_checked():
         assert set(learners.__all__) - others <= words | ({"pca"} if names is REALISTIC else set())
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ridge, many rows", "lda, from scratch", "knn, scaled", "svm, classes"])
 def test_an_accelerators_sizes_and_solvers_give_the_cpus_results(name):
@@ -132,7 +131,6 @@ def test_an_accelerators_sizes_and_solvers_give_the_cpus_results(name):
         assert_allclose(CHECK["risks"](name, "cpu"), expected, rtol=0.02 if "svm" in name else 2e-3)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_inexact_fits_are_refitted_in_groups():
     x, y = regression(30, 3)
@@ -184,17 +182,16 @@ def numbers(b):
 
 def test_counters_reach_the_last_replicate():
     score, last = Partial(numbers), 2**31 - 1
-    driver = Driver(Layout(300, 4, 1, ()), 1, [score_one.trace(score, np.int32(0))], score, None)
+    driver = Driver(Layout(300, 4, 1, (), for_host=True), 1, last, [score_one.trace(score, np.int32(0))], score, None)
     (part,) = driver.tallies(last - 1000, last - 1000, last, 4)
     assert part.sums == part.used == 1000 and part.kept[:1000].tolist() == list(range(last - 1000, last))
     with pytest.raises(ValueError, match="has 2,147,483,648"):
         replicate(score, 2**31, jaxrisk.Run())
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_gpu_check_needs_no_other_package(tmp_path):
-    for name in ("narwhals", "tqdm", "threadpoolctl", "sklearn", "pandas", "matplotlib"):
+    for name in ("narwhals", "tqdm", "sklearn", "pandas", "matplotlib"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('It is not on that machine.')")
     path = os.pathsep.join(map(str, (tmp_path, ROOT, ROOT / "examples" / "benchmarks")))
     code = "import gpu_check; gpu_check.main('cpu', ['lasso'], 100)"

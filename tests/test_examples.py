@@ -37,7 +37,6 @@ def test_existing_training_code():
     assert result.apparent < result.risk < 0.7 * np.var(load("diabetes")[1])
 
 
-@pytest.mark.exhaustive
 def test_the_descent_flatters_learned_penalties():
     risks = run("feature_penalties", rows=120, steps=15, folds=3)
     assert risks["optimistic"] < risks["gradient"] < 1.3 * risks["grid"]

@@ -1,5 +1,8 @@
 import ast
+import inspect
+from graphlib import TopologicalSorter
 from pathlib import Path
+from typing import get_args
 
 import jaxrisk
 
@@ -15,7 +18,7 @@ LAYERS = [
     {"estimators", "inference"},
     {"selection"},
     {"explain"},
-    {"plot", "_legacy"},
+    {"plot", "_stored"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 
@@ -43,3 +46,38 @@ def test_no_family_of_learners_imports_from_another():
     assert {pair for pair in imported if pair[1] in families} == {
         (name, name) for name in ("adapters", "linear", "kernel", "neural", "steps", "trees")
     }
+
+
+def imports():
+    """For each module, the names of all that it imports, also inside functions."""
+    package = Path(jaxrisk.__file__).parent
+    for path in package.rglob("*.py"):
+        name = ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__")
+        nodes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+        yield name, {f"{node.module}.{alias.name}" for node in nodes for alias in node.names}
+
+
+def test_there_is_no_circle_of_imports():
+    found = dict(imports())
+    modules = {
+        own: {name if name in found else name.rpartition(".")[0] for name in names} for own, names in found.items()
+    }
+    order = list(TopologicalSorter(modules).static_order())
+    assert order.index("jaxrisk.learners._protocol") < order.index("jaxrisk.learners._boundary")
+
+
+def test_few_modules_read_traced_programs():
+    readers = {
+        own for own, names in imports() if any(name.startswith(("jax.extend", "jax.interpreters")) for name in names)
+    }
+    tricks = {"caching", "compiling", "derivatives", "integers", "jaxprs"}
+    assert readers == {f"jaxrisk._numerics.{name}" for name in tricks} | {"jaxrisk.engine._fingerprint"}
+    assert not any(name.startswith("jax._src") for _, names in imports() for name in names)
+
+
+def test_the_types_take_a_seed_and_name_each_choice():
+    modules = jaxrisk, jaxrisk.learners, jaxrisk.plot
+    calls = [call for module in modules for name in module.__all__ if inspect.isfunction(call := getattr(module, name))]
+    hints = [(name, hint) for call in calls for name, hint in inspect.get_annotations(inspect.unwrap(call)).items()]
+    assert all(int in get_args(hint) for name, hint in hints if name == "key")
+    assert {name for name, hint in hints if str in (hint, *get_args(hint))} == {"against"}  # It names a user's setting.

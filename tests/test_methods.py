@@ -42,7 +42,7 @@ def numbers(name, learner, x, y, run=Run()):
     return jax.tree.leaves(take(result, x))
 
 
-@pytest.mark.exhaustive_after(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_a_host_estimator_on_a_table_with_groups_strata_and_weights(name):
     frame, y = messy_table()

@@ -38,7 +38,6 @@ def mesh(kind=AxisType.Explicit):
     return jax.make_mesh((2,), ("rows",), (kind,))
 
 
-@pytest.mark.exhaustive_after(4)
 @pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["direct", "jit"])
 @pytest.mark.parametrize(
     ("kind", "ambient", "sharded"),

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import jaxrisk
 from tests.helpers import KEY
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = pytest.mark.slow
 
 STUDIES = Path(__file__).parent.parent / "examples" / "studies"
 

@@ -11,10 +11,11 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 
-RELEASE = "ee5875b"
+RELEASE = "3e74352"
 ROOT = Path(__file__).resolve().parents[2]
 PROCESSES = 5  # For each figure about first calls.
 
@@ -93,10 +94,17 @@ def warm_row(trees, name):
     )
 
 
-def main(names):
-    with tempfile.TemporaryDirectory() as released:
+@contextmanager
+def released_tree():
+    with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", RELEASE, "jaxrisk"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", released], input=archive, check=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+        yield folder
+
+
+def main(names):
+    with released_tree() as released:
         for name in names or ["compile", *alone(ROOT, job_names)]:
             compile_rows([released, ROOT]) if name == "compile" else warm_row([released, ROOT], name)
             sys.stdout.flush()

@@ -260,6 +260,7 @@ class Method(NamedTuple):
     classes: int | None = None
     loss: object = losses.squared
     targets: object = None  # What it makes of the table's column.
+    table: object = None  # What it makes of the features. Each such table compiles anew, so it takes a fifth of them.
 
 
 def amounts(y):
@@ -274,6 +275,46 @@ def times(y):
 def squared_log_hazard(prediction, y):
     """A row has no loss of its own in a partial likelihood, but this one shows any error of its prediction."""
     return 1 + prediction**2
+
+
+def untidy(x):
+    """The first column as text, by its thirds, and with gaps in that and the next two."""
+    x = x.copy()
+    x[:, 0] = np.searchsorted(np.quantile(x[:, 0], [1 / 3, 2 / 3]), x[:, 0])
+    for column in range(3):
+        x[column + 1 :: 6 + column, column] = np.nan
+    return x
+
+
+def as_frame(x):
+    import pandas as pd
+
+    frame = pd.DataFrame(x, columns=[f"x{column}" for column in range(x.shape[1])])
+    return frame.assign(x0=frame.x0.map({0: "a", 1: "b", 2: "c"}))
+
+
+def median(values, weight):
+    """The mean value in a window of one row, round the middle of the rows laid end to end."""
+    order = np.argsort(values)[: np.isfinite(values).sum()]
+    ends, window = np.cumsum(weight[order]), min(weight[weight > 0].mean(), 1)
+    start = (ends[-1] - window) / 2
+    shares = np.maximum(np.minimum(ends, start + window) - np.maximum(ends - weight[order], start), 0)
+    return shares @ values[order] / shares.sum()
+
+
+def tidied(x, weight):
+    numbers = np.where(np.isnan(x[:, 1:]), [median(column, weight) for column in x[:, 1:].T], x[:, 1:])
+    counts = weight @ (x[:, :1] == np.arange(3))
+    levels = np.where(np.isnan(x[:, :1]), np.argmax(counts > counts.max() - 1e-6), x[:, :1]) == np.arange(3)
+    return np.c_[standardized(numbers, weight), levels * (counts > 0)]
+
+
+def tabular(method):
+    return method._replace(
+        learner=learners.tabular(method.learner),
+        oracle=lambda x, y, weight, cutoff: method.oracle(tidied(x, weight), y, weight, cutoff),
+        table=untidy,
+    )
 
 
 def classifier(make, oracle, classes, loss=losses.log_loss):
@@ -309,6 +350,7 @@ METHODS = {
         learners.pipeline(learners.select_features(2), learners.ridge()), partial(screened, 2)
     ),
 }
+METHODS |= {f"tabular {name}": tabular(METHODS[name]) for name in ("ridge(1)", "logistic(1, 2)", "glm(poisson, 1)")}
 
 
 def after_standardize(method):
@@ -338,6 +380,8 @@ def judged(method, x, y, weight, plan):
     """A case's outcome, its largest relative error, and the share of its rows that were judged."""
     if method.targets:
         y = method.targets(y)
+    x = method.table(x) if method.table else x
+    given = as_frame(x) if method.table else x
     if method.classes:
         y = np.searchsorted(np.quantile(y[weight > 0], np.arange(1, method.classes) / method.classes), y)
     train, test = (np.asarray(part, float) for part in plan.splits(KEY, len(y)))
@@ -350,8 +394,8 @@ def judged(method, x, y, weight, plan):
 
     def risks(rows):
         options = {"loss": method.loss, "plan": plan, "weight": weight, "test_weight": weight * rows}
-        result = jaxrisk.cross_validate(KEY, method.learner, x, y, **options)
-        last = method.loss(method.learner.predict(jaxrisk.fit(KEY, method.learner, x, y, train[-1]), x), y)
+        result = jaxrisk.cross_validate(KEY, method.learner, given, y, **options)
+        last = method.loss(method.learner.predict(jaxrisk.fit(KEY, method.learner, given, y, train[-1]), given), y)
         return np.append(result.replicates.test, mean(np.asarray(last, float), test[-1] * rows))
 
     def mean(values, mass):
@@ -432,12 +476,16 @@ def main(argv=None):
 
     for name, method in METHODS.items():
         if name.startswith(tuple(options.learners)):
-            for features, each in (("raw", method), ("standardised", after_standardize(method))):
-                results[name, features] = [judged(each, x, y, w, SHAPES[x.shape]) for _, x, y, w in data]
+            versions = (
+                {"untidy": method} if method.table else {"raw": method, "standardised": after_standardize(method)}
+            )
+            for features, each in versions.items():
+                chosen = data[: len(data) // 5] if method.table else data
+                results[name, features] = [judged(each, x, y, w, SHAPES[x.shape]) for _, x, y, w in chosen]
                 report(f"{name} | {features}", results[name, features])
     report("all | ", [case for cases in results.values() for case in cases])
     for label, cases in results.items():
-        for (table, x, *_), (outcome, error, _) in zip(data, cases, strict=True):
+        for (table, x, *_), (outcome, error, _) in zip(data, cases, strict=False):
             if outcome == "silently off":
                 print(f"Silently off by {error:.1%}: {label} on {table}, {x.shape}")
     return results

@@ -52,7 +52,7 @@ class _At:
 def adopted(value: Any) -> Any:
     """An `Array` for any NumPy array or scalar, as narrow as JAX would hold it."""
     if not isinstance(value, np.ndarray | np.generic):
-        return [adopted(part) for part in value] if type(value) in (tuple, list) else value
+        return type(value)(map(adopted, value)) if type(value) in (tuple, list) else value
     narrow = None if jax.config.jax_enable_x64 else _NARROW.get(value.dtype)  # type: ignore[attr-defined]
     return np.asarray(value, narrow).view(Array)
 

@@ -7,20 +7,21 @@ from functools import cache
 from typing import Any
 
 import scipy.linalg  # noqa: F401  JAX calls SciPy's LAPACK, which must be loaded to be found.
+from threadpoolctl import ThreadpoolController
 
-_lock, _limit, _runs = threading.Lock(), ExitStack(), set[object]()
+_lock = threading.Lock()
+_limit = ExitStack()
+_runs = set[object]()
 
 
 @cache
 def _libraries() -> Any:
-    from threadpoolctl import ThreadpoolController
-
     return ThreadpoolController().select(user_api="blas")
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """For a block that keeps every core busy, in which a threaded QR would take up to twenty times as long.
+    """For a block of small factorisations or of busy cores, in which a threaded QR takes up to twenty times as long.
 
     The setting belongs to the process, so of blocks that overlap, the last to end restores it.
     """

@@ -16,7 +16,8 @@ from jaxrisk._pytree import Tree, choose, take
 
 T = TypeVar("T")
 
-_GROUP, _GROUP_BYTES = 256, 2**26  # The most members that an accelerator refits at once, and their largest array.
+_GROUP = 256  # The most members that an accelerator refits at once,
+_GROUP_BYTES = 2**26  # and their largest array.
 
 
 @custom_vmap

@@ -24,7 +24,7 @@ from jax.stages import Traced, Wrapped
 from jaxrisk._backends import xp
 
 # Sizes are counted in traced operations, which memory and maps follow far better than they do the number of programs.
-_MOST_KEPT = 60_000  # Six calls of `validate`, at 80 MB and 1,300 maps each.
+_MOST_KEPT = 60_000  # A dozen calls of `validate`.
 _ONE_CALL = 3  # A call that needs more may keep so many times as much, or it would never be warm.
 _OVERHEAD = 100  # Of any program, however short.
 # JAX's caches are cleared once so many operations have been traced, or so many programs are left over from our calls.

@@ -1,10 +1,12 @@
 """Compiling in the background, so that the programs of one call compile side by side while the next is traced."""
 
+import gc
 import math
 import os
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -29,16 +31,31 @@ T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
-# This cuts the time to compile for CPU by a sixth or more, and the code runs as fast.
-_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": CORES}
+# Each of these cuts the time to compile for CPU by an eighth or more, and the code runs as fast.
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": CORES, "xla_backend_optimization_level": 2}
 # So does this, which later jaxlibs lack, except that it slows a scatter over many rows.
 _FEW_ROWS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # This cuts a further quarter, but a gather can take ten times as long. So it is for little `work` that is done once.
-_QUICK, _LITTLE_WORK = {"xla_backend_optimization_level": 1}, 2**27
+_QUICK = {"xla_backend_optimization_level": 1}
+_LITTLE_WORK = 2**27
+_UNOPTIMISED = {"xla_backend_optimization_level": 0}  # It compiles in a quarter of the time, and runs slowly.
+_HARDLY_ANY_WORK = 2**19
 _MUCH_WORK = 2**32  # Some tenths of a second.
 
 _compiler = ThreadPoolExecutor(thread_name_prefix="jaxrisk-compiler")
 _programs: WeakKeyDictionary[Jaxpr, dict[tuple, "Program"]] = WeakKeyDictionary()  # They go when JAX drops the trace.
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Tracing makes so many objects that Python's collector would take an eighth of its time. That can wait."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Program:
@@ -47,7 +64,8 @@ class Program:
     def __init__(self, traced: Traced, placed: bool, runs_once: bool) -> None:
         memory.require(byte_count(traced.out_info), "The result", "Use a smaller model, or fewer rows.")
         work = cost(traced.jaxpr.jaxpr).work if runs_once else math.inf
-        options, self.is_long = _CPU_OPTIONS | (_QUICK if work < _LITTLE_WORK else {}), work > _MUCH_WORK
+        self.is_long = work > _MUCH_WORK
+        options = _CPU_OPTIONS | (_UNOPTIMISED if work < _HARDLY_ANY_WORK else _QUICK if work < _LITTLE_WORK else {})
         if not any(are_many(length) for aval in traced.jaxpr.in_avals for length in aval.shape):
             options |= _FEW_ROWS
         # Lowered here, because JAX's settings belong to this thread.
@@ -74,7 +92,9 @@ class _Pending:
     """An array that a program will give once it is compiled."""
 
     def __init__(self, shape: jax.ShapeDtypeStruct, results: Callable[[], list[jax.Array]], index: int) -> None:
-        self.shape, self.results, self.index = shape, results, index
+        self.shape = shape
+        self.results = results
+        self.index = index
 
 
 def shapes_of(tree: Tree) -> Tree:
@@ -127,7 +147,8 @@ def program_of(traced: Traced, args: Tree, outer: Jitted | None = None, *fixed: 
     Or that of the jitted loop `outer(*fixed, *args)`, which is built round the traced function and known by it.
     """
     placements = tuple(map(_placement, jax.tree.leaves(args)))
-    known, name = _programs.setdefault(traced.jaxpr.jaxpr, {}), (outer, fixed, placements, current_device())
+    known = _programs.setdefault(traced.jaxpr.jaxpr, {})
+    name = (outer, fixed, placements, current_device())
     if name not in known:
         whole = outer.fresh().trace(*fixed, *args) if outer else traced
         known[name] = Program(whole, any(placements), not outer)
@@ -141,7 +162,8 @@ def deferred(fn: Callable[P, T], static_argnums: int | tuple[int, ...] = ()) -> 
 
     They can be handed to the engine and to `deferred`, `compiled` and `on_host` functions, or be `awaited`.
     """
-    jitted, fixed = Jitted(fn, static_argnums), np.ravel(static_argnums)
+    jitted = Jitted(fn, static_argnums)
+    fixed = np.ravel(static_argnums)
 
     @wraps(fn)
     @xp.using_numpy(False)

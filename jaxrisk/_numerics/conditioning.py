@@ -34,8 +34,10 @@ def anchor(x: jax.Array, weight: jax.Array) -> jax.Array:
         stretches = weight[: len(x) - len(x) % _SOME].reshape(_SOME, -1)
         some = first_true(stretches > 0) + stretches.shape[1] * xp.arange(_SOME)
         some = xp.append(some, first_true(weight > 0))
-        x, weight = x[some], weight[some]
-    mean, trains = dot(weight, x) / weight.sum(), weight[:, None] > 0
+        x = x[some]
+        weight = weight[some]
+    mean = dot(weight, x) / weight.sum()
+    trains = weight[:, None] > 0
     distance = xp.where(trains, xp.abs(x - mean), xp.inf)
     # XLA may round two uses of one value differently, so nearly the nearest will do.
     near = 1.001 * distance.min(axis=0) + xp.finfo(x.dtype).eps * xp.abs(mean)
@@ -81,20 +83,25 @@ def least_square(x: jax.Array) -> jax.Array:
 
     It is 0 if none underflows, and NaN, which nothing reaches, if a sum might overflow.
     """
-    size, most = xp.abs(xp.stop_gradient(x)), float(xp.finfo(x.dtype).max) ** 0.375
+    size = xp.abs(xp.stop_gradient(x))
+    most = float(xp.finfo(x.dtype).max) ** 0.375
     least = xp.any((size > 0) & (size <= 1 / most), axis=0) * xp.asarray(most**-2, x.dtype)
     return xp.where(xp.all(size < most, axis=0), least, xp.nan)
 
 
 def compressed(rows: jax.Array) -> jax.Array:
     """No more rows than columns, with the same Gram matrix. It has no derivative."""
-    rows, half = xp.stop_gradient(rows), len(rows) // 2
+    half = len(rows) // 2
+    rows = xp.stop_gradient(rows)
     if len(rows) <= rows.shape[1]:
         return rows
     # Long sums of equal terms round the same way each time, which costs 0/1 columns up to 70 units of precision.
     # Turning each pair of rows by an angle of its own brings that down to 3.
-    angle, first, second = xp.arange(half, dtype=rows.dtype)[:, None], rows[:half], rows[half : 2 * half]
-    cos, sin = xp.cos(angle), xp.sin(angle)
+    angle = xp.arange(half, dtype=rows.dtype)[:, None]
+    first = rows[:half]
+    second = rows[half : 2 * half]
+    cos = xp.cos(angle)
+    sin = xp.sin(angle)
     return qr_triangle(xp.concatenate([cos * first + sin * second, cos * second - sin * first, rows[2 * half :]]))
 
 
@@ -109,7 +116,8 @@ class Rounding(NamedTuple):
     def of(source: jax.Array, weight: jax.Array, unit: Number, norm: jax.Array) -> "Rounding":
         """For columns of length `norm` that are `source / unit` less a shift."""
         source, weight, unit, norm = xp.stop_gradient((source, weight, unit, norm))
-        eps, root = xp.finfo(source.dtype).eps, xp.sqrt(weight.sum())
+        eps = xp.finfo(source.dtype).eps
+        root = xp.sqrt(weight.sum())
 
         def sums(weight: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
             size = xp.abs(rows)

@@ -39,7 +39,8 @@ class Gram:
         return Gram(rows, _outer_products(rows).T if has_table(*rows.shape) else None)
 
     def __call__(self, weight: jax.Array | Weights) -> jax.Array:
-        d, weights = self.rows.shape[1], Weights.of(weight)
+        d = self.rows.shape[1]
+        weights = Weights.of(weight)
         if d > _TABLE_COLUMNS or xp.in_numpy():  # NumPy has no batch to share a table.
             return single_gram(self.rows, weights)
         if self.table is not None:

@@ -45,7 +45,8 @@ def _range(values: Any, of_data: bool) -> _Range | None:
 
 def _reached(equation: Any, known: list[_Range | None]) -> list[float]:
     """Values among which are the least and the greatest that an operation on integers may give."""
-    name, shape = equation.primitive.name, equation.invars[0].aval.shape
+    name = equation.primitive.name
+    shape = equation.invars[0].aval.shape
     first, second = [(bounds or _Range(0, 1))[:2] for bounds in (*known, None)][:2]
     match name:
         case "add":
@@ -77,10 +78,8 @@ def _faults(jaxpr: Jaxpr, known: dict[Any, _Range | None]) -> Iterator[str]:
 
     for equation in jaxpr.eqns:
         given = list(map(of, equation.invars[: 1 if equation.primitive.name in _FETCHES else None]))
-        data, inners = (
-            [bounds for bounds in given if bounds and bounds.of_data],
-            list(jaxprs_in_params(equation.params)),
-        )
+        data = [bounds for bounds in given if bounds and bounds.of_data]
+        inners = list(jaxprs_in_params(equation.params))
         if not any(given) or (inners and not data):
             continue
         for inner in inners:  # Calls, loops and branches end their operands with those of what they run.

@@ -49,12 +49,16 @@ class Cost(NamedTuple):
 
 
 def _cost(jaxpr: Jaxpr, inputs: list[bool]) -> Cost:
-    largest, shared, work, calls_out = 0, 0, 0.0, False
+    largest = 0
+    shared = 0
+    work = 0.0
+    calls_out = False
     for equation, flags in _downstream(jaxpr, {v for v, flag in zip(jaxpr.invars, inputs, strict=True) if flag}):
         name = equation.primitive.name
         if name not in ("jit", "pjit"):
             written = sum(map(_bytes, equation.outvars))
-            largest, work = max(largest, written), work + written + sum(map(_bytes, equation.invars)) / 16
+            largest = max(largest, written)
+            work = work + written + sum(map(_bytes, equation.invars)) / 16
         if not (inners := list(jaxprs_in_params(equation.params))) or name == "scan":  # A scan may read by blocks.
             shared = max(shared, *(_bytes(v) * (not flag) for v, flag in zip(equation.invars, flags, strict=True)))
         work += math.inf if "callback" in name else 0
@@ -68,7 +72,8 @@ def _cost(jaxpr: Jaxpr, inputs: list[bool]) -> Cost:
             work += part.work * (_TURNS if name == "while" else equation.params.get("length") or 1)
             shared = max(shared, part.shared)
             if not name.startswith("custom_vmap"):  # It has its own way to batch.
-                largest, calls_out = max(largest, part.largest), calls_out or part.calls_out
+                largest = max(largest, part.largest)
+                calls_out = calls_out or part.calls_out
     return Cost(largest, shared, work, calls_out)
 
 

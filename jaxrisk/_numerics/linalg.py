@@ -135,7 +135,8 @@ def solve_if_stable(a: jax.Array, b: jax.Array, floor: Number | None = None) -> 
             x, least = _solve(a, rhs)
         else:  # The pivots of a singular matrix can all be large, since rounding errors grow from one to the next.
             x, least = _solve(a, xp.concatenate([rhs, probe(rhs[:, :1])], axis=1))
-            x, least = x[:, :-1], xp.minimum(least, 10 / xp.abs(x[:, -1]).max())
+            least = xp.minimum(least, 10 / xp.abs(x[:, -1]).max())
+            x = x[:, :-1]
         return xp.where(least > bound, x, 0), least
 
     x, least = xp.custom_linear_solve(partial(dot, a), b, guarded, symmetric=True, has_aux=True)
@@ -170,7 +171,8 @@ def is_stable(
         excess += xp.abs(length) * stretch - 1
         return residual, excess, done + 1, scaled + new / size * direction, new, 1 + new / size * stretch
 
-    rhs, one = probe(like), xp.ones((), like.dtype)
+    rhs = probe(like)
+    one = xp.ones((), like.dtype)
     first = apply_matrix(inverse, rhs)
     residual, excess, *_ = xp.while_loop(
         lambda s: (xp.sum(s[0] ** 2) > _UNSEEN**2) & (floor * s[1] < 1) & (s[2] < steps),
@@ -197,7 +199,8 @@ def solve(a: jax.Array, b: jax.Array) -> jax.Array:
     [0.5, 3.0]
     """
     dtype = jnp.result_type(a, b, float)
-    a, b = xp.asarray(a, dtype), xp.asarray(b, dtype)
+    a = xp.asarray(a, dtype)
+    b = xp.asarray(b, dtype)
     x, stable = solve_if_stable(a, b.reshape(len(b), -1))
     return (x * xp.where(stable, 1, xp.nan)).reshape(b.shape)
 
@@ -272,7 +275,8 @@ def conjugate_gradients(
 
     def step(state: Tree) -> Tree:
         x, residual, direction, size, done = state
-        moved, going = product(direction), size > goal
+        moved = product(direction)
+        going = size > goal
         length = xp.where(going, size / total(direction * moved), 0)
         residual -= length * moved
         scaled, new = measured(residual)

@@ -14,7 +14,8 @@ def weighted_sum(values: jax.Array, weight: jax.Array) -> jax.Array:
 
 def ratio(top: jax.Array, bottom: jax.Array, otherwise: float = np.nan) -> jax.Array:
     """`top / bottom`, or `otherwise` where `bottom` is 0, with a finite gradient."""
-    xp, empty = namespace(top, bottom), bottom == 0
+    xp = namespace(top, bottom)
+    empty = bottom == 0
     return xp.where(empty, otherwise, xp.where(empty, 0, top) / xp.where(empty, 1, bottom))
 
 
@@ -30,9 +31,15 @@ def count_true(flags: jax.Array) -> jax.Array:
     return flags.astype(exact).sum(axis=-1).astype(np.int32)
 
 
+def any_weighted(flags: jax.Array, weight: jax.Array) -> jax.Array:
+    """Whether a row of positive weight is flagged. As a floating sum, for the same reason."""
+    return namespace(flags, weight).sum(flags.astype(weight.dtype) * weight, axis=-1) > 0
+
+
 def safe_sqrt(value: jax.Array) -> jax.Array:
     """A square root whose gradient at 0 is 0."""
-    xp, flat = namespace(value), value <= 0
+    xp = namespace(value)
+    flat = value <= 0
     return xp.where(flat, 0, xp.sqrt(xp.where(flat, 1, value)))
 
 

@@ -94,7 +94,8 @@ def public(fn: Callable[P, T]) -> Callable[P, T]:
                 modes.enter_context(jax.sharding.use_abstract_mesh(jax.typeof(on_mesh[0]).sharding.mesh))
             modes.enter_context(counted_call(current_device()))
             if committed or any(map(_is_on_mesh, leaves)):
-                args, kwargs = tuple(map(_settled, args)), _settled(kwargs)
+                args = tuple(map(_settled, args))
+                kwargs = _settled(kwargs)
             return cast(Any, fn)(*args, **kwargs)
 
     return cast(Callable[P, T], call)

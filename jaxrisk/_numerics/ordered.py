@@ -20,7 +20,8 @@ def running_sum(values: jax.Array, reverse: bool = False) -> jax.Array:
     if n <= _BLOCK:
         return dot(values, ones)
     within = dot(xp.pad(values, [(0, 0)] * len(lead) + [(0, -n % _BLOCK)]).reshape(*lead, -1, _BLOCK), ones)
-    totals, nothing = running_sum(within[..., 0 if reverse else -1], reverse), xp.zeros((*lead, 1), values.dtype)
+    totals = running_sum(within[..., 0 if reverse else -1], reverse)
+    nothing = xp.zeros((*lead, 1), values.dtype)
     others = xp.concatenate([totals[..., 1:], nothing] if reverse else [nothing, totals[..., :-1]], axis=-1)
     return (within + others[..., None]).reshape(*lead, -1)[..., :n]
 
@@ -32,7 +33,8 @@ def fetched(values: jax.Array, places: jax.Array) -> jax.Array:
 
 def runs(ordered: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For each entry, the places of the first and the last of its equal neighbours along the last axis."""
-    places, axis = xp.broadcasted_iota(xp.int32, ordered.shape, ordered.ndim - 1), ordered.ndim - 1
+    places = xp.broadcasted_iota(xp.int32, ordered.shape, ordered.ndim - 1)
+    axis = ordered.ndim - 1
     first = xp.cummax(xp.where(ordered != xp.roll(ordered, 1, -1), places, 0), axis)
     ends = xp.where(ordered != xp.roll(ordered, -1, -1), places, ordered.shape[-1] - 1)
     return first, xp.cummin(ends, axis, reverse=True)
@@ -84,7 +86,9 @@ class Sorted(NamedTuple):
 
         The rows lie along a line, each as long as its weight. A quantile is the mean value in a window of one row.
         """
-        return self._quantiles(self._weights(weight), xp.minimum(weight.sum() / xp.sum(weight > 0), 1), levels)
+        return self._quantiles(
+            self._weights(weight), xp.minimum(weight.sum() / xp.sign(xp.stop_gradient(weight)).sum(), 1), levels
+        )
 
     def distinct_quantiles(self, weight: jax.Array, levels: tuple[float, ...]) -> jax.Array:
         """The same of the distinct values that the rows of positive weight have, each counted once."""
@@ -108,7 +112,8 @@ class Sorted(NamedTuple):
 
     def modes(self, weight: jax.Array) -> jax.Array:
         """The value of most weight in each column, and of equals the least."""
-        weights, (first, last) = self._weights(xp.stop_gradient(weight)), runs(self.values)
+        weights = self._weights(xp.stop_gradient(weight))
+        first, last = runs(self.values)
         ends = running_sum(weights)
         totals = xp.vmap(fetched)(ends, last) - xp.vmap(fetched)(ends - weights, first)
         return _heaviest(self.values, xp.where(weights > 0, totals, 0), weight.sum())

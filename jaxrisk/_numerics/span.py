@@ -59,7 +59,8 @@ def _directions(rows: jax.Array, resolution: jax.Array, metric: jax.Array, count
     Gram-Schmidt steps take the longest remainder first, and drop a column once nothing but its noise is left.
     """
     norm = nonzero(lengths(rows))
-    size, steps = norm / metric, min(rows.shape)
+    size = norm / metric
+    steps = min(rows.shape)
 
     def step(k: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         rest, variance, multipliers, turn = state
@@ -96,7 +97,8 @@ def _row_space_jvp(standardized: bool, primals: tuple, tangents: tuple) -> tuple
     span = _row_space(*primals, standardized)
     turned = dot(primals[0], span)
     unit = xp.ones(len(turned), span.dtype) if standardized else nonzero(lengths(xp.stop_gradient(turned)))
-    scaled, ones = xp.stop_gradient(turned) / unit, xp.ones_like(unit)
+    scaled = xp.stop_gradient(turned) / unit
+    ones = xp.ones_like(unit)
     directions, null = _directions(
         scaled, 30 * xp.finfo(span.dtype).eps * lengths(scaled).max() * ones, ones, len(ones)
     )
@@ -131,7 +133,8 @@ class Span:
 
         `penalty` is a number or a row.
         """
-        penalty, rotation = xp.stop_gradient(penalty), None
+        penalty = xp.stop_gradient(penalty)
+        rotation = None
         triangle, regular = _triangle(x, shift, weight, compressed)
         norm = lengths(triangle)
         noise, resolution, vanishing = Rounding.of(source, weight, 1 if unit is None else unit, norm)
@@ -140,7 +143,8 @@ class Span:
             rows = xp.sqrt(xp.stop_gradient(weight))[:, None] * (x - shift)
             rotation = _row_space(rows, resolution, unit is not None)
             turn = xp.stop_gradient(rotation)
-            triangle, noise = dot(triangle, turn), lengths(noise[:, None] * turn)
+            triangle = dot(triangle, turn)
+            noise = lengths(noise[:, None] * turn)
             # Without pivoting, every column's errors reach every direction.
             resolution = lengths(resolution[:, None] * (turn if unit is None else xp.full_like(turn, 0.3)))
         penalised = xp.broadcast_to(penalty > 0, noise.shape)
@@ -171,13 +175,16 @@ class Span:
         `reweighted` are the same rows, rotated, with another shift and other weights.
         The `null` columns of `T` stay null.
         """
-        triangle, noise = self.triangle, self.noise
+        triangle = self.triangle
+        noise = self.noise
         if reweighted is not None:
             triangle = _triangle(*reweighted, qr_triangle)[0]
             noise *= lengths(triangle) / nonzero(lengths(self.triangle))
-        directions, root = self.directions * ~self.unused, xp.sqrt(xp.stop_gradient(penalty))
+        directions = self.directions * ~self.unused
+        root = xp.sqrt(xp.stop_gradient(penalty))
         stacked = xp.concatenate([(root * directions.T).T, dot(triangle, directions) * ~self.null])
-        norm, damping = nonzero(lengths(stacked)), xp.where(self.unused, 1, xp.finfo(noise.dtype).eps)
+        norm = nonzero(lengths(stacked))
+        damping = xp.where(self.unused, 1, xp.finfo(noise.dtype).eps)
         transform = dot(directions / norm, inverse_root(xp.concatenate([stacked / norm, xp.diag(damping)])))
         transform *= ~self.unused
         return transform, xp.maximum(xp.abs(noise[:, None] * transform * ~self.null).max(), self.doubt)

@@ -86,7 +86,8 @@ def _check_rounding(array: np.ndarray, name: str) -> None:
     if float_type() == np.float64 or array.size == 0:
         return
     columns = array.reshape(len(array), -1)
-    low, high = columns.min(axis=0).astype(float), columns.max(axis=0).astype(float)
+    low = columns.min(axis=0).astype(float)
+    high = columns.max(axis=0).astype(float)
     size = np.maximum(-low, high)
     if size.max() > np.finfo(np.float32).max:
         raise ValueError(f"{name} holds {size.max():.3g}, too large for float32. Rescale it or turn on x64.")
@@ -183,7 +184,8 @@ def rows_of(value: Any, name: str, rows: int | None = None, other: str = "y", ow
         if array.ndim == 0 or array.size == 0:
             raise ValueError(f"{label} must have at least one row and one column, but has shape {array.shape}.")
         if rows is None:
-            rows, other = len(array), label
+            rows = len(array)
+            other = label
         if len(array) != rows:
             raise ValueError(f"{label} has {len(array)} rows but {other} has {rows}. Rows come first in both.")
         arrays.append(array)

@@ -13,7 +13,7 @@ class Column(NamedTuple):
 
     name: Hashable
     kind: Literal["number", "binary", "category", "text"] = "number"  # The levels of a "category" are numbers.
-    gaps: bool | None = False  # Whether a value is missing in any row. None if that cannot be known.
+    missing: bool | None = False  # Whether a value is missing in any row. None if that cannot be known.
     levels: tuple[Any, ...] = ()  # In declared order, or sorted. Other numbers have them only if a step has asked.
     place: int | None = None  # In the user's table, as long as no step has changed its values.
     position: int | None = None  # Likewise, as long as it keeps its name.
@@ -50,7 +50,7 @@ class LevelsUnknown(ValueError):
 
 def numbered(width: int) -> Columns:
     """Columns of which nothing is known."""
-    return tuple(Column(place, gaps=None, position=place) for place in range(width))
+    return tuple(Column(place, missing=None, position=place) for place in range(width))
 
 
 def refuse_categories(names: Sequence[Hashable]) -> None:
@@ -62,7 +62,7 @@ def refuse_categories(names: Sequence[Hashable]) -> None:
         )
 
 
-def require_numbers(columns: Iterable[Column], user: str, takes_gaps: bool = False) -> None:
+def require_numbers(columns: Iterable[Column], user: str, takes_missing: bool = False) -> None:
     """Refuse text and missing values, which `user` cannot take."""
     columns = tuple(columns)
     if doubts := [column.doubt for column in columns if column.doubt]:
@@ -72,7 +72,7 @@ def require_numbers(columns: Iterable[Column], user: str, takes_gaps: bool = Fal
             f"x has text in {listed(text)}, which {user} cannot take. Put learners.one_hot() before it, use "
             "learners.tabular, or drop the column."
         )
-    if not takes_gaps and (gaps := [column.name for column in columns if column.gaps]):
+    if not takes_missing and (gaps := [column.name for column in columns if column.missing]):
         raise ValueError(
             f"x has missing values in {listed(gaps)}, which {user} cannot take. Put learners.impute() before it, "
             "use learners.tabular, or drop those rows."

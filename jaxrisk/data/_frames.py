@@ -125,7 +125,8 @@ class Table:
             others = set(self.names).difference(names)
             instead = f" It has {listed(name for name in self.names if name in others)} instead." if others else ""
             raise ValueError(f"{argument} lacks {listed(missing)}, which the model was fitted on.{instead}")
-        wanted, given = Counter(names), Counter(self.names)
+        wanted = Counter(names)
+        given = Counter(self.names)
         if twice := [name for name in wanted if max(wanted[name], given[name]) > 1]:
             raise ValueError(f"{argument} cannot be matched to the model: several columns are named {listed(twice)}.")
         chosen = [places[name] for name in names]

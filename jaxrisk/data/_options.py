@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Collection, Hashable
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ _MOST = {
 }
 
 Key = jax.Array | int  # A JAX key, or a seed.
+OnFailure = Literal["nan", "drop"]
+Kept = Literal["predictions", "models"]
 
 
 def whole_number(value: Any, name: str, least: int = 1, most: int = 2**31 - 1) -> int:
@@ -88,7 +90,8 @@ def random_key(key: Any) -> jax.Array:
     """One typed key, from either kind of JAX key or from a seed."""
     if isinstance(key, int | np.integer) and not isinstance(key, bool) and abs(int(key)) < 2**63:
         return jax.random.key(key)
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    dtype = getattr(key, "dtype", None)
+    shape = getattr(key, "shape", None)
     if dtype is not None and shape == () and jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return key
     if dtype == np.uint32 and shape in ((2,), (4,)):

@@ -65,7 +65,8 @@ def check_residuals(x: Tree, y: Any, features: Tree, targets: Tree) -> None:
         return
     values = _some(host_array(y, "y"))
     complete = np.isfinite(design).all(axis=1)
-    design, values = design[complete], values[complete]
+    design = design[complete]
+    values = values[complete]
     degrees_of_freedom = len(design) - design.shape[1] - 1
     if degrees_of_freedom < _COLUMNS / 3:
         return

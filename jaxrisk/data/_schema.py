@@ -41,7 +41,8 @@ class Header(NamedTuple):
 
     def lined_up(self, value: Tree, argument: str, rows: int | None) -> Tree:
         """Whatever has names goes by them. The rest goes by position."""
-        found, keys = _parts(value, rows)[0], self.structure.unflatten(self.paths)
+        found = _parts(value, rows)[0]
+        keys = self.structure.unflatten(self.paths)
         if self.paths == ("",):
             if not isinstance(found.get(""), Table) and _is_one_row(value, self.names[0]):
                 raise ValueError(f"{argument} is one row as a series. Keep it a frame, as {argument}.iloc[[0]] does.")

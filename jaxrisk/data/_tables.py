@@ -56,11 +56,12 @@ def _parts(x: Any, singly: bool) -> Iterator[tuple[list[Any], str, Any, Any]]:
 
 def _numbers(cells: Any, names: list[Hashable], label: str) -> tuple[Any, list[Column]]:
     if is_traced(cells):
-        return cells.reshape(len(cells), -1).astype(float_type()), [Column(name, gaps=None) for name in names]
+        return cells.reshape(len(cells), -1).astype(float_type()), [Column(name, missing=None) for name in names]
     missing: Any = np.isnan(cells) if cells.dtype.kind == "f" else np.zeros(cells.shape, bool)
     if missing.any():  # A real value stands in for them while the rest is checked.
         cells = np.where(missing, np.nan_to_num(np.take_along_axis(cells, missing.argmin(axis=0)[None], 0)), cells)
-    values, missing = numeric(cells, label).astype(float_type(), copy=False), missing.reshape(len(cells), -1)
+    values = numeric(cells, label).astype(float_type(), copy=False)
+    missing = missing.reshape(len(cells), -1)
     values = values.reshape(missing.shape)
     binary = np.all((values == values.min(axis=0)) | (values == values.max(axis=0)), axis=0)
     each = zip(names, binary.tolist(), np.any(missing, axis=0).tolist(), strict=True)
@@ -145,7 +146,7 @@ def _column(
             raise ValueError(f"{label} holds numbers, but the model was fitted on text such as {fitted.levels[0]!r}.")
         if not categorical:
             _text.check_spellings(unseen, f"{label}, with the levels of the model,", fitted.levels)
-        return _coded(cells, codes), fitted._replace(gaps=gaps)
+        return _coded(cells, codes), fitted._replace(missing=gaps)
     if only_numbers and not (categorical and fitted is None and max(map(abs, counts), default=0) > EXACT):
         numbers = np.array([cell if cell in counts else np.nan for cell in cells], float)
         values, (column,) = _numbers(numbers, [name], label)
@@ -164,7 +165,9 @@ def _column(
 
 def described(x: Any, fitted: Columns | None = None) -> tuple[Any, Columns]:
     """The matrix and the columns of what `as_table` gave. Text is coded as it was for a `fitted` model."""
-    blocks, columns, has_text = [], list[Column](), any(column.kind == "text" for column in fitted or ())
+    blocks = []
+    columns = list[Column]()
+    has_text = any(column.kind == "text" for column in fitted or ())
     if isinstance(x, Table) and not has_text and (floats := x.floats()) is not None:
         with suppress(ValueError):  # Column by column, the error has a name.
             matrix, found = described(floats)

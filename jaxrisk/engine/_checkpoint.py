@@ -59,7 +59,9 @@ class Checkpoint:
             "notes": notes,
         }
         self.arrays: dict[str, np.ndarray] = {}
-        self.begun, self.unsaved, self.due = 0, False, 0.0
+        self.begun = 0
+        self.unsaved = False
+        self.due = 0.0
         self.found = b""  # The file as the call found it.
         if path.exists():
             self._read(job)
@@ -74,7 +76,8 @@ class Checkpoint:
         if hashlib.sha256(content[:-32]).digest() != content[-32:]:
             raise self.refusal("is damaged, or is no checkpoint of jaxrisk's")
         self.arrays = dict(np.load(io.BytesIO(content[:-32]), allow_pickle=False))
-        stored, method = json.loads(str(self.arrays.pop("header"))), self.header["method"]
+        stored = json.loads(str(self.arrays.pop("header")))
+        method = self.header["method"]
         if stored["version"] != _VERSION:
             raise self.refusal(f"has format version {stored['version']}, which needs a later jaxrisk")
         if stored["method"] != method:
@@ -99,7 +102,8 @@ class Checkpoint:
         """The place of the call's next loop, whose stages are these."""
         versions = f"jaxrisk {__version__}, jax {jax.__version__}, {jax.default_backend()}"
         code = Fingerprint(jaxprs).digest if self.has_users_code else None
-        loops, number = self.header["loops"], self.begun
+        loops = self.header["loops"]
+        number = self.begun
         if number == len(loops):
             loops.append({"done": 0, "code": code, "versions": versions})
         # Other versions trace the same code to other operations, and may have corrected a result.
@@ -119,10 +123,12 @@ class Checkpoint:
     def write(self) -> None:
         if not self.unsaved or jax.process_index() != 0:
             return
-        began, archive = time.monotonic(), io.BytesIO()
+        began = time.monotonic()
+        archive = io.BytesIO()
         np.savez(archive, allow_pickle=False, header=json.dumps(self.header), **self.arrays)
         self._replace_file(archive.getbuffer(), hashlib.sha256(archive.getbuffer()).digest())
-        self.unsaved, self.due = False, began + max(_SECONDS, 10 * (time.monotonic() - began))
+        self.unsaved = False
+        self.due = began + max(_SECONDS, 10 * (time.monotonic() - began))
 
     def _replace_file(self, *content: bytes | memoryview) -> None:
         """In one step, so that a kill at any moment leaves a whole file."""
@@ -167,7 +173,8 @@ class Section(NamedTuple):
 
     def _add_anchors(self, state: Tree, kept: Tree, done: int) -> None:
         """0.2.0 kept linear models without an anchor. They get one at the origin, where they predict the intercept."""
-        arrays, first = self.checkpoint.arrays, f"{self.number}/"
+        arrays = self.checkpoint.arrays
+        first = f"{self.number}/"
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path((state, kept))]
         old_paths = [path for path in paths if not path.endswith((".anchor.point", ".anchor.prediction"))]
         if len(old_paths) != sum(name.startswith(first) for name in arrays):
@@ -186,7 +193,8 @@ class Section(NamedTuple):
 
     def _holds(self, kept: list[np.ndarray], done: int, again: Callable[[int], Tree]) -> bool:
         """Whether the loop, as it is now, gives what was kept of it."""
-        checkpoint, count = self.checkpoint, min(done, _REPLAYED)
+        checkpoint = self.checkpoint
+        count = min(done, _REPLAYED)
         if not kept:
             return False
         notes = list(checkpoint.notes)
@@ -224,6 +232,7 @@ class Section(NamedTuple):
     def save(self, state: Tree, kept: Tree, done: int) -> None:
         checkpoint = self.checkpoint
         checkpoint.arrays.update(self._entries(state, kept, done))
-        checkpoint.header["loops"][self.number]["done"], checkpoint.unsaved = done, True
+        checkpoint.header["loops"][self.number]["done"] = done
+        checkpoint.unsaved = True
         if time.monotonic() >= checkpoint.due:
             checkpoint.write()

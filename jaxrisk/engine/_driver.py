@@ -26,6 +26,7 @@ from jaxrisk._numerics.host import in_numpy, to_host
 from jaxrisk._numerics.interrupts import interruptible
 from jaxrisk._numerics.modes import current_device, lenient
 from jaxrisk._pytree import Tree, is_key
+from jaxrisk.engine._packing import unpacked
 from jaxrisk.engine._stages import Fitted, Fitting, Layout, add_scores, fit_one, no_scores, refit_one
 from jaxrisk.engine._tally import Output, Tally, Totals, written, zeros
 
@@ -47,8 +48,8 @@ def _store(fitted: Fitted, batch: jax.Array, new: Fitted) -> Fitted:
 
 
 @jit(static_argnums=0, donate_argnums=3)
-def _fit_range(layout: Layout, fitting: Fitting, ends: jax.Array, spent: Fitted | None) -> Fitted:
-    """The fits are written over `spent`: on CPU, fresh memory for each range costs as much as a ridge fit."""
+def _fit_range(layout: Layout, fitting: Fitting, ends: jax.Array, donated: Fitted | None) -> Fitted:
+    """The fits are written over `donated`: on CPU, fresh memory for each range costs as much as a ridge fit."""
 
     def body(batch: jax.Array, fitted: Fitted) -> Fitted:
         first = ends[0] + batch * layout.size
@@ -57,8 +58,8 @@ def _fit_range(layout: Layout, fitting: Fitting, ends: jax.Array, spent: Fitted 
             new = new._replace(inexact=new.inexact & (jnp.arange(layout.size) < ends[1] - first))
         return _store(fitted, batch, new)
 
-    room = spent or zeros(fit_one.eval_shape(fitting, np.int32(0)), layout.batches, layout.size)
-    return _placed(layout, _over_batches(layout, ends, body, room))
+    buffer = donated or zeros(fit_one.eval_shape(fitting, np.int32(0)), layout.batches, layout.size)
+    return _placed(layout, _over_batches(layout, ends, body, buffer))
 
 
 @jit(static_argnums=0, donate_argnums=3)
@@ -108,14 +109,29 @@ def _on_every_device(layout: Layout, tree: Tree) -> Tree:
 
 
 _shared_pool = cache(ThreadPoolExecutor)  # Starting threads would take a tenth of a short run.
-_spent: WeakKeyDictionary[Program, list[Fitted | None]] = WeakKeyDictionary()
+_donated: WeakKeyDictionary[Program, list[Fitted | None]] = WeakKeyDictionary()
 
 
-def _spent_fits(fit_range: Program) -> list[Fitted | None]:
+def _donated_fits(fit_range: Program) -> list[Fitted | None]:
     """Fits that have been scored, for the next range to write over. Those of the latest program outlive its run."""
-    if fit_range not in _spent:
-        _spent.clear()
-    return _spent.setdefault(fit_range, [])
+    if fit_range not in _donated:
+        _donated.clear()
+    return _donated.setdefault(fit_range, [])
+
+
+def _program(layout: Layout, stage: Jitted, one: Traced, context: Tree, fitted: Fitted | None) -> Program:
+    return program_of(one, (shapes_of(context), np.zeros(2, np.int32), fitted), stage, layout)
+
+
+def fit_program(layout: Layout, one: Traced, fitting: Fitting) -> tuple[Program, Fitted | None]:
+    """It starts to compile. Also the shapes of the buffer that it writes its fits over, if it takes one."""
+    has_keys = any(map(is_key, jax.tree.leaves(one.out_info)))  # NumPy cannot hold them.
+    reuses = layout.batches > 1 and not has_keys and not is_sharded(shapes_of(fitting))
+    lead = layout.batches, layout.size
+    buffer = (
+        jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(lead + leaf.shape, leaf.dtype), one.out_info) if reuses else None
+    )
+    return _program(layout, _fit_range, one, fitting, buffer), buffer
 
 
 class Driver:
@@ -136,36 +152,39 @@ class Driver:
         self.share_for_numpy = _NUMPY_REFITS / count if suits_numpy else 0
         if layout.devices:
             score, fitting = _on_every_device(layout, awaited((score, fitting)))
-        self.layout, self.threads, self.traces, self.fitted = layout, threads, traces, None
+        self.layout = layout
+        self.threads = threads
+        self.traces = traces
+        self.fitted = None
         if fitting is not None:
-            has_keys = any(map(is_key, jax.tree.leaves(traces[0].out_info)))  # NumPy cannot hold them.
-            reuses = layout.batches > 1 and not has_keys and not is_sharded(shapes_of(fitting))
-            lead, one = (layout.batches, layout.size), traces[0].out_info if reuses else None
-            self.room = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(lead + leaf.shape, leaf.dtype), one)
-            self.fit_range = self._program(_fit_range, traces[0], fitting, self.room)
-            self.fitted, self.spent = self.fit_range.shapes, _spent_fits(self.fit_range)
-        self.score_range = self._program(_score_range, traces[-1], score, self.fitted)
+            self.fit_range, self.buffer = fit_program(layout, traces[0], fitting)
+            self.fitted = self.fit_range.shapes
+            self.donated = _donated_fits(self.fit_range)
+        self.kept_shapes = traces[-1].out_info.kept
+        self.score_range = _program(self.layout, _score_range, traces[-1], score, self.fitted)
         stages = awaited((score, fitting))
         self.score, self.fitting = jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), stages)
         # Only the caller's thread can trace, so a thread that meets an inexact fit asks it for the plain path.
         self.refit_wanted: Future[None] = Future()
         self.refit_range: Future[Program] = Future()
         # A lone thread may be calling back into Python, which may start a run of its own.
-        self.pool, self.tasks = _shared_pool(threads) if threads > 1 else ThreadPoolExecutor(1), deque[Future[Tally]]()
+        self.pool = _shared_pool(threads) if threads > 1 else ThreadPoolExecutor(1)
+        self.tasks = deque[Future[Tally]]()
 
-    def _program(self, stage: Jitted, one: Traced, context: Tree, fitted: Fitted | None) -> Program:
-        return program_of(one, (shapes_of(context), np.zeros(2, np.int32), fitted), stage, self.layout)
+    def _scored(self, ends: np.ndarray, fitted: Fitted | None) -> Tally:
+        tally = to_host(self.score_range(self.score, ends, fitted))
+        return tally._replace(kept=unpacked(tally.kept, self.kept_shapes))
 
     @lenient()
     def _tally_of(self, ends: np.ndarray) -> Tally:
         if self.fitting is None:
-            return to_host(self.score_range(self.score, ends, None))
+            return self._scored(ends, None)
         try:
-            room = self.spent.pop()
+            buffer = self.donated.pop()
         except IndexError:
             with jax.enable_x64(), jax.default_device(self.device):  # The caller's settings do not reach this thread.
-                room = jax.device_put(zeros(self.room, xp=np))
-        fitted = self.fit_range(self.fitting, ends, room)
+                buffer = jax.device_put(zeros(self.buffer, xp=np))
+        fitted = self.fit_range(self.fitting, ends, buffer)
         inexact = np.argwhere(() if fitted.inexact is None else np.asarray(fitted.inexact))
         inexact = inexact[inexact[:, 0] * self.layout.size + inexact[:, -1] < ends[1] - ends[0]]
         if 0 < len(inexact) <= self.share_for_numpy * (ends[1] - ends[0]):
@@ -175,15 +194,17 @@ class Driver:
             with suppress(InvalidStateError):
                 self.refit_wanted.set_result(None)
             fitted = self.refit_range.result()(self.fitting, ends, fitted)
-        tally = to_host(self.score_range(self.score, ends, fitted))
-        self.spent.append(room and fitted)
+        tally = self._scored(ends, fitted)
+        self.donated.append(buffer and fitted)
         return tally
 
     def _next(self) -> Tally:
         if not self.refit_range.done():
             wait([self.tasks[0], cast(Any, self.refit_wanted)], return_when=FIRST_COMPLETED)
             if self.refit_wanted.done():
-                self.refit_range.set_result(self._program(_refit_range, self.traces[0], self.fitting, self.fitted))
+                self.refit_range.set_result(
+                    _program(self.layout, _refit_range, self.traces[0], self.fitting, self.fitted)
+                )
         self.tasks[0].result()  # Until it is done, it stays among those to call off.
         return self.tasks.popleft().result()
 
@@ -191,7 +212,8 @@ class Driver:
         """Those of the ranges from `done` to `stop`, each of at most `most` batches, cut as if from `first`."""
         batches = -((first - stop) // self.layout.size)
         ranges = self.threads * -(-batches // (most * self.threads))
-        length, tasks = self.layout.size * -(-batches // ranges), self.tasks
+        length = self.layout.size * -(-batches // ranges)
+        tasks = self.tasks
         for start in range(done - (done - first) % length, stop, length) if done < stop else ():
             ends = np.array([max(start, done), min(start + length, stop)], np.int32)
             tasks.append(self.pool.submit(self._tally_of, ends))

@@ -12,15 +12,15 @@ from jax.stages import Traced
 from jaxrisk._host_call import check_call
 from jaxrisk._numerics import memory
 from jaxrisk._numerics.caching import jit
-from jaxrisk._numerics.compiling import awaited, closes_over_tracers, program_of, shapes_of, under_trace
-from jaxrisk._numerics.jaxprs import cost
+from jaxrisk._numerics.compiling import awaited, closes_over_tracers, program_of, shapes_of, tracing, under_trace
+from jaxrisk._numerics.jaxprs import Cost, cost
 from jaxrisk._pytree import Tree, byte_count
 from jaxrisk.engine._checkpoint import NO_CHECKPOINT_IN_TRACE, Section
-from jaxrisk.engine._driver import Driver
+from jaxrisk.engine._driver import Driver, fit_program
 from jaxrisk.engine._run import Run, progress_bar
 from jaxrisk.engine._scan import scanned
 from jaxrisk.engine._sizing import MANY, batch_size, batches_in_range, size_until, thread_count
-from jaxrisk.engine._stages import Fitting, Layout, Walker, fit_one, score_one
+from jaxrisk.engine._stages import BlockScorer, Fitting, Layout, fit_one, score_one
 from jaxrisk.engine._tally import Output, Tally, add_range, blanks, host_tally, with_keys, without_keys
 from jaxrisk.engine._until import Until, stretches
 
@@ -34,6 +34,13 @@ def _is_inside_trace(run: Run, inputs: Tree, traces: list[Traced]) -> bool:
     if inside and run._open:
         raise ValueError(NO_CHECKPOINT_IN_TRACE)
     return inside
+
+
+def _layout(run: Run, count: int, size: int, threads: int, buckets: int, first: Cost, held: int) -> Layout:
+    """Outside a trace. `first` is the cost of the first stage, which leaves `held` bytes for each replicate."""
+    batches = batches_in_range(size, first.work, held)
+    batches = min(batches, -(-count // (size * threads))) if count < MANY else batches
+    return Layout(size, batches, buckets, tuple(run.devices or ()), for_host=True)
 
 
 def replicate(
@@ -51,32 +58,39 @@ def replicate(
     """
     if count >= 2**31:
         raise ValueError(f"A run can have 2**31 - 1 replicates, but this one has {count:,}.")
-    traces = [] if fitting is None else [fit_one.trace(shapes_of(fitting), np.int32(0))]
-    subject = traces[0].out_info if traces else np.int32(0)
-    traces.append(score_one.trace(shapes_of(score), subject))
-    shapes, varying = traces[-1].out_info, [1, len(jax.tree.leaves(subject))]
-    costs = [cost(t.jaxpr.jaxpr, len(t.jaxpr.in_avals) - last) for t, last in zip(traces, varying, strict=False)]
+    with tracing():
+        traces = [] if fitting is None else [fit_one.trace(shapes_of(fitting), np.int32(0))]
+        costs = [cost(trace.jaxpr.jaxpr, len(trace.jaxpr.in_avals) - 1) for trace in traces]
+        subject = traces[0].out_info if traces else np.int32(0)
+        inside = _is_inside_trace(run, (score, fitting, until), traces)
+        if fitting is not None and not inside and until is None and not run.devices:
+            # The score stage seldom changes the layout, so the fits can compile while that is traced.
+            threads = thread_count(run, costs)
+            size = batch_size(run, count, costs, threads, inside)
+            fit_program(_layout(run, count, size, threads, buckets, costs[0], byte_count(subject)), traces[0], fitting)
+        traces.append(score_one.trace(shapes_of(score), subject))
+    shapes = traces[-1].out_info
+    costs.append(cost(traces[-1].jaxpr.jaxpr, len(traces[-1].jaxpr.in_avals) - len(jax.tree.leaves(subject))))
     kept = byte_count(shapes.kept)
     memory.require(2 * count * kept, f"Keeping {kept:,} bytes for each of {count:,} replicates", "Keep less.")
-    inside = _is_inside_trace(run, (score, fitting, until), traces)
-    if isinstance(score, Walker) and not inside:  # Under `grad`, fits hold their rows whole after all.
+    inside = inside or _is_inside_trace(run, (), traces[-1:])
+    if isinstance(score, BlockScorer) and not inside:  # Under `grad`, fits hold their rows whole after all.
         costs[-1] = costs[-1]._replace(largest=0)
     threads = 1 if inside else thread_count(run, costs)
     size = batch_size(run, count, costs, threads, inside)
-    layout = Layout(size, 1, buckets, tuple(run.devices or ()))
     if inside:
         size = size if until is None else size_until(run, size, 0)
-        tally = scanned(layout._replace(size=size), count, *awaited((score, fitting, until)))
+        tally = scanned(Layout(size, 1, buckets, tuple(run.devices or ())), count, *awaited((score, fitting, until)))
         return tally._replace(kept=with_keys(tally.kept))
 
     @cache
     def driver_of(size: int) -> tuple[Driver, int]:
         """Also the most batches that it is given at once."""
-        batches = batches_in_range(size, costs[0].work, byte_count(subject) if fitting else kept)
-        batches = min(batches, -(-count // (size * threads))) if count < MANY else batches
-        driver = Driver(layout._replace(size=size, batches=batches), threads, count, traces, score, fitting)
+        layout = _layout(run, count, size, threads, buckets, costs[0], byte_count(subject) if fitting else kept)
+        with tracing():
+            driver = Driver(layout, threads, count, traces, score, fitting)
         drivers.enter_context(driver.working())
-        return driver, min(batches, batches_in_range(size, sum(stage.work for stage in costs)))
+        return driver, min(layout.batches, batches_in_range(size, sum(stage.work for stage in costs)))
 
     def again(stop: int) -> Tree:
         driver, most = driver_of(size if until is None else size_until(run, size, 0))
@@ -128,12 +142,15 @@ def run_steps(step: Callable[[Tree], tuple[Tree, Tree]], state: Tree, count: int
         return state
 
     def again(stop: int) -> Tree:
-        now, fresh = state, blanks(traced.out_info[1], stop)
+        now = state
+        fresh = blanks(traced.out_info[1], stop)
         for number in range(stop):
             now = take_step(now, fresh, number)
         return fresh
 
-    kept, done, section = blanks(traced.out_info[1], count), 0, _section(run, [traced])
+    kept = blanks(traced.out_info[1], count)
+    done = 0
+    section = _section(run, [traced])
     if section:
         stored = jax.tree.map(np.array, state)
         done = section.restore(stored, kept, count, again)

@@ -83,7 +83,7 @@ def progress_bar(run: Run, total: int, done: int, unit: str) -> Iterator[Callabl
     if not (watched if run.progress is None else run.progress):
         yield lambda count: None
         return
-    from tqdm.auto import tqdm  # Like narwhals and threadpoolctl, it need not be there for `make gpu-check`.
+    from tqdm.auto import tqdm  # Like narwhals, it need not be there for `make gpu-check`.
 
     with tqdm(total=total, initial=done, unit=f" {unit}", delay=0 if run.progress else 3) as bar:
         yield bar.update

@@ -38,7 +38,8 @@ def _pass(
     known: _Known | None,
 ) -> Tally:
     def add(totals: Totals, first: jax.Array, stop: jax.Array) -> Totals:
-        numbers, matters = layout.numbers(first, stop), None
+        numbers = layout.numbers(first, stop)
+        matters = None
         if known:
             matters = ~known.dropped[numbers]
             numbers = jnp.where(matters, numbers, jnp.argmin(known.dropped).astype(numbers.dtype))

@@ -19,7 +19,8 @@ _THREADS = 16
 _RANGE_WORK = 2**30  # At most 0.1 s: long enough to repay a return to Python, short enough for Ctrl-C.
 _RANGE_BYTES = 2**25  # What a range may hold between its stages.
 _RANGE_BATCHES = 256
-_FIRST_SIZE, _GROWTH = 200, 25
+_FIRST_SIZE = 200
+_GROWTH = 25
 _PADDING_WORK = 2**28
 MANY = 100  # From this count on, the batch size is chosen without regard to it, unless padding would be costly.
 # Counts are mostly round numbers, which these sizes divide without padding.
@@ -40,7 +41,8 @@ def thread_count(run: Run, costs: list[Cost]) -> int:
 
 def _aim(run: Run, stage: Cost, many: bool) -> int:
     """A small batch stays in the cache, and a large one repays its launch and reading what replicates share."""
-    each, shared = max(stage.largest, 4), stage.shared if many else math.inf
+    each = max(stage.largest, 4)
+    shared = stage.shared if many else math.inf
     if not _on_cpu(run):
         return max(_FILL // each, 25)
     return int(max(np.clip(shared, *_CACHE) / each, np.clip(shared / each, *_LEAST)))
@@ -48,8 +50,10 @@ def _aim(run: Run, stage: Cost, many: bool) -> int:
 
 def batch_size(run: Run, count: int, costs: list[Cost], threads: int, traced: bool) -> int:
     """Over all devices. The first stage decides, so that another loss leaves the size alone if memory allows."""
-    devices, largest = len(run.devices or [None]), max(4, *(stage.largest for stage in costs))
-    each, many = -(-count // devices), count >= MANY and not traced
+    devices = len(run.devices or [None])
+    largest = max(4, *(stage.largest for stage in costs))
+    each = -(-count // devices)
+    many = count >= MANY and not traced
     if run.batch_size is not None:
         size = min(-(-run.batch_size // devices), -(-each // threads) if count < MANY else each)
     else:

@@ -14,6 +14,7 @@ from jaxrisk._numerics.branching import fall_back
 from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.derivatives import fixed_unless
 from jaxrisk._pytree import Tree
+from jaxrisk.engine._packing import packed
 from jaxrisk.engine._tally import Output, Tally, Totals, add_batch, add_block, empty_totals, without_keys, zeros
 
 
@@ -33,7 +34,7 @@ class Fitting(Protocol):
         """Whether `refit` is written against `xp`, and is quick there."""
 
 
-class Walker:
+class BlockScorer:
     """A score stage that walks many rows in blocks, so that no batch of replicates holds a number for each."""
 
     @property
@@ -86,6 +87,7 @@ class Layout(NamedTuple):
     batches: int  # The most batches in a range.
     buckets: int
     devices: tuple[jax.Device, ...]  # Empty for the default one.
+    for_host: bool = False  # The host reads the tally: what is kept is `packed`, and is not blanked past its end.
 
     def numbers(self, first: jax.Array, stop: jax.Array) -> jax.Array:
         """The replicates of a batch. Padding repeats a real one, so that it brings no new NaN into a gradient."""
@@ -100,7 +102,8 @@ class Layout(NamedTuple):
 
     def map(self, fn: Callable[[Tree, Tree], Tree], context: Tree, batch: Tree) -> Tree:
         """`fn(context, member)` for all members of a batch at once, each device taking its part."""
-        mapped, part = jax.vmap(fn, (None, 0)), jax.P("replicates")
+        mapped = jax.vmap(fn, (None, 0))
+        part = jax.P("replicates")
         if self.devices:
             # The check of varying axes would reject ordinary scans in users' code.
             mesh = self.sharding().mesh
@@ -108,12 +111,12 @@ class Layout(NamedTuple):
         return mapped(context, batch)
 
 
-def _block_of(context: tuple[Walker, Block], fitted: Fitted) -> Output:
+def _block_of(context: tuple[BlockScorer, Block], fitted: Fitted) -> Output:
     return context[0].block(context[1], fitted.drawn, fitted.fit)
 
 
-def _finished(walker: Walker, member: tuple[Tree, Fitted]) -> Output:
-    return Output(kept=without_keys(walker.finish(member[0], *member[1][:2])))
+def _finished(scorer: BlockScorer, member: tuple[Tree, Fitted]) -> Output:
+    return Output(kept=without_keys(scorer.finish(member[0], *member[1][:2])))
 
 
 def add_scores(
@@ -127,11 +130,15 @@ def add_scores(
 ) -> Totals:
     """Score a batch, and add it as `add_batch` does. If `matters` is given, only those members have a derivative."""
 
+    def add(totals: Totals, batch: Output, buckets: int) -> Totals:
+        kept = jax.vmap(packed, axis_size=layout.size)(batch.kept) if layout.for_host else batch.kept
+        return add_batch(totals, batch._replace(kept=kept), layout.size, buckets, first, stop, not layout.for_host)
+
     def mapped(*arguments: Tree) -> Output:
         return layout.map(*arguments) if matters is None else fixed_unless(matters, layout.map(*arguments))
 
-    if not isinstance(score, Walker):
-        return add_batch(totals, mapped(score_one, score, subjects), layout.size, layout.buckets, first, stop)
+    if not isinstance(score, BlockScorer):
+        return add(totals, mapped(score_one, score, subjects), layout.buckets)
 
     def step(state: tuple[Tally, Tree], block: Block) -> tuple[Tally, Tree]:
         part = mapped(_block_of, (score, block), subjects)
@@ -141,14 +148,20 @@ def add_scores(
     shapes = jax.eval_shape(lambda: layout.map(_block_of, (score, Block(first, jnp.ones(size, bool))), subjects).kept)
     tally, sums = over_blocks(step, (totals.tally, zeros(shapes)), score.rows, size)
     rest = Totals(tally._replace(sums=(), buckets=()), ((), ()))
-    rest = add_batch(rest, mapped(_finished, score, (sums, subjects)), layout.size, 1, first, stop)
+    rest = add(rest, mapped(_finished, score, (sums, subjects)), 1)
     return totals._replace(tally=rest.tally._replace(sums=tally.sums, buckets=tally.buckets))
 
 
 def no_scores(layout: Layout, score: Callable[..., Output], subject: Tree, room: int) -> Totals:
     """Totals with `room` for so many replicates, each of which is like `subject`."""
     shapes = score_one.eval_shape(score, subject)
+    if layout.for_host:
+        shapes = shapes._replace(kept=jax.eval_shape(packed, shapes.kept))
     totals = empty_totals(shapes, room, layout.size, layout.buckets)
-    if isinstance(score, Walker):  # Its replicates are too few to need compensation, and it has no use for spare rows.
+    if layout.for_host:  # A range is too short for its sums to drift.
+        totals = totals._replace(lost=(None, None))
+    if isinstance(
+        score, BlockScorer
+    ):  # Its replicates are too few to need compensation, and it has no use for spare rows.
         return Totals(totals.tally._replace(buckets=zeros(shapes.buckets, layout.buckets)), None)
     return totals

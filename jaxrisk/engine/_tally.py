@@ -138,10 +138,15 @@ def written(tree: Tree, parts: Tree, row: Count) -> Tree:
     return jax.tree.map(lambda leaf, part: lax.dynamic_update_slice_in_dim(leaf, part, row, 0), tree, parts)
 
 
-def add_batch(totals: Totals, batch: Output, size: int, buckets: int, first: jax.Array, stop: jax.Array) -> Totals:
+def add_batch(
+    totals: Totals, batch: Output, size: int, buckets: int, first: jax.Array, stop: jax.Array, blanks_rest: bool
+) -> Totals:
     """Add a batch that begins at place `first` of the totals, leaving out the places from `stop` on."""
     chex.assert_tree_shape_prefix(batch, (size,))
-    (tally, lost), real, row, width = totals, jnp.arange(size) < stop - first, first % buckets, _width(size, buckets)
+    tally, lost = totals
+    real = jnp.arange(size) < stop - first
+    row = first % buckets
+    width = _width(size, buckets)
 
     def masked(leaf: jax.Array, fill: ArrayLike = 0) -> jax.Array:
         return jnp.where(by_row(real, leaf), leaf, fill)
@@ -151,7 +156,8 @@ def add_batch(totals: Totals, batch: Output, size: int, buckets: int, first: jax
     old, old_lost = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, row, width), (tally.buckets, lost[1]))
     new = _added(old, jax.tree.map(lambda leaf: folded(masked(leaf), width), batch.buckets), old_lost)
     rows, lost_rows = written((tally.buckets, lost[1]), new, row)
-    kept = written(tally.kept, jax.tree.map(lambda leaf: masked(leaf, _blank(leaf.dtype)), batch.kept), first)
+    kept = jax.tree.map(lambda leaf: masked(leaf, _blank(leaf.dtype)), batch.kept) if blanks_rest else batch.kept
+    kept = written(tally.kept, kept, first)
     return Totals(Tally(sums, rows, kept, first + jnp.minimum(size, stop - first)), (lost_sums, lost_rows))
 
 
@@ -159,7 +165,8 @@ def add_block(tally: Tally, part: Output, start: jax.Array, first: jax.Array, st
     """Add a batch's sums and buckets for the rows of the data from `start` on. Its places are as in `add_batch`."""
 
     def added(total: jax.Array, terms: jax.Array) -> jax.Array:
-        places, table = first + jnp.arange(len(terms), dtype=jnp.int32), jnp.atleast_2d(total)
+        places = first + jnp.arange(len(terms), dtype=jnp.int32)
+        table = jnp.atleast_2d(total)
         member = (places % len(table) == jnp.arange(len(table))[:, None]) & (places < stop)
         new = lax.dynamic_slice_in_dim(table, start, terms.shape[1], 1) + dot(member.astype(terms.dtype), terms)
         return lax.dynamic_update_slice_in_dim(table, new, start, 1).reshape(total.shape)
@@ -181,13 +188,16 @@ def host_tally(shapes: Output, count: int, buckets: int) -> Tally:
 
 def add_range(tally: Tally, part: Tally) -> Tally:
     """Add, in place, the tally of the replicates that come next."""
-    first, stop = tally.used, tally.used + int(part.used)
+    first = tally.used
+    stop = tally.used + int(part.used)
 
     def add_buckets(total: np.ndarray, rows: np.ndarray) -> None:
-        row, rows = first % len(total), rows[: stop - first]
+        row = first % len(total)
+        rows = rows[: stop - first]
         while width := min(len(rows), len(total) - row):
             total[row : row + width] += rows[:width]
-            row, rows = 0, rows[width:]
+            row = 0
+            rows = rows[width:]
 
     jax.tree.map(lambda total, term: np.add(total, term, out=total), tally.sums, part.sums)
     jax.tree.map(add_buckets, tally.buckets, part.buckets)

@@ -34,7 +34,8 @@ class Until(NamedTuple):
 
 def stretches(count: int, until: Until | None) -> list[tuple[int, int]]:
     """The ranges of replicates after which a run may end. They do not depend on the batch size."""
-    ends, look = [0], _FIRST_LOOK
+    ends = [0]
+    look = _FIRST_LOOK
     while until is not None and look < count:
         ends.append(look)
         look = math.ceil(look * 1.5 / 100) * 100

@@ -11,7 +11,7 @@ from jax import lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxrisk._diagnostics import announce
+from jaxrisk._diagnostics import warn_or_raise
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.modes import public
@@ -51,7 +51,7 @@ class PairedEvaluation(Report):
     p_value: jax.Array
     a: Evaluation
     b: Evaluation
-    _freedom: jax.Array
+    _degrees_of_freedom: jax.Array
     _caption: Caption = static(default=Caption())
     _step: jax.Array | None = None  # For a measure of predicted classes: about what one row moves it by.
 
@@ -73,7 +73,7 @@ class PairedEvaluation(Report):
         Returns:
             Its `.low` and `.high`.
         """
-        low, high = t_interval(self.difference, self._widened_error, self._freedom, level)
+        low, high = t_interval(self.difference, self._widened_error, self._degrees_of_freedom, level)
         holds_zero = self.p_value > 1 - level  # The exact test is a little more cautious than these limits.
         return Interval(
             jnp.where(holds_zero, jnp.minimum(low, 0), low), jnp.where(holds_zero, jnp.maximum(high, 0), high)
@@ -112,7 +112,8 @@ def _disagreements(gap: Any, pair: list[Tree], y: Tree, weight: jax.Array, group
 
 def _sign_test(first: ArrayLike, second: ArrayLike) -> np.ndarray:
     """The two-sided p-value of these counts under an even chance."""
-    few, many = np.minimum(first, second, dtype=float), np.maximum(first, second, dtype=float)
+    few = np.minimum(first, second, dtype=float)
+    many = np.maximum(first, second, dtype=float)
     tail = np.where(many == 0, 1, scipy.special.betainc(many, few + 1, 0.5))
     return np.minimum(2 * tail, 1).astype(np.asarray(first).dtype)
 
@@ -130,14 +131,14 @@ def _paired(reading: _given.Reading, sides: list[Evaluation], weight: jax.Array,
     traits = measure._traits
     difference = Loss(Partial(_gap, measure)) if isinstance(measure, Loss) else Score(Partial(_gap, measure), None)
     gap = evaluated(difference, pair, y, weight, groups, run)
-    freedom = jnp.minimum(gap._freedom, sides[0]._freedom)
-    result = PairedEvaluation(gap.risk, gap.standard_error, gap.risk, sides[0], sides[1], freedom)
+    degrees_of_freedom = jnp.minimum(gap._degrees_of_freedom, sides[0]._degrees_of_freedom)
+    result = PairedEvaluation(gap.risk, gap.standard_error, gap.risk, sides[0], sides[1], degrees_of_freedom)
     if traits.binary:
         p_value = _mcnemar(_disagreements(difference, pair, y, weight, groups))
         return replace(result, p_value=p_value, _step=jnp.sum(weight**2) / jnp.sum(weight) ** 2)
     if traits.weighs_classes and not traits.normalises:
         result = replace(result, _step=2 / _shapes.of_score(measure, y, weight, None)[0].units)
-    return replace(result, p_value=two_sided(gap.risk, result._widened_error, freedom))
+    return replace(result, p_value=two_sided(gap.risk, result._widened_error, degrees_of_freedom))
 
 
 def _assessed(reading: _given.Reading, key: Any, weight: jax.Array, groups: Ids, run: Run) -> Any:
@@ -198,7 +199,8 @@ def assess(
     kind = one_of(kind, "kind", KINDS)
     measures = dict(zip(loss if isinstance(loss, Mapping) else [None], checked_measures(loss, Target()), strict=True))
     n = _given.rows_in(y)
-    row_weights, groups = weights(weight, "weight", n), checked_groups(groups, n)
+    row_weights = weights(weight, "weight", n)
+    groups = checked_groups(groups, n)
     readings = {key: _given.readings(given, y, measure, row_weights > 0, kind) for key, measure in measures.items()}
     job = {
         "predictions": [(r.predictions, r.y) for each in readings.values() for r in each],
@@ -210,8 +212,8 @@ def assess(
         (key, each[0] if len(each) == 1 else choose(_given.has_two_values(y), *each)) for key, each in found.items()
     )
     if versus is None:
-        announce(list(results.values()), Evaluation._checks)
+        warn_or_raise(list(results.values()), Evaluation._checks)
     else:
         sides = [side for result in results.values() for side in (result.a, result.b)]
-        announce(sides, [check for check in Evaluation._checks if check != "heavy_tails"])
+        warn_or_raise(sides, [check for check in Evaluation._checks if check != "heavy_tails"])
     return results if isinstance(loss, Mapping) else results[None]

@@ -10,14 +10,14 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import REPLICATE_CHECKS, announce_precision, flags, troubles
+from jaxrisk._diagnostics import REPLICATE_CHECKS, flags, troubles, warn_of_precision
 from jaxrisk._numerics.host import is_small, namespace, on_host, once
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Count, Flag, Number, Tree, pytree, replace, static
 from jaxrisk._report import Caption, Report
-from jaxrisk.data._options import random_key
+from jaxrisk.data._options import Kept, Key, OnFailure, random_key
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally, folded
@@ -143,7 +143,8 @@ def e632_plus(
 ) -> tuple[jax.Array, jax.Array]:
     """.632+ and the relative overfitting, where lower is better."""
     xp = namespace(apparent, out_of_bag, no_information)
-    excess, room = xp.minimum(out_of_bag, no_information) - apparent, no_information - apparent
+    excess = xp.minimum(out_of_bag, no_information) - apparent
+    room = no_information - apparent
     # Without the tolerance, rounding alone would have a majority vote overfit completely.
     harmless = (excess <= 0) | (room <= 1e-5 * abs(no_information))
     relative = xp.where(harmless, 0, excess / xp.where(harmless, 1, room))
@@ -184,7 +185,8 @@ def _bucket_count(replicates: int, n: int) -> int:
 
 def _jackknife(buckets: RowSums, weight: jax.Array, used: jax.Array) -> jax.Array:
     """The deviation of the out-of-bag risk over keys, from leaving out one bucket of replicates at a time."""
-    xp, (loss, times) = namespace(*buckets), (folded(rows, 1)[0] for rows in buckets)
+    xp = namespace(*buckets)
+    loss, times = (folded(rows, 1)[0] for rows in buckets)
     per_row = ratio(loss, times, 0)
     centred = per_row - weighted_mean(per_row, weight * (times > 0))
 
@@ -224,7 +226,8 @@ def _baselines(
     key: jax.Array, scorer: Scorer, prediction: Tree, labels: ArrayLike | None
 ) -> list[tuple[jax.Array, ...]]:
     """For each measure: its apparent value, and its no-information rate."""
-    y, weight = scorer.y, scorer.weight
+    y = scorer.y
+    weight = scorer.weight
     return [
         (
             weighted_mean(m._where(weight > 0, prediction, y), weight)
@@ -240,7 +243,8 @@ def _baselines(
 def _summary(
     scorer: Scorer, strata_sizes: jax.Array, all_rows: Fit, margins: Flag, baselines: Tree, tally: Tally
 ) -> list[BootstrapRisk]:
-    weight, xp = scorer.weight, namespace(tally.used)
+    weight = scorer.weight
+    xp = namespace(tally.used)
     sums = tally.sums._replace(rows=jax.tree.map(lambda buckets: folded(buckets, 1)[0], tally.buckets))
     in_bag = xp.mean(-xp.expm1(strata_sizes * xp.log1p(-1 / xp.maximum(strata_sizes, 1))))
     leaves = [xp.isfinite(leaf).reshape(len(weight), -1) for leaf in jax.tree.leaves(all_rows.prediction)]
@@ -250,12 +254,14 @@ def _summary(
         measure: Measure, rows: Tree, scores: Scores, apparent: Tree, chance: Tree, error: Tree
     ) -> BootstrapRisk:
         if rows is None:
-            per_row, out_of_bag = None, scores.mean(scores.test)
+            per_row = None
+            out_of_bag = scores.mean(scores.test)
         else:
             per_row = ratio(rows.loss, rows.times)
             out_of_bag = scores.unless_failed(weighted_mean(per_row, weight * (rows.times > 0)))
         gaps = xp.asarray(scores.full) - scores.train
-        optimism, present = scores.mean(gaps), scores.has_value(gaps)
+        optimism = scores.mean(gaps)
+        present = scores.has_value(gaps)
         ran = (xp.arange(len(gaps)) < tally.used) & ~scores.failed
         undefined = ran & ~present | scores.undefined
         return BootstrapRisk(
@@ -297,11 +303,13 @@ def bootstrap_pass(
     tolerance: ArrayLike | None = None,
 ) -> tuple[list[BootstrapRisk], Tally]:
     """One result for each measure. `score` gives what a `Scorer` does, and may add to its `extra`."""
-    scorer, classes = Scorer.of(problem, full=True), job.learner._target.classes
+    scorer = Scorer.of(problem, full=True)
+    classes = job.learner._target.classes
     baselines = _baselines.begin(
         job.spare_key, scorer, all_rows.prediction, None if classes is None else np.arange(classes)
     )
-    buckets, until = _bucket_count(100, len(scorer.weight)), Until.of(Partial(_errors, scorer.weight), tolerance)
+    buckets = _bucket_count(100, len(scorer.weight))
+    until = Until.of(Partial(_errors, scorer.weight), tolerance)
     tally = replicate(score, problem.count, run, job, buckets=buckets, until=until)
     return _summary(scorer, job.splitter.units.size, all_rows, job.learner._target.margins, baselines(), tally), tally
 
@@ -327,25 +335,25 @@ def check_samples(plan: plans.Plan, method: str) -> None:
 
 @overload
 def bootstrap_risk(
-    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[PlanOptions]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[PlanOptions]
 ) -> BootstrapRisk: ...
 @overload
 def bootstrap_risk(
-    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[PlanOptions]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[PlanOptions]
 ) -> dict[Any, BootstrapRisk]: ...
 @public
 def bootstrap_risk(
-    key: jax.Array,
+    key: Key,
     learner: LearnerLike,
     x: Tree,
     y: Tree,
     *,
     loss: LossFunction | Losses,
     plan: plans.Plan = plans.Bootstrap(1000),
-    keep: str | Iterable[str] = (),
+    keep: Kept | Iterable[Kept] = (),
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
-    on_failure: str = "nan",
+    on_failure: OnFailure = "nan",
     tolerance: ArrayLike | None = None,
     run: Run = Run(),
 ) -> BootstrapRisk | dict[Any, BootstrapRisk]:
@@ -378,12 +386,14 @@ def bootstrap_risk(
     >>> bool(result.apparent < result.e632_plus < result.out_of_bag)
     True
     """
-    key, learner = random_key(key), checked_learner(learner)
+    key = random_key(key)
+    learner = checked_learner(learner)
     problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, keep, on_failure)
     check_samples(plan, "bootstrap_risk")
     check_tolerance(tolerance, plan)
     with running(run, "bootstrap_risk", key=key, learner=learner, **problem.parts()) as run:
         results = bootstrapped(key, learner, problem, run, tolerance)
-    announce_precision(results, tolerance)
-    model, models = with_schema(results[0].model, schema), with_schema(results[0].models, schema)
+    warn_of_precision(results, tolerance)
+    model = with_schema(results[0].model, schema)
+    models = with_schema(results[0].models, schema)
     return reported(loss, [replace(result, model=model, models=models) for result in results], schema, problem.sample.y)

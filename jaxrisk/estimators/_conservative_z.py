@@ -44,7 +44,8 @@ def with_halves(problem: Problem) -> Problem:
 
 def _draw_fold(splitter: Splitter, b: jax.Array) -> Draw:
     """After the passes over all the data, the even folds of a pass are one half and the odd folds the other."""
-    (repeat, fold), folds = jnp.divmod(b, FOLDS), jnp.arange(FOLDS)[:, None]
+    repeat, fold = jnp.divmod(b, FOLDS)
+    folds = jnp.arange(FOLDS)[:, None]
     tests = cast(plans.KFold, splitter.plan)._tests(splitter.seed, splitter.units, repeat, folds)
     trains = (folds != fold) & ((repeat < PASSES) | (folds % 2 == fold % 2))
     return Draw(b, Split(jnp.any(tests & trains, axis=0), tests[fold]))
@@ -53,7 +54,8 @@ def _draw_fold(splitter: Splitter, b: jax.Array) -> Draw:
 @deferred
 def _blocks(job: Job) -> Units:
     """Stacked: the units of all the data, then those of each half, in pairs."""
-    plan, n = job.splitter.plan, len(job.problem.test_weight)
+    plan = job.splitter.plan
+    n = len(job.problem.test_weight)
     halving = replace(plans.KFold(2, _RANDOM_HALVINGS), strata=plan.strata, groups=plan.groups)
     halves = jax.vmap(Splitter.of(halving, job.spare_key, n))(jnp.arange(2 * _RANDOM_HALVINGS)).test > 0
     return jax.vmap(lambda rows: plan._units(n, rows))(jnp.concatenate([jnp.ones((1, n), bool), halves]))
@@ -73,7 +75,8 @@ def draws(job: Job, count: int, in_passes: bool) -> tuple[Callable[[jax.Array], 
 
 
 def estimate(scores: Scores, in_passes: bool) -> Estimate:
-    test, present = scores.test, scores.has_value(scores.test)
+    test = scores.test
+    present = scores.has_value(scores.test)
     whole = FOLDS * PASSES if in_passes else len(test) // (1 + 2 * _RANDOM_HALVINGS)
 
     def by_half(values: jax.Array) -> jax.Array:
@@ -84,14 +87,18 @@ def estimate(scores: Scores, in_passes: bool) -> Estimate:
             else values[whole:].reshape(-1, 2, whole)
         )
 
-    halves, both = weighted_mean(by_half(test), by_half(present)), by_half(present).any(axis=2).all(axis=1)
+    halves = weighted_mean(by_half(test), by_half(present))
+    both = by_half(present).any(axis=2).all(axis=1)
     gaps = namespace(halves).where(both, halves[:, 0] - halves[:, 1], 0)
-    error, test, present = safe_sqrt(weighted_mean(gaps**2, both) / 2), test[:whole], present[:whole]
+    error = safe_sqrt(weighted_mean(gaps**2, both) / 2)
+    test = test[:whole]
+    present = present[:whole]
     return Estimate(weighted_mean(test, present), error, error_of_mean(test, present, in_passes))
 
 
 def interval(shape: Shape, centre: jax.Array, error: jax.Array, level: jax.Array) -> Interval:
     """The paper's, cut to the range, and stretched where the shape of an estimate from twice the rows asks for more."""
-    xp, z = namespace(centre), special(centre).ndtri((1 + level) / 2)
+    xp = namespace(centre)
+    z = special(centre).ndtri((1 + level) / 2)
     low, high = shape.interval(centre, error / 2**0.5, z, level)
     return Interval(xp.clip(centre - z * error, shape.least, low), xp.clip(centre + z * error, high, shape.most))

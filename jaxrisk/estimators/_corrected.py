@@ -56,7 +56,7 @@ class Corrected(Report):
     high: jax.Array
     _risk: BootstrapRisk
     _shape: Shape
-    _freedom: jax.Array
+    _degrees_of_freedom: jax.Array
     _between: jax.Array | float  # See `between_strata`.
 
     _title = "Corrected for overfitting"
@@ -100,27 +100,29 @@ class Corrected(Report):
 @on_host
 def _limits(result: Corrected, level: Number) -> Interval:
     """The error is a blend of those of the two estimates, as the corrected value is of the estimates."""
-    replicates, share = result.replicates, result.out_of_bag_share
+    replicates = result.replicates
+    share = result.out_of_bag_share
     # A replicate's value on all rows is to that on its own as the true value is to the apparent one.
     of_optimism = spread(replicates.full - replicates.train)  # type: ignore[operator]
     # The out-of-bag values vary by a little more than their mean errs, since each rests on a third of the rows.
     noise = blend(share, of_optimism, spread(replicates.test))
     doubt = blend(share, _DOUBT * result.optimism, 0)
     error = safe_sqrt(noise**2 + doubt**2 + result._between)
-    return result._shape.interval(result.corrected, error, t_quantile(level, result._freedom), level)
+    return result._shape.interval(result.corrected, error, t_quantile(level, result._degrees_of_freedom), level)
 
 
 @once(lambda problem, per_row: is_small(problem.sample.y))
 def _shapes_of(problem: Problem, per_row: list[Tree]) -> list[tuple[Shape, jax.Array]]:
     """With the degrees of freedom."""
-    weight, unit = problem.test_weight, None if problem.plan.groups is None else dense(problem.plan.groups)
+    weight = problem.test_weight
+    unit = None if problem.plan.groups is None else dense(problem.plan.groups)
     most = xp.sum(unit_sums(weight, unit) > 0, dtype=float) - 1
 
     def of(measure: Measure, values: jax.Array | None) -> tuple[Shape, jax.Array]:
         if values is not None:
             return _shapes.of_losses(measure, values, xp.where(xp.isnan(values), 0, weight), unit), most
-        shape, freedom = _shapes.of_score(measure, problem.sample.y, weight, unit)
-        return shape, xp.minimum(freedom, most)
+        shape, degrees_of_freedom = _shapes.of_score(measure, problem.sample.y, weight, unit)
+        return shape, xp.minimum(degrees_of_freedom, most)
 
     return list(map(of, problem.measures, per_row))
 

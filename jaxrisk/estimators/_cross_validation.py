@@ -10,13 +10,13 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import REPLICATE_CHECKS, announce_precision
+from jaxrisk._diagnostics import REPLICATE_CHECKS, warn_of_precision
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.masked import count_true, ratio, safe_sqrt, weighted_mean, weighted_sum
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk._report import Caption, Report
-from jaxrisk.data._options import random_key
+from jaxrisk.data._options import Kept, Key, OnFailure, random_key
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Tally
@@ -81,14 +81,17 @@ class CrossValidation(Report):
 def _monte_carlo_error(plan: plans.Plan, scores: Scores) -> jax.Array:
     """The standard error of a ratio of sums, over the plan's independent parts."""
     xp = namespace(scores.test)
-    test, mass = scores.test, xp.where(scores.has_value(scores.test), scores.test_mass, 0)
+    test = scores.test
+    mass = xp.where(scores.has_value(scores.test), scores.test_mass, 0)
     if isinstance(plan, plans.KFold) and plan.repeats > 1:
         test, mass = (a.reshape(plan.repeats, -1) for a in (test, mass))
-        test, mass = weighted_mean(test, mass), mass.sum(axis=1)
+        test = weighted_mean(test, mass)
+        mass = mass.sum(axis=1)
     elif not plan._independent:
         return xp.full((), np.nan, test.dtype)
     centred = xp.where(mass > 0, test - test[xp.argmax(mass)], 0)  # Equal values give exactly 0.
-    centred, parts = mass * (centred - weighted_mean(centred, mass)), count_true(mass > 0)
+    centred = mass * (centred - weighted_mean(centred, mass))
+    parts = count_true(mass > 0)
     return scores.unless_failed(safe_sqrt(xp.sum(centred**2) * ratio(parts, parts - 1)) / mass.sum())
 
 
@@ -142,25 +145,25 @@ def cross_validated(
 
 @overload
 def cross_validate(
-    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[PlanOptions]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[PlanOptions]
 ) -> CrossValidation: ...
 @overload
 def cross_validate(
-    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[PlanOptions]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[PlanOptions]
 ) -> dict[Any, CrossValidation]: ...
 @public
 def cross_validate(
-    key: jax.Array,
+    key: Key,
     learner: LearnerLike,
     x: Tree,
     y: Tree,
     *,
     loss: LossFunction | Losses,
     plan: plans.Plan = plans.KFold(10),
-    keep: str | Iterable[str] = (),
+    keep: Kept | Iterable[Kept] = (),
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
-    on_failure: str = "nan",
+    on_failure: OnFailure = "nan",
     tolerance: ArrayLike | None = None,
     run: Run = Run(),
 ) -> CrossValidation | dict[Any, CrossValidation]:
@@ -195,12 +198,13 @@ def cross_validate(
     >>> result.per_row.tolist(), float(result.risk)
     ([4.5, 0.0, 4.5], 3.0)
     """
-    key, learner = random_key(key), checked_learner(learner)
+    key = random_key(key)
+    learner = checked_learner(learner)
     problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, keep, on_failure)
     check_tolerance(tolerance, plan)
     with running(run, "cross_validate", key=key, learner=learner, **problem.parts()) as run:
         results = cross_validated(key, learner, problem, run, tolerance)
-    announce_precision(results, tolerance)
+    warn_of_precision(results, tolerance)
     return reported(
         loss,
         [replace(result, models=with_schema(result.models, schema)) for result in results],

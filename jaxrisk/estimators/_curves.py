@@ -16,7 +16,6 @@ from jaxrisk._numerics.ordered import Sorted, least_reaching, running_sum
 from jaxrisk._pytree import pytree
 from jaxrisk._report import Columns, Report
 from jaxrisk.losses._measure import Score, Traits
-from jaxrisk.losses._probabilities import as_logits
 from jaxrisk.resampling._forms import Kind, averageable
 
 _THRESHOLDS = np.arange(1, 100) / 100
@@ -26,7 +25,7 @@ _SPAN = 2 / 3
 _REACH = 1.5  # A window's radius is at least this many times the distance of rows that it must hold.
 _FEWEST = 0.05  # A window that holds less than this share of a refit's predictions has been left.
 _MOST_CURVES = 10
-_TRAITS = Traits(name="curve", chance=np.nan)
+_TRAITS = Traits(name="curve", chance=np.nan, normalises=True)
 
 
 class _Curves(Report):
@@ -60,7 +59,8 @@ class Calibration(_Curves):
     @staticmethod
     @partial(on_host, static_argnums=2)
     def _of(grid: jax.Array, curves: tuple[jax.Array, ...], kind: Kind) -> "Calibration":
-        shape, ends = grid.shape[len(grid) == 1 :], (0, 1) if kind == "logits" else (None, None)
+        shape = grid.shape[len(grid) == 1 :]
+        ends = (0, 1) if kind == "logits" else (None, None)
         return Calibration(*(part.reshape(shape).clip(*ends) for part in (grid, *curves)))
 
 
@@ -104,7 +104,6 @@ def _pairs(prediction: jax.Array, y: jax.Array, column: jax.Array | None) -> tup
     """Predicted and observed values, `(curves, n)`. `column` is the positive one of two classes."""
     if prediction.size == y.size:
         return prediction.reshape(len(y), -1).T, y.reshape(len(y), -1).T.astype(prediction.dtype)
-    prediction = as_logits(prediction)  # A user's learner may give probabilities.
     if column is not None:
         chance = xp.sigmoid((2 * column - 1) * (prediction[:, 1] - prediction[:, 0]))
         return chance[None], (y == column).astype(chance.dtype)[None]
@@ -118,6 +117,7 @@ class _Windows(NamedTuple):
     radius: jax.Array
     predicted: jax.Array  # By that fit, for each row.
     weight: jax.Array
+    shares: jax.Array  # Each row's part of the weight in each window.
 
     def following(self, predicted: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The centres and radii for a refit. A window that its predictions have left moves with its rows.
@@ -126,13 +126,10 @@ class _Windows(NamedTuple):
         refits out would keep only those that agree with the model, and the band would be too narrow.
         """
         predicted = xp.stop_gradient(predicted)
-        before, after = (
-            xp.abs(each - self.grid[:, None]) < self.radius[:, None] for each in (self.predicted, predicted)
-        )
-        is_left = dot(after.astype(predicted.dtype), self.weight) < _FEWEST * self.weight.sum()
+        is_inside = xp.abs(predicted - self.grid[:, None]) < self.radius[:, None]
+        is_left = xp.sum(is_inside.astype(predicted.dtype) * self.weight, axis=1) < _FEWEST
         move = xp.where(self.weight > 0, predicted - self.predicted, 0)
-        shares = ratio(before * self.weight, dot(before.astype(move.dtype), self.weight)[:, None], 0)
-        mean, square = dot(xp.stack([move, move**2]), shares.T)
+        mean, square = dot(xp.stack([move, move**2]), self.shares.T)
         radius = xp.maximum(self.radius, _REACH * safe_sqrt(square - mean**2))
         return xp.where(is_left, self.grid + mean, self.grid), xp.where(is_left, radius, self.radius)
 
@@ -146,10 +143,13 @@ def _smoothed(
         centre = windows.grid[len(windows.grid) // 2]
         grid, radius = windows.following(predicted)
         gap = (predicted - grid[:, None]) / radius[:, None]
-        near, observed = xp.maximum(1 - xp.abs(gap) ** 3, 0) ** 3, observed - centre
+        near = xp.maximum(1 - xp.abs(gap) ** 3, 0) ** 3
+        observed = observed - centre
         both = xp.stack([weight, weight * observed])
-        (mass, total), (first, cross) = dot(both, near.T), dot(both, (near * gap).T)
-        place, second = ratio(first, mass, 0), dot(weight, (near * gap**2).T)
+        mass, total = dot(both, near.T)
+        first, cross = dot(both, (near * gap).T)
+        place = ratio(first, mass, 0)
+        second = dot(weight, (near * gap**2).T)
         # Where the predictions hardly vary, the line is flat.
         slope = ratio(cross - place * total, second - place * first + 1e-5 * mass, 0)
         return centre + ratio(total, mass) - place * slope
@@ -170,7 +170,9 @@ def calibration_score(prediction: jax.Array, y: jax.Array, weight: jax.Array, co
     farthest = xp.max(xp.where(distances < 0.999 * radius[..., None], distances, 0), axis=-1)
     narrow = nonzero(1e-2 * xp.ptp(predicted, axis=1, keepdims=True))
     radius = xp.where(farthest > 1e-4 * radius, radius, xp.where(radius > 0, xp.minimum(radius, narrow), narrow))
-    windows = _Windows(grid, radius, predicted, xp.broadcast_to(weight, predicted.shape))
+    inside = (distances < radius[..., None]) * weight
+    shares = ratio(inside, inside.sum(axis=-1, keepdims=True), 0)
+    windows = _Windows(grid, radius, predicted, xp.broadcast_to(weight / weight.sum(), predicted.shape), shares)
     return Score(Partial(_smoothed, windows, column), None, _traits=_TRAITS), grid
 
 

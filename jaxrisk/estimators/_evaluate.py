@@ -10,7 +10,7 @@ from jax import lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxrisk._diagnostics import announce, troubles
+from jaxrisk._diagnostics import troubles, warn_or_raise
 from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.host import on_host
@@ -45,7 +45,8 @@ def _clopper_pearson(rate: ArrayLike, trials: ArrayLike, level: ArrayLike) -> np
     """The exact binomial limits, along a new last axis."""
     dtype = np.asarray(rate).dtype
     rate, trials, level = (np.asarray(a, float) for a in (rate, trials, level))
-    wrong, right = rate * trials, (1 - rate) * trials
+    wrong = rate * trials
+    right = (1 - rate) * trials
     low = np.where(wrong == 0, 0, scipy.special.betaincinv(wrong, right + 1, (1 - level) / 2))
     high = np.where(right == 0, 1, scipy.special.betaincinv(wrong + 1, right, (1 + level) / 2))
     return np.stack([low, high], axis=-1).astype(dtype)
@@ -75,7 +76,7 @@ class Evaluation(Report):
     risk: jax.Array
     standard_error: jax.Array
     units: jax.Array
-    _freedom: jax.Array
+    _degrees_of_freedom: jax.Array
     _trials: jax.Array | None  # For 0-1 loss: the size of the binomial sample, or 0 if it is not one.
     _shape: Shape | None = None
     _flags: dict[str, jax.Array] | None = None
@@ -108,9 +109,11 @@ class Evaluation(Report):
             - Hall (1992), "On the removal of skewness by transformation".
         """
         if self._shape is None:  # A pickle of version 1.
-            limits = t_interval(self.risk, self.standard_error, self._freedom, level)
+            limits = t_interval(self.risk, self.standard_error, self._degrees_of_freedom, level)
         else:
-            limits = _limits(self._shape, self.risk, self.standard_error, self._freedom, fraction(level, "level"))
+            limits = _limits(
+                self._shape, self.risk, self.standard_error, self._degrees_of_freedom, fraction(level, "level")
+            )
         if self._trials is None:
             return limits
         exact = _binomial_interval(self.risk, self._trials, level)
@@ -139,7 +142,7 @@ class Evaluation(Report):
                 "A bound needs a loss for each row, evaluated by this release. For a score, use .interval()."
             )
         most = self._shape.most if maximum is None else hyperparameter(maximum, "maximum", positive=True)
-        announce([(self._extremes, most)], ["units_unequal", "loss_unbounded", "loss_out_of_bounds"])
+        warn_or_raise([(self._extremes, most)], ["units_unequal", "loss_unbounded", "loss_out_of_bounds"])
         log = jnp.log(2 / (1 - fraction(level, "level")))
         limit = self.risk + self.standard_error * jnp.sqrt(2 * log) + 7 * most * log / (3 * (self.units - 1))
         return jnp.where(
@@ -148,14 +151,17 @@ class Evaluation(Report):
 
 
 @on_host
-def _limits(shape: Shape, risk: jax.Array, error: jax.Array, freedom: jax.Array, level: Number) -> Interval:
-    return shape.interval(risk, error, t_quantile(level, freedom), level)
+def _limits(shape: Shape, risk: jax.Array, error: jax.Array, degrees_of_freedom: jax.Array, level: Number) -> Interval:
+    return shape.interval(risk, error, t_quantile(level, degrees_of_freedom), level)
 
 
 @compiled
 def _of_loss(loss: Loss, prediction: Tree, y: Tree, weight: jax.Array, groups: Ids) -> Evaluation:
-    values, unit, trials = loss._where(weight > 0, prediction, y), None if groups is None else dense(groups), None
-    moments, shape = Moments.of(values, weight / weight.max(), unit), _shapes.of_losses(loss, values, weight, unit)
+    values = loss._where(weight > 0, prediction, y)
+    unit = None if groups is None else dense(groups)
+    trials = None
+    moments = Moments.of(values, weight / weight.max(), unit)
+    shape = _shapes.of_losses(loss, values, weight, unit)
     if loss._traits.binary:
         alike = jnp.all((weight == 0) | (weight == weight.max())) & (moments.units == jnp.sum(weight > 0, dtype=float))
         # With no error at all, t would give 0 ± 0. The units' effective number then stands in for the rows.
@@ -184,12 +190,13 @@ def _without_part(score: Score, prediction: Tree, y: Tree, weight: jax.Array, pa
 def _of_score(
     score: Score, prediction: Tree, y: Tree, weight: jax.Array, groups: Ids, deleted: jax.Array, units: jax.Array
 ) -> Evaluation:
-    parts, value = jnp.minimum(units, _PARTS).astype(deleted.dtype), score(prediction, y, weight)
+    parts = jnp.minimum(units, _PARTS).astype(deleted.dtype)
+    value = score(prediction, y, weight)
     error = (
         deviation((deleted - value).T, jnp.arange(len(deleted), dtype=float) < parts) * (parts - 1) / jnp.sqrt(parts)
     )
-    shape, freedom = _shapes.of_score(score, y, weight, groups)
-    return Evaluation(value, error, units, jnp.minimum(parts - 1, freedom), None, shape)
+    shape, degrees_of_freedom = _shapes.of_score(score, y, weight, groups)
+    return Evaluation(value, error, units, jnp.minimum(parts - 1, degrees_of_freedom), None, shape)
 
 
 def evaluated(
@@ -289,10 +296,12 @@ def evaluate(
     target = _coding(learner._target, model, y)
     sample, schema = checked_sample([learner], x, y, weight, schema_of(model), indexes(groups=groups), target)
     groups = checked_groups(groups, len(sample.weight))
-    measures, model = bound_measures(loss, target, schema), ready_model(learner, model, x, schema)
+    measures = bound_measures(loss, target, schema)
+    model = ready_model(learner, model, x, schema)
     if target.own or any(measure._traits.name is None for measure in measures):
         check_integers(_predict_and_score, (sample.x, sample.y), learner, model, measures)
-    prediction, data = predictions(learner, model, sample.x), (sample.y, sample.weight, groups)
+    prediction = predictions(learner, model, sample.x)
+    data = (sample.y, sample.weight, groups)
     with running(run, "evaluate", predictions=prediction, data=data, loss=measures) as run:
         results = [evaluated(measure, prediction, sample.y, sample.weight, groups, run) for measure in measures]
     return reported(loss, results, schema, sample.y)

@@ -84,7 +84,8 @@ def _labels(prediction: Tree, y: Any, classes: int) -> Labels:
     """In the order of their codes."""
     if is_traced(y):
         return tuple(range(classes))
-    found, declared = labels_in(y), declared_order(y)
+    found = labels_in(y)
+    declared = declared_order(y)
     if len(found) > classes:
         raise ValueError(f"prediction is for {classes} classes, but y has {len(found)} labels: {listed(found)}.")
     if declared and classes in (len(declared), len(found)):
@@ -209,7 +210,8 @@ def _of_labels(given: dict[str, Tree], y: Any, labels: Labels, measure: Measure)
 
 def _by_name(prediction: Tree, name: str, y: Tree) -> Tree:
     """Columns that have the names of those of `y`, in their order."""
-    ours, theirs = Table.of(prediction), Table.of(y)
+    ours = Table.of(prediction)
+    theirs = Table.of(y)
     is_alike = isinstance(ours, Table) and isinstance(theirs, Table) and set(ours.names) == set(theirs.names)
     return ours.select(theirs.names, name) if is_alike else prediction
 
@@ -226,7 +228,8 @@ def _without_offset(given: dict[str, Tree], y: Tree) -> tuple[dict[str, Tree], T
 
 
 def _of_values(given: dict[str, Tree], y: Tree, measure: Measure, counts: Any, kind: Kind | None) -> Reading:
-    traits, shapes = measure._traits, (_row_shape(given["prediction"], "prediction"), _row_shape(y, "y"))
+    traits = measure._traits
+    shapes = (_row_shape(given["prediction"], "prediction"), _row_shape(y, "y"))
     given = {name: _by_name(value, name, y) for name, value in given.items()}
     if shapes == ((), (2,)) and traits.name in ("concordance", "calibration_slope"):
         target = Target(outcome="survival")
@@ -258,7 +261,8 @@ def has_two_values(y: Any) -> Any:
 
 def readings(given: dict[str, Tree], y: Tree, measure: Measure, counts: Any, kind: Kind | None) -> list[Reading]:
     """One as a rule. If only the values of a traced `y` can tell: one for two classes, and one for a quantity."""
-    shape, y_shape = _row_shape(given["prediction"], "prediction"), _row_shape(y, "y")
+    shape = _row_shape(given["prediction"], "prediction")
+    y_shape = _row_shape(y, "y")
     if y_shape == () and shape and len(shape) == 1:
         return [_of_classes(given, y, shape[0], measure, counts, kind)]
     is_about_classes = (shape, y_shape) == ((), ()) and measure._traits.of_classes

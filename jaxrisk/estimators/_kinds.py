@@ -87,7 +87,8 @@ def as_logits(values: Any, counts: Any, name: str, kind: Kind | None, only_ranks
     verdict = _verdict(stop_gradient(values), counts, kind)
     if not is_traced(verdict) and not any(verdict):
         raise _refusal(np.asarray(values)[counts], name, kind)
-    chances, logits = values, values
+    chances = values
+    logits = values
     if values.ndim == 1:
         chances = xp.stack([1 - values, values], axis=1)
         logits = xp.stack([xp.zeros_like(values), values], axis=1)

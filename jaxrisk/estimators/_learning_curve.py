@@ -17,7 +17,7 @@ from jaxrisk._numerics.masked import weighted_mean
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Count, Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Caption, Columns, Report
-from jaxrisk.data._options import random_key, real_numbers
+from jaxrisk.data._options import Key, OnFailure, random_key, real_numbers
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
@@ -85,7 +85,8 @@ class _Subsets:
     fractions: tuple[float, ...] = static()
 
     def __call__(self, b: jax.Array) -> Draw:
-        (replicate, point), plan = jnp.divmod(b, len(self.fractions)), self.splitter.plan
+        replicate, point = jnp.divmod(b, len(self.fractions))
+        plan = self.splitter.plan
         train, test = self.splitter(replicate)
         units = Units.of(len(train), plan.strata, plan.groups, train > 0)
         count = jnp.stack([_kept(part, units.total) for part in self.fractions])[point]
@@ -136,15 +137,15 @@ def _checked_fractions(fractions: object) -> tuple[float, ...]:
 
 @overload
 def learning_curve(
-    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
 ) -> LearningCurve: ...
 @overload
 def learning_curve(
-    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, LearningCurve]: ...
 @public
 def learning_curve(
-    key: jax.Array,
+    key: Key,
     learner: LearnerLike,
     x: Tree,
     y: Tree,
@@ -154,7 +155,7 @@ def learning_curve(
     plan: plans.Plan = plans.KFold(10),
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
-    on_failure: str = "nan",
+    on_failure: OnFailure = "nan",
     run: Run = Run(),
 ) -> LearningCurve | dict[Any, LearningCurve]:
     """Training and test risk when each replicate trains on only a part of its rows.
@@ -187,7 +188,9 @@ def learning_curve(
     ...                fractions=[0.5, 1], plan=plans.KFold(5)).sizes.tolist()
     [8.0, 16.0]
     """
-    key, learner, fractions = random_key(key), checked_learner(learner), _checked_fractions(fractions)
+    key = random_key(key)
+    learner = checked_learner(learner)
+    fractions = _checked_fractions(fractions)
     problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, (), on_failure)
     if plan._is_bootstrap or isinstance(plan, plans.Explicit):  # Rows may repeat, so chance decides the sizes.
         problem = replace(problem, sizes=None)

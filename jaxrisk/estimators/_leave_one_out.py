@@ -87,7 +87,8 @@ class _Errors(NamedTuple):
         return take(self.errors, row)._replace(info=self.predictions.smoother.info), self.exact[row]
 
     def refit(self, row: jax.Array) -> Errors:
-        drawn, y = self.predictions.draw(row), self.predictions.job.problem.sample.y
+        drawn = self.predictions.draw(row)
+        y = self.predictions.job.problem.sample.y
         fit, exact = self.predictions.fit(drawn)
         fit = when(~exact, lambda: self.predictions.refit(drawn), fit)
         values = [loss(fit.prediction, y) for loss in self.measures]
@@ -103,7 +104,9 @@ def _smoother_of(learner: BaseLearner, sample: Sample) -> Smoother:
 @deferred
 def _errors(smoother: Smoother, measures: tuple[Loss, ...], weight: jax.Array) -> tuple[Errors, jax.Array]:
     """Squared loss is exact to second order. For the others, leaving out one of many rows changes next to nothing."""
-    zero, changes, exact = jnp.zeros_like(smoother.residual), smoother.squared_changes(weight), smoother.exact
+    zero = jnp.zeros_like(smoother.residual)
+    changes = smoother.squared_changes(weight)
+    exact = smoother.exact
 
     def training_sums(loss: Loss) -> jax.Array:
         values, pull = jax.vjp(partial(loss, zero), smoother.residual)
@@ -123,10 +126,16 @@ def _keep_errors(row: jax.Array, errors: Errors) -> Output:
 @on_host
 def as_scored(problem: Problem, errors: Errors) -> Tally:
     """What `Scorer` would have made of these errors."""
-    y, weight, xp = problem.sample.y, problem.test_weight, namespace(errors.held_out)
-    ones, rest, scores, rows = xp.ones_like(weight), weight.sum() - weight, [], []
+    y = problem.sample.y
+    weight = problem.test_weight
+    xp = namespace(errors.held_out)
+    ones = xp.ones_like(weight)
+    rest = weight.sum() - weight
+    scores = []
+    rows = []
     for test, others in zip(errors.tests, errors.training_sums, strict=True):
-        failed, shown = ~xp.isfinite(test + others), xp.where(weight > 0, test, np.nan)
+        failed = ~xp.isfinite(test + others)
+        shown = xp.where(weight > 0, test, np.nan)
         scores.append(Scores(ratio(others, rest), shown, None, failed, rest, weight, problem.drop))
         times = ones * ~failed if problem.drop else ones
         rows.append(RowSums(xp.where(times > 0, test, 0), times))
@@ -142,6 +151,7 @@ def left_out_tally(key: jax.Array, learner: BaseLearner, problem: Problem, run: 
     # A row changes the others by about `width / n**2` of their square.
     if not of_residuals or not all(m._traits.quadratic or 10 * width < _NEGLIGIBLE * n**2 for m in problem.measures):
         return replicate(Scorer.of(problem), problem.count, run, fits)
-    measures, weight = cast(tuple[Loss, ...], problem.measures), problem.test_weight
+    measures = cast(tuple[Loss, ...], problem.measures)
+    weight = problem.test_weight
     stages = _Errors(fits, measures, weight, *_errors(fits.smoother, measures, weight))
     return as_scored(problem, replicate(Partial(_keep_errors), problem.count, run, stages).kept)

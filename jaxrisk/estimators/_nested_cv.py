@@ -80,9 +80,11 @@ def estimate(scores: Scores, losses: Moments, luck: jax.Array, units: jax.Array,
     pair[tuple(_PAIRS.T)] = pair[tuple(_PAIRS.T[::-1])] = np.arange(FITS)
     fit = np.arange(0, len(scores.failed), FITS)[:, None, None] + pair
     table = Moments(*(field[fit, np.triu(np.ones_like(pair))] for field in losses))
-    present, is_outer = (table.units > 0) & ~scores.failed[fit], np.eye(FOLDS, dtype=bool)
+    present = (table.units > 0) & ~scores.failed[fit]
+    is_outer = np.eye(FOLDS, dtype=bool)
 
-    inner, outer = table.pooled(present & ~is_outer, axis=2), table.pooled(present & is_outer, axis=2)
+    inner = table.pooled(present & ~is_outer, axis=2)
+    outer = table.pooled(present & is_outer, axis=2)
     usable = (inner.units > 0) & (outer.units > 1)
     excess = xp.where(usable, inner.mean - outer.mean, 0) ** 2 - outer.variance
     error = safe_sqrt((FOLDS - 1) / FOLDS * (weighted_mean(excess.ravel(), usable.ravel()) - luck))
@@ -92,7 +94,8 @@ def estimate(scores: Scores, losses: Moments, luck: jax.Array, units: jax.Array,
         return xp.clip(outer + (FOLDS - 2) / FOLDS * (outer - inner), (outer + ends[0]) / 2, (outer + ends[1]) / 2)
 
     each = centre(*(side.pooled(side.units > 0, axis=1).mean for side in (inner, outer)))
-    inner, outer = inner.pooled(inner.units > 0), outer.pooled(outer.units > 0)
+    inner = inner.pooled(inner.units > 0)
+    outer = outer.pooled(outer.units > 0)
     naive = safe_sqrt(inner.variance * inner.units / units)
     error = xp.clip(error, naive, FOLDS**0.5 * naive)
     return Estimate(centre(inner.mean, outer.mean), error, error_of_mean(each, ~xp.isnan(each)))

@@ -53,7 +53,8 @@ def no_information(
 
     `labels` are all the values that `y` can take, if the learner says. It is NaN if the measure ignores `y`.
     """
-    n, weight = len(weight), weight / weight.mean()
+    n = len(weight)
+    weight = weight / weight.mean()
     if measure._traits.chance is not None:
         return xp.full((), measure._traits.chance, weight.dtype)
     if measure._traits.name is None and _ignores_targets(measure, prediction, y):
@@ -63,7 +64,8 @@ def no_information(
         scores = replicate(Partial(_permutation, measure, prediction, y, weight, seed_of(key)), count, Run()).kept
         return weighted_mean(scores.T, ~xp.isnan(scores.T))
     if measure._traits.best_at_mean:
-        prediction, y = columns(prediction), columns(y)
+        prediction = columns(prediction)
+        y = columns(y)
         mean = xp.broadcast_to(centred(y, weight)[1], y.shape)
         return weighted_mean(measure(mean, y) + measure(prediction, mean), weight)
     if measure._traits.of_classes and labels is None and y.ndim == 1 and prediction.ndim < 3:

@@ -13,7 +13,7 @@ simulations like those of `examples/studies/corrected_value.py`.
 """
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,9 +22,6 @@ from jaxrisk._numerics.host import namespace
 from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
 from jaxrisk._pytree import Number, replace
 from jaxrisk.losses._measure import Measure, Score, sign
-
-if TYPE_CHECKING:
-    from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
 
 IN_BAG = 0.632  # The fraction of many rows that a bootstrap sample holds.
 SMALL_STRATA = 0.66  # A sample holds more than this of a stratum with up to six rows or groups.
@@ -37,6 +34,9 @@ _MEMORISED_LOSSES = 0.7
 # An SVM loses more than others by the rows that a sample lacks. Margins have no calibration slope, which is the measure
 # that needs a share of exactly 1.
 _MOST_FOR_MARGINS = 0.85
+
+
+Estimates = Any  # A `BootstrapRisk`, whose module imports this one.
 
 
 class Overfitting(NamedTuple):
@@ -65,7 +65,7 @@ def spread(values: jax.Array) -> jax.Array:
     return deviation(values.T, namespace(values).isfinite(values.T))
 
 
-def _luck(result: "BootstrapRisk", measure: Measure, apparent: jax.Array, gap: jax.Array) -> jax.Array:
+def _luck(result: Estimates, measure: Measure, apparent: jax.Array, gap: jax.Array) -> jax.Array:
     xp = namespace(apparent, gap)
     chance = finite_or(result.no_information, apparent)
     room = chance - apparent
@@ -80,7 +80,7 @@ def _luck(result: "BootstrapRisk", measure: Measure, apparent: jax.Array, gap: j
     return xp.where(has_room, gap / xp.where(has_room, room, 1), is_overdone)
 
 
-def _memory_by_curvature(result: "BootstrapRisk") -> jax.Array:
+def _memory_by_curvature(result: Estimates) -> jax.Array:
     """`memory` for a measure whose perfect value is not known.
 
     A row has on average 0 copies in training if it counts for `test`, 1 for `full` and 2 for `train`. Harrell's
@@ -100,7 +100,7 @@ def _memory_by_curvature(result: "BootstrapRisk") -> jax.Array:
     return ratio(bend, step * (2 * IN_BAG - 1) / (1 - IN_BAG), 0)
 
 
-def overfitting(result: "BootstrapRisk", measure: Measure, margins: bool | jax.Array) -> Overfitting:
+def overfitting(result: Estimates, measure: Measure, margins: bool | jax.Array) -> Overfitting:
     """As one measure shows it."""
     xp = namespace(result.apparent, result.out_of_bag)
     apparent = finite_or(result.apparent, finite_or(result.out_of_bag, 0))
@@ -120,7 +120,7 @@ def overfitting(result: "BootstrapRisk", measure: Measure, margins: bool | jax.A
     return Overfitting(share.astype(gap.dtype), _ramp(by_memory, 0.6, 1))
 
 
-def with_share(result: "BootstrapRisk", share: jax.Array) -> "BootstrapRisk":
+def with_share(result: Estimates, share: jax.Array) -> Estimates:
     """With its corrected value. Where only one of the two values exists, that one stands alone."""
     xp = namespace(result.apparent, share)
     # The training rows of a flexible learner are separated, and so have no calibration slope.

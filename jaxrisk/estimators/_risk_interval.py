@@ -1,7 +1,7 @@
 """Intervals for the risk of a learner, from the data that it trains on."""
 
 from functools import partial
-from typing import Any, NamedTuple, Unpack, cast, overload
+from typing import Any, Literal, NamedTuple, Unpack, cast, get_args, overload
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._labels import Ids
-from jaxrisk.data._options import fraction, one_of, random_key, whole_number
+from jaxrisk.data._options import Key, OnFailure, fraction, one_of, random_key, whole_number
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
@@ -37,7 +37,7 @@ from jaxrisk.resampling._problem import Losses, LossFunction, Options, Problem, 
 from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Replicates, Scorer, Scores
 
-_METHODS = ("repeated_cv", "nested_cv", "conservative_z", "corrected_t", "two_stage")
+Method = Literal["repeated_cv", "nested_cv", "conservative_z", "corrected_t", "two_stage"]
 
 
 @pytree
@@ -67,11 +67,11 @@ class RiskInterval(Report):
     used: jax.Array
     failed: jax.Array
     undefined: jax.Array
-    method: str = static()
+    method: Method = static()
     monte_carlo_error: jax.Array | None = None
     _shape: Shape | None = None
     _caption: Caption = static(default=Caption())
-    _freedom: jax.Array | None = None
+    _degrees_of_freedom: jax.Array | None = None
     _corrected: jax.Array | None = None  # For "two_stage": that of each outer sample.
 
     _title = "Interval for the risk"
@@ -88,18 +88,20 @@ class RiskInterval(Report):
         Returns:
             Its `.low` and `.high`.
         """
-        if self._shape is None or self._freedom is None:
+        if self._shape is None or self._degrees_of_freedom is None:
             raise ValueError("Version 0.1.0 stored only .low and .high. For another level, call risk_interval again.")
         return _limits(replace(self, replicates=None), fraction(level, "level"))
 
 
 def _interval(result: RiskInterval, level: Any) -> Interval:
-    shape, centre, error = cast(Shape, result._shape), result.estimate, result.standard_error
+    shape = cast(Shape, result._shape)
+    centre = result.estimate
+    error = result.standard_error
     if result._corrected is not None:
         return _two_stage.interval(result._corrected, error, level)
     if result.method == "conservative_z":
         return _conservative_z.interval(shape, centre, error, level)
-    return shape.interval(centre, error, t_quantile(level, cast(jax.Array, result._freedom)), level)
+    return shape.interval(centre, error, t_quantile(level, cast(jax.Array, result._degrees_of_freedom)), level)
 
 
 _limits = on_host(_interval)
@@ -128,12 +130,14 @@ def _score(scorer: Scorer, unit: jax.Array | None, drawn: Draw, fit: Fit) -> Out
 
 @partial(on_host, static_argnums=0)
 def _summary(
-    method: str, level: jax.Array, problem: Problem, units: _Units, shapes: list[Tree], luck: jax.Array, tally: Tally
+    method: Method, level: jax.Array, problem: Problem, units: _Units, shapes: list[Tree], luck: jax.Array, tally: Tally
 ) -> list[RiskInterval]:
-    xp, in_passes = namespace(tally.used), isinstance(problem.plan, plans.KFold)
+    xp = namespace(tally.used)
+    in_passes = isinstance(problem.plan, plans.KFold)
 
     def result(place: int, scores: Scores) -> RiskInterval:
-        measure, rows = problem.measures[place], tally.sums[place]
+        measure = problem.measures[place]
+        rows = tally.sums[place]
         corrected = None
         if method == "repeated_cv":
             found = _repeated_cv.estimate(measure, scores, units.weighted)
@@ -150,22 +154,26 @@ def _summary(
                 scores.test, scores.has_value(scores.test), scores.undefined.sum(), units.total, in_passes
             )
         if rows is None:
-            shape, freedom = shapes[place]
+            shape, degrees_of_freedom = shapes[place]
         else:
             weight = xp.where(rows.times > 0, problem.test_weight, 0)
-            shape, freedom = _shapes.of_losses(measure, ratio(rows.loss, rows.times, 0), weight, units.of_row), np.inf
+            shape = _shapes.of_losses(measure, ratio(rows.loss, rows.times, 0), weight, units.of_row)
+            degrees_of_freedom = np.inf
         if method == "repeated_cv":
             shape = _repeated_cv.shape_for(measure, shape)
         centre, error, noise = map(scores.unless_failed, found[:3])
         fields = {"method": method, "monte_carlo_error": noise, "_shape": shape, **scores.fields(tally)}
-        fields |= {"_freedom": xp.minimum(found.freedom, freedom), "_corrected": corrected}
+        fields |= {
+            "_degrees_of_freedom": xp.minimum(found.degrees_of_freedom, degrees_of_freedom),
+            "_corrected": corrected,
+        }
         result = RiskInterval(centre, centre, centre, error, level, **fields)
         return replace(result, **_interval(result, level)._asdict())
 
     return [scores.by_entry(partial(result, place)) for place, scores in enumerate(tally.kept.scores)]
 
 
-def _tally(job: Job, problem: Problem, unit: jax.Array | None, method: str, count: int, run: Run) -> Tally:
+def _tally(job: Job, problem: Problem, unit: jax.Array | None, method: Method, count: int, run: Run) -> Tally:
     in_passes = method in ("repeated_cv", "corrected_t") and isinstance(problem.plan, plans.KFold)
     if in_passes and any(map(is_pooled, problem.measures)):
         return pooled_tally(job, problem, run)
@@ -177,16 +185,18 @@ def _tally(job: Job, problem: Problem, unit: jax.Array | None, method: str, coun
 
 
 def _intervals(
-    key: jax.Array, learner: BaseLearner, problem: Problem, method: str, by_default: bool, level: jax.Array, run: Run
+    key: jax.Array, learner: BaseLearner, problem: Problem, method: Method, by_default: bool, level: jax.Array, run: Run
 ) -> list[RiskInterval]:
     job = job_of(key, learner, problem.for_fitting())
     units = _units_of(job.problem.plan, job.splitter.units, problem.test_weight)
     count = problem.count
     draw = None
     if method == "nested_cv":
-        draw, count = cast(Any, Partial(_nested_cv.draw, job.splitter)), count // _nested_cv.FOLDS * _nested_cv.FITS
+        draw = cast(Any, Partial(_nested_cv.draw, job.splitter))
+        count = count // _nested_cv.FOLDS * _nested_cv.FITS
     elif method == "two_stage":
-        draw, count = cast(Any, Partial(_two_stage.draw, job.splitter, np.int32(count))), (count + 1) ** 2
+        draw = cast(Any, Partial(_two_stage.draw, job.splitter, np.int32(count)))
+        count = (count + 1) ** 2
     elif method == "conservative_z":
         draw, count = _conservative_z.draws(job, count, isinstance(problem.plan, plans.KFold))
     data = problem.sample.y, problem.test_weight, units.of_row
@@ -199,15 +209,15 @@ def _intervals(
 
 
 class _Options(Options, total=False):
-    method: str | None
+    method: Method | None
     level: float
     groups: Ids
     strata: Ids
     repeats: int | None
 
 
-def _checked_method(method: str | None, repeats: int | None, measures: tuple[Measure, ...]) -> str:
-    method = "repeated_cv" if method is None else one_of(method, "method", _METHODS)
+def _checked_method(method: Method | None, repeats: int | None, measures: tuple[Measure, ...]) -> Method:
+    method = "repeated_cv" if method is None else one_of(method, "method", get_args(Method))
     for measure in measures:
         if method == "nested_cv" and not isinstance(measure, Loss):
             raise ValueError("nested_cv needs a loss for each row. For a Score, leave out method=.")
@@ -221,7 +231,7 @@ def _checked_method(method: str | None, repeats: int | None, measures: tuple[Mea
     return method
 
 
-def _planned(problem: Problem, method: str, repeats: int | None) -> Problem:
+def _planned(problem: Problem, method: Method, repeats: int | None) -> Problem:
     """`problem`, whose plan is a hold-out with the user's strata and groups, with the method's own plan."""
     if method == "two_stage":
         size = _two_stage.SIZE if repeats is None else whole_number(repeats, "repeats", 2, 10**4)  # It is squared.
@@ -240,28 +250,28 @@ def _planned(problem: Problem, method: str, repeats: int | None) -> Problem:
 
 @overload
 def risk_interval(
-    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
 ) -> RiskInterval: ...
 @overload
 def risk_interval(
-    key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, RiskInterval]: ...
 @public
 def risk_interval(
-    key: jax.Array,
+    key: Key,
     learner: LearnerLike,
     x: Tree,
     y: Tree,
     *,
     loss: LossFunction | Losses,
-    method: str | None = None,
+    method: Method | None = None,
     level: float = 0.95,
     groups: Ids = None,
     strata: Ids = None,
     repeats: int | None = None,
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
-    on_failure: str = "nan",
+    on_failure: OnFailure = "nan",
     run: Run = Run(),
 ) -> RiskInterval | dict[Any, RiskInterval]:
     """An interval for the risk that allows for the overlap of training sets.
@@ -305,7 +315,9 @@ def risk_interval(
     >>> bool(0.2 < result.low < 0.5 < result.high < 0.9)
     True
     """
-    key, learner, level = random_key(key), checked_learner(learner), fraction(level, "level")
+    key = random_key(key)
+    learner = checked_learner(learner)
+    level = fraction(level, "level")
     plan = plans.Bootstrap(2, strata, groups) if method == "two_stage" else plans.HoldOut(SPLIT_TEST, strata, groups)
     problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, (), on_failure)
     method = _checked_method(method, repeats, problem.measures)

@@ -49,7 +49,9 @@ def memorises(measure: Measure, size: int, scores: Scores) -> jax.Array:
 
 def draw(splitter: Splitter, size: jax.Array, b: jax.Array) -> Draw:
     """The fit trains on the inner sample, and is tested on the outer one."""
-    (outer, inner), plan, units = jnp.divmod(b, size + 1), cast(Bootstrap, splitter.plan), splitter.units
+    outer, inner = jnp.divmod(b, size + 1)
+    plan = cast(Bootstrap, splitter.plan)
+    units = splitter.units
     places = jnp.arange(len(units.rank))
     first = jnp.where(outer > 0, plan._drawn(splitter.seed, units, b - inner), places)
     second = first[jnp.where(inner > 0, plan._drawn(splitter.seed, units, b), places)]
@@ -68,7 +70,8 @@ def refuse_memorisers(measures: tuple[Measure, ...], size: int, pilot: Tally) ->
 
 def estimate(measure: Measure, scores: Scores, size: int) -> tuple[Estimate, jax.Array]:
     """Also the corrected value of each outer sample, NaN where there is none."""
-    xp, gaps = namespace(scores.test), scores.test - scores.train
+    xp = namespace(scores.test)
+    gaps = scores.test - scores.train
     gaps, present, apparent = (part.reshape(-1, size + 1) for part in (gaps, scores.has_value(gaps), scores.train))
     corrected = xp.where(present[:, 0], apparent[:, 0], np.nan) + weighted_mean(gaps[:, 1:], present[:, 1:])
     corrected = xp.where(memorises(measure, size, scores), np.nan, corrected)  # Under a trace nothing can be refused.

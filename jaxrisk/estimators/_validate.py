@@ -8,14 +8,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrisk import losses, plans
-from jaxrisk._diagnostics import SPLIT_CHECKS, announce, sentences, troubles
+from jaxrisk._diagnostics import SPLIT_CHECKS, sentences, troubles, warn_or_raise
 from jaxrisk._numerics import memory
 from jaxrisk._numerics.compiling import shapes_of
 from jaxrisk._numerics.host import is_small, on_host, once
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Columns, Report
-from jaxrisk.data._options import fraction, random_key
+from jaxrisk.data._options import Key, OnFailure, fraction, random_key
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.estimators import _curves
@@ -28,7 +28,7 @@ from jaxrisk.learners._base import LearnerLike
 from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import Fit
-from jaxrisk.losses._measure import Measure, Score, as_measure
+from jaxrisk.losses._measure import Measure, Score, as_measure, for_own_learner
 from jaxrisk.losses._scores import ClassScore
 from jaxrisk.resampling._forms import Kind, kind_of
 from jaxrisk.resampling._job import Draw, job_and_fit
@@ -161,10 +161,13 @@ class _StabilityScorer:
     reference: jax.Array
     kind: Kind = static()
     column: int | None = static()
+    is_own: bool = static()
 
     def __call__(self, drawn: Draw, fit: Fit) -> Output:
         output = self.scorer(drawn, fit)
-        prediction = _positive_last(anchored(fit.prediction, self.kind, fit, self.scorer.weight), self.column)
+        prediction = _positive_last(
+            anchored(fit.prediction, self.kind, fit, self.scorer.weight, self.is_own), self.column
+        )
         gaps = PredictionChanges.of(prediction, self.reference, self.kind, ~output.kept.scores[0].failed)
         return output._replace(sums=output.sums._replace(extra=gaps))
 
@@ -179,14 +182,16 @@ class _Model(NamedTuple):
     ]  # The calibration with its grid, and the net benefit with that of treating all.
 
 
-@once(lambda kind, column, all_rows, y, weight: is_small((y, all_rows.prediction)), static_argnums=(0, 1))
-def _model_of(kind: Kind, column: int | None, all_rows: Fit, y: Tree, weight: jax.Array) -> _Model:
-    prediction = all_rows.prediction
-    reference = _positive_last(anchored(prediction, kind, all_rows, weight), column)
+@once(lambda kind, column, is_own, all_rows, y, weight: is_small((y, all_rows.prediction)), (0, 1, 2))
+def _model_of(kind: Kind, column: int | None, is_own: bool, all_rows: Fit, y: Tree, weight: jax.Array) -> _Model:
+    prediction = anchored(all_rows.prediction, kind, all_rows, weight, is_own)
+    reference = _positive_last(prediction, column)
     curves = (
         [_curves.calibration_score(prediction, y, weight, column)] if _curves.has_curves(kind, prediction, y) else []
     )
     curves += [] if column is None else [_curves.net_benefit_score(y, weight, column)]
+    if is_own and kind == "logits":
+        curves = [(for_own_learner(score), grid) for score, grid in curves]
     return _Model(reference, shown(reference, kind), curves)
 
 
@@ -227,7 +232,7 @@ def _other_class(measure: Measure, positive: Any) -> str:
 
 @public
 def validate(
-    key: jax.Array,
+    key: Key,
     learner: LearnerLike,
     x: Tree,
     y: Tree,
@@ -237,7 +242,7 @@ def validate(
     level: float = 0.95,
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
-    on_failure: str = "nan",
+    on_failure: OnFailure = "nan",
     run: Run = Run(),
 ) -> Validation:
     """Fit a model, and say how well it will do: each measure corrected for overfitting and with an interval.
@@ -277,13 +282,17 @@ def validate(
     >>> bool(result["r2"].low < result["r2"].corrected < result["r2"].apparent)
     True
     """
-    key, learner, level = random_key(key), checked_learner(learner), fraction(level, "level")
+    key = random_key(key)
+    learner = checked_learner(learner)
+    level = fraction(level, "level")
     problem, schema = checked_problem([learner], x, y, None, plan, weight, test_weight, (), on_failure)
     check_samples(plan, "validate")
     memory.require(
         _REPLICATE_BYTES * problem.count, f"Keeping the curves of {problem.count:,} replicates", "Use fewer."
     )
-    kind, y, weight = kind_of(learner, problem), problem.sample.y, problem.test_weight
+    kind = kind_of(learner, problem)
+    y = problem.sample.y
+    weight = problem.test_weight
     job, all_rows = job_and_fit(key, learner, problem.for_fitting())
     shape = shapes_of(all_rows.prediction)
     has_two_classes = kind == "logits" and shape.shape[1] == 2
@@ -291,34 +300,39 @@ def validate(
     measures = bound_measures(named, learner._target, schema, plan)
     column = _positive_column(measures) if has_two_classes else None
 
-    reference, shown_reference, curves = _model_of(kind, column, all_rows._replace(model=None), y, weight)
+    is_own = learner._target.own
+    reference, shown_reference, curves = _model_of(kind, column, is_own, all_rows._replace(model=None), y, weight)
     scored = (*(without_baseline(kind, measure) for measure in measures), *(score for score, _ in curves))
     gauge = Gauge.of(kind, shape, y, scored)
     problem = replace(problem, measures=gauge.added_to(scored))
     with running(run, "validate", key=key, learner=learner, **problem.parts() | {"loss": measures}) as run:
-        score = _StabilityScorer(Scorer.of(problem, full=True), reference, kind, column)
+        score = _StabilityScorer(Scorer.of(problem, full=True), reference, kind, column, is_own)
         risks, tally = bootstrap_pass(job, all_rows, problem, run, score)
         problem = replace(problem, measures=scored)
         between = between_strata(job, all_rows, problem, run)
 
-    count, model = len(named), with_schema(risks[0].model, schema)
+    count = len(named)
+    model = with_schema(risks[0].model, schema)
     risks = [replace(risk, model=None) for risk in risks]
     share = gauge.share(risks, count, reference, y, weight)
     risks = _with_share(risks[: len(scored)], share)
     risks[:count] = captioned(named, risks[:count], schema, y)
-    found, calibration, net_benefit = corrected(risks, between, problem, level), None, None
+    found = corrected(risks, between, problem, level)
+    calibration = None
+    net_benefit = None
     grids = [grid for _, grid in curves]
     if curves:
         calibration = Calibration._of(grids[0], found[count]._curve, kind)
     if has_two_classes:
         net_benefit = NetBenefit._of(grids[-1], found[-1]._curve)
     stability = replace(_stability(shown_reference, tally), _caption=risks[0]._caption)
-    positive, kept = None if column is None else (schema.labels or (0, 1))[column], tuple(found[:count])
+    positive = None if column is None else (schema.labels or (0, 1))[column]
+    kept = tuple(found[:count])
     labels = tuple(f"{name}{_other_class(m, positive)}" for name, m in zip(named, measures, strict=True))
     result = Validation(
         calibration, net_benefit, stability, model, jax.device_put(level), kept, tuple(named), labels, positive, share
     )
-    announce(risks[:count], _FIT_CHECKS)
-    announce(result._measures, Corrected._checks)
-    announce([result], result._checks)
+    warn_or_raise(risks[:count], _FIT_CHECKS)
+    warn_or_raise(result._measures, Corrected._checks)
+    warn_or_raise([result], result._checks)
     return result

@@ -17,7 +17,7 @@ from jaxrisk._numerics.masked import ratio, safe_sqrt
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, row_count, static
 from jaxrisk._report import Caption, Columns, Report, as_python
-from jaxrisk.data._options import random_key
+from jaxrisk.data._options import Key, OnFailure, random_key
 from jaxrisk.data._schema import Schema
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
@@ -126,19 +126,24 @@ class _Watcher:
     usual_at: Tree
 
     def __call__(self, drawn: Draw, fit: Fit) -> Output:
-        loss, (train, test) = cast(Loss, self.scorer.measures[0]), drawn.split
+        loss = cast(Loss, self.scorer.measures[0])
+        train, test = drawn.split
         sums, own = self.scorer.loss_sums(loss, fit.prediction, drawn.split)
-        scores, own, at = sums.scores(self.scorer.drop), own - self.usual, None
+        scores = sums.scores(self.scorer.drop)
+        own = own - self.usual
+        at = None
         if self.at is None:
             tested = jnp.stack([test * self.scorer.weight * own, test * self.scorer.weight])
             same = tested if self.unit is None else jax.vmap(lambda a: unit_sums(a, self.unit)[self.unit])(tested)
             total, mass = tested.sum(axis=1, keepdims=True) - same
-            others, has_others = ratio(total, mass, 0), mass > 1e-5 * tested[1].sum()
+            others = ratio(total, mass, 0)
+            has_others = mass > 1e-5 * tested[1].sum()
         else:
             at = loss(self.learner._predict(fit.model, self.at[0]), self.at[1]) - self.usual_at
             scores = replace(scores, failed=scores.failed | ~jnp.isfinite(at).all())
             at = jnp.where(scores.failed, 0, at)
-            others, has_others = at.mean(), jnp.array(True)
+            others = at.mean()
+            has_others = jnp.array(True)
         sides = jnp.stack([train == 0, train > 0]) & ~scores.failed
         without = None if at is None else Outer(sides[0].astype(at.dtype), at)
         terms = _Terms(_Sums.of(sides, own), _Sums.of(sides & has_others, others), at, without)
@@ -153,7 +158,9 @@ def _usual(pilot: Tally) -> tuple[jax.Array, jax.Array | None]:
 
 @on_host
 def _summary(tally: Tally) -> Attribution:
-    (own, others, at, without), (scores,), influence = tally.sums, tally.kept.scores, None
+    own, others, at, without = tally.sums
+    (scores,) = tally.kept.scores
+    influence = None
     if at is not None:
         outside, inside = own.fits[..., None]
         influence = scores.unless_failed(ratio(without, outside) - ratio(at - without, inside))
@@ -173,7 +180,7 @@ def _checked_at(learner: BaseLearner, schema: Schema, at: Any, n: int) -> tuple[
 
 @public
 def attribution(
-    key: jax.Array,
+    key: Key,
     learner: LearnerLike,
     x: Tree,
     y: Tree,
@@ -183,7 +190,7 @@ def attribution(
     at: tuple[Tree, Tree] | None = None,
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
-    on_failure: str = "nan",
+    on_failure: OnFailure = "nan",
     run: Run = Run(),
 ) -> Attribution:
     """Which training rows help or harm a model, by comparing the fits that lack a row with those that have it.
@@ -214,15 +221,15 @@ def attribution(
     >>> int(attribution(0, learners.ridge(), x, y, loss=losses.absolute).value.argmin())
     7
     """
-    key, learner = random_key(key), checked_learner(learner)
+    key = random_key(key)
+    learner = checked_learner(learner)
     if not isinstance(as_measure(loss), Loss):
         raise ValueError("attribution needs a loss for each row, such as losses.log_loss, and not a score.")
     problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, (), on_failure)
-    n, zeros = len(problem.test_weight), partial(np.zeros, dtype=problem.test_weight.dtype)
-    at, unit = (
-        None if at is None else _checked_at(learner, schema, at, n),
-        None if plan.groups is None else _dense(plan.groups),
-    )
+    n = len(problem.test_weight)
+    zeros = partial(np.zeros, dtype=problem.test_weight.dtype)
+    at = None if at is None else _checked_at(learner, schema, at, n)
+    unit = None if plan.groups is None else _dense(plan.groups)
     with running(run, "attribution", key=key, learner=learner, at=at, **problem.parts()) as run:
         job = job_of(key, learner, replace(problem, keeps_models=at is not None).for_fitting())
         watcher = _Watcher(Scorer.of(problem), learner, unit, at, zeros(n), at and zeros(row_count(at)))

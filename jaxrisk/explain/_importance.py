@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jaxrisk._pytree import Number, Tree, pytree, replace, static, take
 from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._frames import Table
-from jaxrisk.data._options import one_of, random_key
+from jaxrisk.data._options import Key, OnFailure, one_of, random_key
 from jaxrisk.data._schema import Schema, header_of
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
@@ -63,7 +63,7 @@ class Importance(Report):
     undefined: jax.Array
     _values: jax.Array
     _errors: jax.Array
-    _freedom: jax.Array
+    _degrees_of_freedom: jax.Array
     _names: Names = static()
     _caption: Caption = static(default=Caption())
 
@@ -91,7 +91,10 @@ class Importance(Report):
             Its `.low` and `.high`, by column.
         """
         return Interval(
-            *(by_name(self._names, side) for side in t_interval(self._values, self._errors, self._freedom, level))
+            *(
+                by_name(self._names, side)
+                for side in t_interval(self._values, self._errors, self._degrees_of_freedom, level)
+            )
         )
 
     def _table(self) -> Columns:
@@ -129,7 +132,8 @@ class _Shuffling:
 
     def __call__(self, drawn: Draw, fit: Fit) -> Output:
         tested = (1 if self.among_all else drawn.split.test) * self.scorer.weight > 0
-        n, rank = len(tested), jnp.cumsum(tested) - 1
+        n = len(tested)
+        rank = jnp.cumsum(tested) - 1
         members = (
             jnp.zeros(n, jnp.int32).at[jnp.where(tested, rank, n)].set(jnp.arange(n, dtype=jnp.int32), mode="drop")
         )
@@ -168,24 +172,27 @@ def _dropping(key: jax.Array, learner: BaseLearner, problem: Problem, width: int
         x = _without(sample.x, column) if learner._target.reads_arrays else sample.x
         return tally_of(replace(sample, x=x)).kept.scores[0].test
 
-    tally, places = tally_of(problem.sample), np.arange(width, dtype=np.int32)
+    tally = tally_of(problem.sample)
+    places = np.arange(width, dtype=np.int32)
     each = lax.map(risks, places) if under_trace((key, learner, problem)) else np.stack(list(map(risks, places)))
     return tally._replace(kept=tally.kept._replace(extra=each.T))
 
 
 @on_host
 def _summary(direction: Number, overlap: jax.Array, tally: Tally) -> dict[str, Any]:
-    (scores,), xp = tally.kept.scores, namespace(tally.used)
+    (scores,) = tally.kept.scores
+    xp = namespace(tally.used)
     if scores.test.ndim > 1:
         raise ValueError("importance needs a score that is one number.")
-    gaps, present = direction * (tally.kept.extra.T - scores.test), scores.has_value(scores.test)
+    gaps = direction * (tally.kept.extra.T - scores.test)
+    present = scores.has_value(scores.test)
     found = overlapping_t(gaps, present & (xp.isfinite(gaps) | (not scores.drop)), overlap)
     values, errors = map(scores.unless_failed, found[:2])
     return {
         "risk": scores.mean(scores.test),
         "_values": values,
         "_errors": errors,
-        "_freedom": found.freedom,
+        "_degrees_of_freedom": found.degrees_of_freedom,
         **scores.fields(tally),
     }
 
@@ -202,17 +209,17 @@ def _names(learner: BaseLearner, problem: Problem, schema: Schema, x: Tree) -> N
 
 @public
 def importance(
-    key: jax.Array,
+    key: Key,
     learner: LearnerLike,
     x: Tree,
     y: Tree,
     *,
     loss: LossFunction,
     plan: plans.Plan = plans.KFold(5, repeats=10),
-    method: str = "permute",
+    method: Literal["permute", "drop"] = "permute",
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
-    on_failure: str = "nan",
+    on_failure: OnFailure = "nan",
     run: Run = Run(),
 ) -> Importance:
     """How much the held-out risk suffers without each column of `x`, however many features the steps make of it.
@@ -245,7 +252,9 @@ def importance(
     >>> {name: bool(low > 1) for name, low in result.interval().low.items()}
     {'noise': False, 'signal': True}
     """
-    key, learner, method = random_key(key), checked_learner(learner), one_of(method, "method", ("permute", "drop"))
+    key = random_key(key)
+    learner = checked_learner(learner)
+    method = one_of(method, "method", ("permute", "drop"))
     measure = checked_criterion(loss, learner._target, plan)
     if method == "permute" and isinstance(plan, plans.LeaveOneOut) and plan.groups is None:
         raise ValueError('One test row cannot be shuffled. Use plans.KFold, or method="drop".')

@@ -9,12 +9,12 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import announce, flags, troubles
+from jaxrisk._diagnostics import flags, troubles, warn_or_raise
 from jaxrisk._numerics.compiling import awaited, compiled
 from jaxrisk._numerics.host import on_host
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, pytree, replace, static
-from jaxrisk.data._options import random_key, whole_number
+from jaxrisk.data._options import Key, OnFailure, random_key, whole_number
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
@@ -30,7 +30,8 @@ from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Scorer
 from jaxrisk.resampling._stability import PredictionChanges, Stability, anchored, shown, summarised
 
-_anchored, _shown = compiled(anchored, static_argnums=1), compiled(shown, static_argnums=1)
+_anchored = compiled(anchored, static_argnums=1)
+_shown = compiled(shown, static_argnums=1)
 
 
 def _draw(splitter: Splitter, seeds: jax.Array, b: jax.Array) -> Draw:
@@ -61,7 +62,7 @@ def _summary(seeds: int, reference: jax.Array, tally: Tally) -> list[Stability]:
 
 @public
 def stability(
-    key: jax.Array,
+    key: Key,
     learner: LearnerLike,
     x: Tree,
     y: Tree,
@@ -72,7 +73,7 @@ def stability(
     at: Tree = None,
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
-    on_failure: str = "nan",
+    on_failure: OnFailure = "nan",
     run: Run = Run(),
 ) -> Any:
     """How much each row's prediction, and the risk, vary over refits.
@@ -105,11 +106,14 @@ def stability(
     >>> round(float(result.spread[0]))  # The standard error of the mean.
     3
     """
-    key, learner, seeds = random_key(key), checked_learner(learner), whole_number(seeds, "seeds")
+    key = random_key(key)
+    learner = checked_learner(learner)
+    seeds = whole_number(seeds, "seeds")
     problem, schema = checked_problem(
         [learner], x, y, loss, plan, weight, test_weight, (), on_failure, shows_scores=True
     )
-    kind, rows = kind_of(learner, problem), None if at is None else new_rows(learner, schema, at)
+    kind = kind_of(learner, problem)
+    rows = None if at is None else new_rows(learner, schema, at)
     with running(run, "stability", key=key, learner=learner, seeds=seeds, at=rows, **problem.parts()) as run:
         job, all_rows = job_and_fit(key, learner, replace(problem, keeps_models=at is not None).for_fitting())
         reference = all_rows.prediction if at is None else predictions(learner, all_rows.model, rows)
@@ -119,5 +123,5 @@ def stability(
             _StabilityScorer(Scorer.of(problem), learner, rows, reference, kind), seeds * problem.count, run, job
         )
     results = _summary(seeds, _shown(reference, kind), tally)
-    announce([flags(awaited(all_rows.info))], troubles("fit"))
+    warn_or_raise([flags(awaited(all_rows.info))], troubles("fit"))
     return reported(loss, results, schema, problem.sample.y)

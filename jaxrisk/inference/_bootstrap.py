@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import announce, announce_precision, entries
+from jaxrisk._diagnostics import entries, warn_of_precision, warn_or_raise
 from jaxrisk._numerics.callbacks import widened
 from jaxrisk._numerics.compiling import awaited, deferred
 from jaxrisk._numerics.host import namespace, on_host, special, stop_gradient
@@ -19,7 +19,7 @@ from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, we
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Flag, Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Columns, Report, as_python
-from jaxrisk.data._options import fraction, one_of, random_key
+from jaxrisk.data._options import Key, OnFailure, fraction, one_of, random_key
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
@@ -33,6 +33,8 @@ from jaxrisk.resampling._intervals import Interval
 from jaxrisk.resampling._problem import check_tolerance, drops_failures
 
 _MOST_SHOWN = 60
+
+IntervalMethod = Literal["bca", "studentized", "percentile", "basic", "normal"]
 
 
 @pytree
@@ -77,7 +79,7 @@ class BootstrapStatistic(Report):
         is_few = not is_traced(self) and not np.ndim(self.used) and 1 < len(entries(self.estimate)) <= _MOST_SHOWN
         return self._by_entry() if is_few else table(self)
 
-    def to_dict(self, level: float | None = None, method: str | None = None) -> Columns:
+    def to_dict(self, level: float | None = None, method: IntervalMethod | None = None) -> Columns:
         """The result as a table: `pandas.DataFrame(result.to_dict())`.
 
         Args:
@@ -90,8 +92,12 @@ class BootstrapStatistic(Report):
         """
         return as_python(table(self) if level is None else self._by_entry(**self.interval(level, method)._asdict()))
 
+    @property
+    def _default_method(self) -> IntervalMethod:
+        return "bca" if isinstance(self._plan, plans.Bootstrap) else "percentile"
+
     @public
-    def interval(self, level: float = 0.95, method: str | None = None) -> Interval:
+    def interval(self, level: float = 0.95, method: IntervalMethod | None = None) -> Interval:
         """The interval for the statistic's value in the population, entry by entry.
 
         Args:
@@ -106,9 +112,7 @@ class BootstrapStatistic(Report):
             Its `.low` and `.high`, shaped like the statistic.
         """
         fraction(level, "level")
-        if method is None:
-            method = "bca" if isinstance(self._plan, plans.Bootstrap) else "percentile"
-        one_of(method, "method", ("bca", "studentized", "percentile", "basic", "normal"))
+        method = one_of(self._default_method if method is None else method, "method", get_args(IntervalMethod))
         if method in ("bca", "studentized") and isinstance(self._plan, plans.BlockBootstrap):
             raise ValueError(
                 f"{'BCa' if method == 'bca' else 'The studentized interval'}'s jackknife assumes independent rows. "
@@ -127,7 +131,7 @@ class BootstrapStatistic(Report):
             )
         limits = _limits(method, level, self.distribution, self.estimate, self.standard_error, *extra)
         own = {"bca": ["bca_undefined", "bca_at_bound"], "studentized": ["studentized_undefined"]}
-        announce([limits], ["constant_statistic", "limit_extreme", *own.get(method, [])])
+        warn_or_raise([limits], ["constant_statistic", "limit_extreme", *own.get(method, [])])
         return Interval(limits.low, limits.high)
 
 
@@ -142,21 +146,25 @@ class _Limits(NamedTuple):
 @partial(on_host, static_argnums=0)
 def _limits(method: str, level: Any, distribution: Tree, estimate: Tree, error: Tree, *extra: Tree) -> _Limits:
     """`extra` begins with BCa's acceleration, or is the standard errors of the estimate and of each replicate."""
-    xp, tail = namespace(level), (1 - level) / 2
+    xp = namespace(level)
+    tail = (1 - level) / 2
     z = -special(level).ndtri(tail)
 
     def of(values: jax.Array, estimate: jax.Array, error: jax.Array, a: jax.Array, own: jax.Array) -> _Limits:
         at_bound = xp.zeros_like(error, bool)
         if method == "normal":
             return _Limits(estimate - z * error, estimate + z * error, error, at_bound, at_bound)
-        values, levels = xp.where(xp.isfinite(values), values, np.nan), [tail, 1 - tail]
+        values = xp.where(xp.isfinite(values), values, np.nan)
+        levels = [tail, 1 - tail]
         if method == "bca":
             bias, at_bound = _bca.bias(values, estimate, error)
             levels = [_bca.adjusted(side, bias, xp.where(at_bound, 0, a)) for side in (-z, z)]
         elif method == "studentized":  # As the basic interval, once each replicate has the estimate's spread.
-            gaps, largest = values - estimate, np.finfo(values.dtype).max / 4
+            gaps = values - estimate
+            largest = np.finfo(values.dtype).max / 4
             values = estimate + xp.where(own > 0, ratio(gaps * a, own, 0), xp.sign(gaps) * largest)
-        ordered, last = xp.sort(values, axis=0), xp.sum(~xp.isnan(values), axis=0, dtype=values.dtype) - 1
+        ordered = xp.sort(values, axis=0)
+        last = xp.sum(~xp.isnan(values), axis=0, dtype=values.dtype) - 1
         low, high = (xp.where(xp.isnan(error), np.nan, _bca.quantile(ordered, s)) for s in levels)
         low, high = (2 * estimate - high, 2 * estimate - low) if method in ("basic", "studentized") else (low, high)
         if method == "studentized":
@@ -168,7 +176,8 @@ def _limits(method: str, level: Any, distribution: Tree, estimate: Tree, error: 
 
 @deferred
 def _prepare(key: jax.Array, statistic: Statistic, plan: Plan) -> tuple[Statistic, Splitter, jax.Array | None, Tree]:
-    statistic, splitter = statistic.prepared(), Splitter.of(plan, keys(key)[0], statistic.n)
+    splitter = Splitter.of(plan, keys(key)[0], statistic.n)
+    statistic = statistic.prepared()
     return statistic, splitter, statistic.members(splitter.units.position), statistic.whole()
 
 
@@ -189,7 +198,9 @@ def _moments(drop: Flag, estimate: Tree, tally: Tally) -> tuple[Tree, Tree, Tree
         gaps = xp.where(present, values - least[..., None], 0)
         scale = stop_gradient(gaps.max(axis=-1))
         gaps = ratio(gaps, scale[..., None], 0)
-        mean, spread, count = weighted_mean(gaps, present), deviation(gaps, present), count_true(present)
+        mean = weighted_mean(gaps, present)
+        spread = deviation(gaps, present)
+        count = count_true(present)
         error = ratio(deviation((gaps - mean[..., None]) ** 2, present), 2 * spread * safe_sqrt(count * 1.0), 0)
         intact = xp.where(drop | (count >= tally.used), 1, np.nan)
         return tuple(intact * v for v in (least - estimate + scale * mean, scale * spread, scale * error))
@@ -223,13 +234,13 @@ def _check_host_uses_weight(fn: Callable[..., Tree], statistic: Statistic, estim
 
 @public
 def bootstrap(
-    key: jax.Array,
+    key: Key,
     statistic: Callable[..., Tree],
     data: Tree,
     *,
     plan: Plan = plans.Bootstrap(9999),
     weighted: bool = True,
-    on_failure: str = "nan",
+    on_failure: OnFailure = "nan",
     tolerance: ArrayLike | None = None,
     run: Run = Run(),
     paired: bool = True,
@@ -268,7 +279,8 @@ def bootstrap(
     for name, flag in {"paired": paired, "host": host}.items():
         one_of(flag, name, (False, True))
     checked, plan = checked_statistic(statistic, data, plan, weighted, paired, host)
-    key, drop = random_key(key), drops_failures(on_failure)
+    key = random_key(key)
+    drop = drops_failures(on_failure)
     check_tolerance(tolerance, plan)
     job = {"statistic": (checked.fn, checked.width), "data": checked.data, "plan": plan._uncounted()}
     with running(run, "bootstrap", key=key, **job) as opened:
@@ -285,7 +297,7 @@ def bootstrap(
     )  # type: ignore[call-arg]
     if host and weighted and not is_traced(result) and not entries(result.standard_error).any():
         _check_host_uses_weight(statistic, result._statistic, result.estimate)
-        announce([result], ["constant_statistic"])
-    announce([result], ["estimate_failed", "statistic_failed"])
-    announce_precision([result], tolerance)
+        warn_or_raise([result], ["constant_statistic"])
+    warn_or_raise([result], ["estimate_failed", "statistic_failed"])
+    warn_of_precision([result], tolerance)
     return result

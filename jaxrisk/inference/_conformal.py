@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import announce, troubles
+from jaxrisk._diagnostics import troubles, warn_or_raise
 from jaxrisk._numerics.compiling import awaited, compiled
 from jaxrisk._numerics.linalg import dot, einsum
 from jaxrisk._numerics.masked import ratio
@@ -20,7 +20,7 @@ from jaxrisk._numerics.modes import public
 from jaxrisk._numerics.ordered import least_reaching
 from jaxrisk._pytree import Tree, by_row, pytree, replace, static
 from jaxrisk._report import Report
-from jaxrisk.data._options import fraction, random_key
+from jaxrisk.data._options import Key, fraction, random_key
 from jaxrisk.data._schema import Labels, Schema
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
@@ -80,7 +80,7 @@ class Conformal(Report):
 
     def _apply(self, rule: Callable[..., Tree], x: Tree, level: float) -> Tree:
         needed = fraction(level, "level") * (self._mass.sum() + 1) * (1 - 1e-6)
-        announce([needed / self._mass.sum()], ["level_unreachable"])
+        warn_or_raise([needed / self._mass.sum()], ["level_unreachable"])
         models = ready_model(self._learner, self._models, x, self._schema)
         x = features_for(self._learner, self._schema, x)
         return jax.block_until_ready(_for_rows(Partial(rule), replace(self, _models=models), x, needed))
@@ -145,7 +145,9 @@ def _for_rows(rule: Callable[..., Tree], result: Conformal, x: Tree, needed: jax
         return None, _scores(result._learner._predict(model, x), result._kind)
 
     table = lax.scan(predicted, None, result._models, result._count)[1]
-    count, n, size = len(table), len(result._mass), min(len(table), _CHUNK)
+    count = len(table)
+    n = len(result._mass)
+    size = min(len(table), _CHUNK)
     table = jnp.pad(table, [(0, -count % size)] + [(0, 0)] * (table.ndim - 1)).reshape(-1, size, *table.shape[1:])
     numbers = jnp.arange(table.shape[0] * size).reshape(-1, size)
     errors = jnp.moveaxis(jnp.where(by_row(result._mass > 0, result.errors), result.errors, 0), 0, -1)
@@ -169,14 +171,17 @@ class _HeldOut:
     kind: Kind = static()
 
     def __call__(self, drawn: Draw, fit: Fit) -> Output:
-        test, prediction = drawn.split.test, _scores(fit.prediction, self.kind)
+        test = drawn.split.test
+        prediction = _scores(fit.prediction, self.kind)
         terms = jnp.where(by_row(test, prediction) > 0, prediction, 0) * by_row(test, prediction)
         return Output(sums=(terms, test), kept=Kept((), fit.info, fit.model))
 
 
 @partial(compiled, static_argnums=0)
 def _errors(kind: Kind, problem: Problem, total: jax.Array, times: jax.Array) -> tuple[jax.Array, jax.Array]:
-    prediction, y, groups = ratio(total, by_row(times, total)), problem.sample.y, problem.plan.groups
+    prediction = ratio(total, by_row(times, total))
+    y = problem.sample.y
+    groups = problem.plan.groups
     errors = (
         jnp.abs(y - prediction)
         if kind == "values"
@@ -190,7 +195,7 @@ def _errors(kind: Kind, problem: Problem, total: jax.Array, times: jax.Array) ->
 
 @public
 def conformal(
-    key: jax.Array,
+    key: Key,
     learner: LearnerLike,
     x: Tree,
     y: Tree,
@@ -229,7 +234,8 @@ def conformal(
     >>> round(float(low[0])), round(float(high[0]))
     (49, 51)
     """
-    key, learner = random_key(key), checked_learner(learner)
+    key = random_key(key)
+    learner = checked_learner(learner)
     problem, schema = checked_problem([learner], x, y, None, plan, weight, test_weight, "models")
     if (kind := kind_of(learner, problem)) in ("labels", "hazards"):
         raise ValueError("conformal needs predictions shaped like y, or scores of shape (rows, classes).")
@@ -250,5 +256,5 @@ def conformal(
         kind,
         problem.count,
     )
-    announce([result], result._checks)
+    warn_or_raise([result], result._checks)
     return result

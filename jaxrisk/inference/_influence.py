@@ -20,7 +20,8 @@ from jaxrisk.plans._plan import Plan, Splitter, keys
 from jaxrisk.plans._units import Units
 
 _FEW = 2000  # Up to so many units, BCa keeps to the jackknife, as other libraries do.
-_MOST_WORK, _MOST_CALLS = 2e10, 3e6  # For a jackknife of every replicate: rows in all, and calls of a host function.
+_MOST_WORK = 2e10  # For a jackknife of every replicate: rows in all,
+_MOST_CALLS = 3e6  # and calls of a host function.
 
 
 def has_gradient(statistic: Statistic) -> bool:
@@ -49,11 +50,10 @@ class _Deletions:
 
     @staticmethod
     def of(statistic: Statistic, plan: Plan, count: int, by_gradient: bool) -> "_Deletions":
-        unit, units = (
-            Units.of(statistic.n, None, plan.groups, None).position,
-            Units.of(statistic.n, plan.strata, plan.groups, None),
-        )
-        stratum, present = jnp.zeros(count, jnp.int32).at[unit].set(units.start), jnp.zeros(count).at[unit].set(1)
+        unit = Units.of(statistic.n, None, plan.groups, None).position
+        units = Units.of(statistic.n, plan.strata, plan.groups, None)
+        stratum = jnp.zeros(count, jnp.int32).at[unit].set(units.start)
+        present = jnp.zeros(count).at[unit].set(1)
         return _Deletions(statistic, unit, statistic.members(unit), stratum, present, by_gradient)
 
     def one(self, b: jax.Array) -> Output:
@@ -68,14 +68,13 @@ class _Deletions:
 
     def influence(self, deleted: jax.Array, copies: jax.Array) -> jax.Array:
         """Centred within strata. A stratum of one unit never varies, and equal values give exactly 0."""
-        count, stratum = len(self.stratum), self.stratum
+        count = len(self.stratum)
+        stratum = self.stratum
         member = (
             jnp.zeros(count, jnp.int32).at[stratum].max(jnp.where(copies > 0, jnp.arange(count, dtype=jnp.int32), 0))
         )
-        sizes, copies = (
-            by_row(jnp.maximum(jax.ops.segment_sum(copies, stratum, count)[stratum], 1), deleted),
-            by_row(copies, deleted),
-        )
+        sizes = by_row(jnp.maximum(jax.ops.segment_sum(copies, stratum, count)[stratum], 1), deleted)
+        copies = by_row(copies, deleted)
         gaps = jnp.where((sizes > 1) & (copies > 0), deleted - deleted[member[stratum]], 0)
         centred = jax.ops.segment_sum(copies * gaps, stratum, count)[stratum] / sizes - gaps
         return jnp.where(copies > 0, centred, 0) * (1 if self.by_gradient else (sizes - 1) / sizes)
@@ -130,8 +129,10 @@ def _prepare(key: jax.Array, deletions: _Deletions, plan: Plan) -> tuple[Tree, S
 
 def standard_errors(key: jax.Array, statistic: Statistic, plan: Plan, run: Run) -> tuple[Tree, Tree]:
     """That of the estimate, and those of the replicates, each from its own sample."""
-    n, by_gradient = statistic.n, has_gradient(statistic)
-    count, calls = unit_count(plan, n), unit_count(plan, n) * plan._count(n)
+    n = statistic.n
+    by_gradient = has_gradient(statistic)
+    count = unit_count(plan, n)
+    calls = unit_count(plan, n) * plan._count(n)
     on_host = cost(jax.make_jaxpr(Statistic.whole)(statistic).jaxpr).work == np.inf
     if not by_gradient and (calls * n > _MOST_WORK or (on_host and calls > _MOST_CALLS)):
         raise ValueError(

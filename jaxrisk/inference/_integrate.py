@@ -10,14 +10,14 @@ from jax import lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxrisk._diagnostics import announce, announce_precision
+from jaxrisk._diagnostics import warn_of_precision, warn_or_raise
 from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.masked import safe_sqrt
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, by_row, pytree
 from jaxrisk._report import Report
-from jaxrisk.data._options import function, random_key, whole_number
+from jaxrisk.data._options import Key, function, random_key, whole_number
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
@@ -101,14 +101,16 @@ def _draw(integrand: _Integrand, b: jax.Array) -> Output:
 
 def _integral(shift: Tree, tally: Tally) -> Integral:
     xp = namespace(tally.used)
-    (gaps, squares, magnified, failed), n = tally.sums, tally.used.astype(float)
+    gaps, squares, magnified, failed = tally.sums
+    n = tally.used.astype(float)
 
     def estimate(shift: jax.Array, total: jax.Array, squares: jax.Array) -> jax.Array:
         return xp.where((failed > 0) & ~xp.isfinite(squares), np.nan, shift + total / n)
 
     def error(total: jax.Array, squares: jax.Array, magnified: jax.Array) -> jax.Array:
         unit = xp.where(squares < _TINY**2, _TINY**2, 1)
-        total, squares = total / unit, xp.where(unit < 1, magnified, squares)
+        total = total / unit
+        squares = xp.where(unit < 1, magnified, squares)
         return safe_sqrt((squares - total * (total / n)) / (n - 1)) / xp.sqrt(n) * unit
 
     return Integral(
@@ -128,7 +130,7 @@ def _errors(shift: Tree, tally: Tally) -> Tree:
 
 @public
 def integrate(
-    key: jax.Array,
+    key: Key,
     f: Callable[[Tree], Tree],
     sample: Callable[[jax.Array], Tree],
     *,
@@ -156,13 +158,14 @@ def integrate(
     >>> bool(abs(result.estimate - 1 / 3) < 4 * result.standard_error < 0.02)
     True
     """
-    key, draws = random_key(key), whole_number(draws, "draws", 2)
+    key = random_key(key)
+    draws = whole_number(draws, "draws", 2)
     f = function(f, "f", "jnp.square")
     sample = function(sample, "sample", "jax.random.normal")
     with running(run, "integrate", key=key, f=f, sample=sample) as run:
         integrand = _prepare(key, f, sample)
         until = Until.of(Partial(_errors, integrand.shift), tolerance)
         result = _summary(integrand.shift, replicate(Partial(_draw, integrand), draws, run, until=until))
-    announce([result], result._checks)
-    announce_precision([result], tolerance, "draws")
+    warn_or_raise([result], result._checks)
+    warn_of_precision([result], tolerance, "draws")
     return result

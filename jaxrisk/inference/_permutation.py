@@ -17,7 +17,7 @@ from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Number, Tree, pytree, replace, static, take
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._arrays import columns
-from jaxrisk.data._options import random_key, whole_number
+from jaxrisk.data._options import Key, OnFailure, random_key, whole_number
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output, Tally
@@ -85,11 +85,14 @@ class _Shuffles:
 
     @staticmethod
     def of(job: Job, splits: int) -> "_Shuffles":
-        sample, groups = job.problem.sample, job.problem.plan.groups
-        n, labels = len(sample.weight), dense(*columns(sample.y).T)
+        sample = job.problem.sample
+        groups = job.problem.plan.groups
+        n = len(sample.weight)
+        labels = dense(*columns(sample.y).T)
         rows = jnp.arange(n, dtype=jnp.int32)
         active = (sample.weight > 0) | (job.problem.test_weight > 0)
-        between, moves_weights = None, jnp.array(True)
+        between = None
+        moves_weights = jnp.array(True)
         if groups is None:
             units = Units.of(n, None, None, active)
         else:  # Whole groups trade labels if each has one. Otherwise rows do, within their group.
@@ -102,7 +105,9 @@ class _Shuffles:
         return _Shuffles(job.splitter, seed_of(job.spare_key), units, members, moves_weights, between, splits)
 
     def __call__(self, b: jax.Array) -> Draw:
-        (permutation, split), units, rows = jnp.divmod(b, self.splits), self.units, jnp.arange(len(self.members))
+        permutation, split = jnp.divmod(b, self.splits)
+        units = self.units
+        rows = jnp.arange(len(self.members))
         rank = shuffled(stream_of(self.seed, permutation), units.rank, units.size, units.start)
         order = jnp.where((permutation > 0) & cast(jax.Array, units.active), self.members[units.start + rank], rows)
         counts = self.splitter.counts(split)
@@ -126,7 +131,8 @@ def _score(scorer: Scorer, drawn: Draw, fit: Fit) -> Output:
 
 @partial(on_host, static_argnums=0)
 def _summary(splits: int, direction: Number, between: jax.Array | None, tally: Tally) -> PermutationTest:
-    kept, xp = jax.tree.map(lambda leaf: leaf.reshape(-1, splits, *leaf.shape[1:]), tally.kept), namespace(tally.used)
+    kept = jax.tree.map(lambda leaf: leaf.reshape(-1, splits, *leaf.shape[1:]), tally.kept)
+    xp = namespace(tally.used)
     if (scores := kept.scores[0]).test.ndim > 2:
         raise ValueError("permutation_test needs a score that is one number.")
     risks = scores.mean(scores.test, scores.test_mass)
@@ -138,7 +144,7 @@ def _summary(splits: int, direction: Number, between: jax.Array | None, tally: T
 
 @public
 def permutation_test(
-    key: jax.Array,
+    key: Key,
     learner: LearnerLike,
     x: Tree,
     y: Tree,
@@ -148,7 +154,7 @@ def permutation_test(
     permutations: int = 999,
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
-    on_failure: str = "nan",
+    on_failure: OnFailure = "nan",
     run: Run = Run(),
 ) -> PermutationTest:
     """Test whether the learner does better than it would if `y` had nothing to do with `x`.
@@ -181,7 +187,9 @@ def permutation_test(
     >>> round(float(permutation_test(0, learners.knn(1), x, x, loss=losses.squared, permutations=99).p_value), 3)
     0.01
     """
-    key, learner, count = random_key(key), checked_learner(learner), 1 + whole_number(permutations, "permutations")
+    key = random_key(key)
+    learner = checked_learner(learner)
+    count = 1 + whole_number(permutations, "permutations")
     problem, schema = checked_problem([learner], x, y, as_measure(loss), plan, weight, test_weight, (), on_failure)
     direction = sign(problem.measures[0])
     if plan._gap is not None:

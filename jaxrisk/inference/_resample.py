@@ -10,7 +10,7 @@ from jaxrisk._numerics import memory
 from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced
-from jaxrisk.data._options import function, random_key, whole_number
+from jaxrisk.data._options import Key, function, random_key, whole_number
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output
@@ -29,7 +29,7 @@ def _replicate(fn: Callable[..., Tree], splitter: Splitter, key: jax.Array, b: j
 
 
 @public
-def resample(key: jax.Array, fn: Callable[[jax.Array, Split], Tree], n: int, *, plan: Plan, run: Run = Run()) -> Tree:
+def resample(key: Key, fn: Callable[[jax.Array, Split], Tree], n: int, *, plan: Plan, run: Run = Run()) -> Tree:
     """Run your own function on each of a plan's splits, in batches.
 
     Args:
@@ -46,7 +46,9 @@ def resample(key: jax.Array, fn: Callable[[jax.Array, Split], Tree], n: int, *, 
     >>> resample(jax.random.key(0), lambda key, split: split.test.sum(), 7, plan=plans.KFold(3)).tolist()
     [3.0, 2.0, 2.0]
     """
-    key, n, fn = random_key(key), whole_number(n, "n"), function(fn, "fn", "lambda key, split: split.test.sum()")
+    key = random_key(key)
+    n = whole_number(n, "n")
+    fn = function(fn, "fn", "lambda key, split: split.test.sum()")
     uncounted = checked_plan(plan, n)._uncounted()
     memory.require(64 * n, f"A split of {n:,} rows", "Check n, which is the number of rows.")
     with running(run, "resample", key=key, fn=fn, n=n, plan=uncounted) as run:

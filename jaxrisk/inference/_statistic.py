@@ -1,7 +1,6 @@
 """A statistic bound to its data: its value on a bootstrap sample, and with one unit deleted."""
 
 import inspect
-import pickle
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -18,7 +17,7 @@ from jaxrisk._numerics.callbacks import call_on_host, shapes_like, widened
 from jaxrisk._numerics.host import needing_jax
 from jaxrisk._numerics.integers import check_integers
 from jaxrisk._numerics.jaxprs import depends
-from jaxrisk._pytree import Tree, assign, is_traced, pytree, replace, row_count, static, take
+from jaxrisk._pytree import Tree, is_traced, pytree, replace, row_count, static, take
 from jaxrisk.data._arrays import float_type, rows_of
 from jaxrisk.data._frames import Names, Table
 from jaxrisk.data._options import function
@@ -40,15 +39,6 @@ class Statistic:
     sorts: bool = static()  # `fn` is a built-in quantile that has yet to see its data.
     ends: tuple[int, ...] | None = static(default=None)  # Of independent samples, whose rows are numbered in turn.
     names: Names | None = static(default=None)  # Of a table's columns, if each has its own value.
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A lambda is stored by its code."""
-        import cloudpickle
-
-        return vars(self) | {"fn": cloudpickle.dumps(self.fn)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        assign(self, **state | {"fn": pickle.loads(state["fn"]) if isinstance(state["fn"], bytes) else state["fn"]})
 
     @property
     def samples(self) -> list[slice]:
@@ -152,7 +142,8 @@ def _check_takes_weight(fn: Callable[..., Tree]) -> None:
 
 
 def _check_uses_weight(fn: Callable[..., Tree], data: Tree, weight: Tree) -> None:
-    jaxpr, count = _apply.trace(data, fn, weight).jaxpr.jaxpr, len(jax.tree.leaves(weight))
+    jaxpr = _apply.trace(data, fn, weight).jaxpr.jaxpr
+    count = len(jax.tree.leaves(weight))
     is_weight = [False] * (len(jaxpr.invars) - count) + [True] * count
     if any(depends(jaxpr, [not flag for flag in is_weight])) and not any(depends(jaxpr, is_weight)):
         raise ValueError(f"statistic ignores weight, so every replicate would be the same. {_UNWEIGHTED}")
@@ -209,7 +200,9 @@ def checked_statistic(
     fn: Callable[..., Tree], data: Tree, plan: Plan, weighted: bool, paired: bool, host: bool
 ) -> tuple[Statistic, Plan]:
     # The built-in statistics compute in floats, as the built-in learners do.
-    own, given, ends = getattr(fn, "__module__", None) != statistics.__name__, indexes(data=data), None
+    own = getattr(fn, "__module__", None) != statistics.__name__
+    given = indexes(data=data)
+    ends = None
     names = table.names if not own and isinstance(table := Table.of(data), Table) else None
     if not paired:
         data, ends, plan = _independent(data, plan, own)

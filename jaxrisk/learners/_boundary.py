@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrisk._backends import xp
-from jaxrisk._diagnostics import announce, troubles
+from jaxrisk._diagnostics import troubles, warn_or_raise
 from jaxrisk._host_call import NOT_IN_TRACE, check_call, needed_call
 from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.compiling import awaited, compiled
@@ -86,12 +86,14 @@ def _features(
     table = read_table(x, rows, old) if (old.columns if old else target.reads_columns) else None
     if table is None:
         return read(x, "x", rows, target.own, old, target.picks_columns)
-    (matrix, header), columns = table, cast(Columns, table[1].columns)
+    matrix, header = table
+    columns = cast(Columns, table[1].columns)
     if old and old.columns:
         now = tuple(
-            column._replace(gaps=column.gaps or new.gaps) for column, new in zip(old.columns, columns, strict=True)
+            column._replace(missing=column.missing or new.missing)
+            for column, new in zip(old.columns, columns, strict=True)
         )
-        if any(column.gaps and not before.gaps for column, before in zip(now, old.columns, strict=True)):
+        if any(column.missing and not before.missing for column, before in zip(now, old.columns, strict=True)):
             _accepted(learners, matrix, now)
         return matrix, old
     return matrix, header._replace(columns=_accepted(learners, matrix, columns))
@@ -246,5 +248,5 @@ def fitted_model(key: Key, learner: Fitter, x: Tree, y: Tree, weight: ArrayLike 
     sample, schema = checked_sample([learner], x, y, weight)
     check_users_integers([learner], sample)
     model, info = fit_sample(random_key(key), learner, sample)
-    announce([info], troubles("fit"))
+    warn_or_raise([info], troubles("fit"))
     return with_schema(model, schema)

@@ -18,7 +18,8 @@ from jaxrisk.learners._sample import Facts, Outer, Sample
 
 _FEWEST = 6
 # Fractions of the predictions' spread. Shared work also moves the start of a solver that stops at a tolerance.
-_ROUNDING, _SOLVER = 1e-3, 1e-2
+_ROUNDING = 1e-3
+_SOLVER = 1e-2
 
 
 @pytree
@@ -61,7 +62,8 @@ def _rows(tree: Tree, index: np.ndarray) -> Tree:
 
 def _gap(before: np.ndarray, after: np.ndarray, tolerance: float) -> float:
     """The largest difference, or 0 if it is within rounding."""
-    finite, differs = before[np.isfinite(before)], before != after
+    finite = before[np.isfinite(before)]
+    differs = before != after
     gap = np.abs(before[differs] - after[differs]).max(initial=0)
     return 0 if gap <= tolerance * finite.std() + 1e-5 * np.abs(finite).max() else gap
 
@@ -109,7 +111,9 @@ def check_learner(learner: LearnerLike, x: Tree, y: Tree) -> LearnerCheck:
     if learner._target.hosted:  # An estimator is handed its training rows alone, with repeats written out.
         fit_sample(jax.random.key(0), learner, sample)
         return LearnerCheck(True)
-    x, y, n = sample.x, sample.y, len(sample.weight)
+    x = sample.x
+    y = sample.y
+    n = len(sample.weight)
     if n < _FEWEST:
         raise ValueError(f"check_learner needs at least {_FEWEST} rows, but there are {n}.")
     # Taking turns along `y` leaves every class some rows to train on.
@@ -136,7 +140,8 @@ def check_learner(learner: LearnerLike, x: Tree, y: Tree) -> LearnerCheck:
     ]
 
     prediction = predictions(learner, model, x)
-    table, turned = _table(prediction), np.roll(np.arange(n), 1)
+    table = _table(prediction)
+    turned = np.roll(np.arange(n), 1)
     pairs = [(table[~held], _table(predictions(learner, model, new_x))[~held]) for new_x, _ in altered]
     for before, after in [*pairs, (table[turned], _table(predictions(learner, model, _rows(x, turned))))]:
         if gap := _gap(before, after, _ROUNDING):

@@ -111,7 +111,8 @@ def stop_early(
         """While others of the batch go on, a finished member repeats its first step, which is known to be finite."""
         return traced(*choose(epoch < end.best_epoch, (old[0], epoch), (state, zero))), epoch + 1
 
-    zero, lowest = jnp.int32(0), jnp.array(jnp.inf, float_type())
+    zero = jnp.int32(0)
+    lowest = jnp.array(jnp.inf, float_type())
     history = blank_history(jax.eval_shape(seen, state, lowest), epochs)
     end = repeat(advance, _Progress(state, kept(state), lowest, zero, zero, jnp.array(False), history), epochs, running)
     # The later epochs play no part in the derivative, and may have diverged. So it comes from a second loop, which

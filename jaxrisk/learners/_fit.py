@@ -1,10 +1,10 @@
 """Whatever a user passes as a learner, and one fit of it."""
 
-import jax
 from jax.typing import ArrayLike
 
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree
+from jaxrisk.data._options import Key
 from jaxrisk.learners._base import BaseLearner, LearnerLike
 from jaxrisk.learners._boundary import fitted_model
 from jaxrisk.learners._hosting import is_estimator
@@ -23,7 +23,7 @@ def checked_learner(learner: object, name: str = "learner") -> BaseLearner:
 
 
 @public
-def fit(key: jax.Array, learner: LearnerLike, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
+def fit(key: Key, learner: LearnerLike, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
     """Fit a learner once, with the same handling of the input as in the estimators.
 
     Args:

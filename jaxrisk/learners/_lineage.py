@@ -29,7 +29,7 @@ class Scaling(NamedTuple):
 
 
 def _width(column: Column) -> int:
-    return (len(column.levels) if column.is_category else 1) + (column.gaps is not False)
+    return (len(column.levels) if column.is_category else 1) + (column.missing is not False)
 
 
 @pytree
@@ -55,16 +55,19 @@ class FeatureMap:
     def of(x: jax.Array, columns: Columns, weight: jax.Array) -> "FeatureMap":
         """Whose features are `x` itself."""
         widths = np.array(list(map(_width, columns)))
-        ends, owner = np.cumsum(widths), np.repeat(np.arange(len(columns)), widths)
+        ends = np.cumsum(widths)
+        owner = np.repeat(np.arange(len(columns)), widths)
         codes = np.concatenate([np.append(c.codes if c.is_category else 0, 0)[: _width(c)] for c in columns])
-        is_category, is_gap = np.array([c.is_category for c in columns]), np.zeros(len(owner), bool)
-        is_gap[ends - 1] = [column.gaps is not False for column in columns]
-        is_value, missing = ~is_gap & ~is_category[owner], xp.isnan(x)
+        is_category = np.array([c.is_category for c in columns])
+        marks_missing = np.zeros(len(owner), bool)
+        marks_missing[ends - 1] = [column.missing is not False for column in columns]
+        is_value = ~marks_missing & ~is_category[owner]
+        missing = xp.isnan(x)
         mean = xp.nan_to_num(weighted_mean(x.T, weight * ~missing.T))
         origin = anchor(xp.where(missing, mean, x), weight) * ~is_category
         values = subtract(xp.where(missing, origin, x), origin)
         unit = nonzero(xp.stop_gradient(xp.abs(values).max(axis=0)))
-        marks = xp.where(is_gap, missing[:, owner], x[:, owner] == codes.astype(x.dtype))
+        marks = xp.where(marks_missing, missing[:, owner], x[:, owner] == codes.astype(x.dtype))
         source = xp.where(is_value, (values / unit)[:, owner], marks)
         matrix = xp.where(is_value, unit[owner], codes)[:, None] * (owner[:, None] == np.arange(len(columns)))
         blocks = tuple(map(range, (ends - widths).tolist(), ends.tolist()))

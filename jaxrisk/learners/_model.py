@@ -54,9 +54,6 @@ class Model:
         kind = (self._structure.node_data() or [Model])[0]
         return kind if issubclass(kind, dict | list | tuple) else Model
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return Model, (self._arrays, self._others, self._structure, self.labels, self._headers)
-
     def __dir__(self) -> list[str]:
         return dir(Model) + list(vars(self))
 
@@ -141,7 +138,8 @@ def with_schema(model: Tree, schema: Schema) -> Tree:
     """A model as the user gets it: a `Model`, if there is anything to remember."""
     model = claimed(model)
     if schema.candidates:
-        model, schema = _with_names(model, schema.candidates), schema._replace(candidates=None)
+        model = _with_names(model, schema.candidates)
+        schema = schema._replace(candidates=None)
     if model is None or schema == Schema() or (is_estimator(model) and schema_of(model) == schema._replace(x=None)):
         return _as_written(model)
     return replace(wrapped(unwrapped(model), schema.labels), _headers=(schema.x, schema.y))

@@ -58,9 +58,11 @@ def coefficient_table(steps: Sequence[Tree], coef: np.ndarray, intercept: np.nda
     parts = np.vstack([intercept.ravel(), coef * [[-term.shift] for term in terms]])
     level = parts.sum(axis=0)
     level[np.abs(level) < 4 * np.finfo(intercept.dtype).eps * np.abs(parts).sum(axis=0)] = 0  # Only rounding is left.
-    table, headings = np.vstack([level, coef]), list(map(str, outputs))
+    table = np.vstack([level, coef])
+    headings = list(map(str, outputs))
     if labels and len(labels) == 2:
-        table, headings = np.diff(table), [f"log odds of {labels[1]!r}"]
+        table = np.diff(table)
+        headings = [f"log odds of {labels[1]!r}"]
     names = [f"x[{term.name}]" if isinstance(term.name, int) else str(term.name) for term in terms]
     rows = [(name, *map(cell, row)) for name, row in zip(["(intercept)", *names], table, strict=True)]
     lines = ["Linear model", *aligned([("", *headings), *rows])]

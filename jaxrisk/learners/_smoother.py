@@ -29,7 +29,8 @@ class Smoother:
     def of(left: jax.Array, right: jax.Array, y: jax.Array, error: jax.Array) -> "Smoother":
         """From the hat matrix `left @ right.T`, of which the share `error` is rounding."""
         chex.assert_equal_shape([left, right])
-        residual, complement = y - dot(left, dot(right.T, y)), 1 - xp.sum(left * right, axis=1)
+        residual = y - dot(left, dot(right.T, y))
+        complement = 1 - xp.sum(left * right, axis=1)
         exact = complement > stability_floor(error)
         held_out = residual / xp.where(exact, complement, 1)[:, None]
         return Smoother(residual, held_out, left, right, exact, {"imprecise": error > PRECISE})
@@ -45,7 +46,9 @@ class Smoother:
 
         For training rows, these forms subtract no nearly equal numbers.
         """
-        dual, trains, eye = dot(inverse, y), weight[:, None] > 0, xp.eye(len(y), dtype=y.dtype)
+        dual = dot(inverse, y)
+        trains = weight[:, None] > 0
+        eye = xp.eye(len(y), dtype=y.dtype)
         row_penalty = ratio(penalty, weight[:, None], 0)
         residual = xp.where(trains, row_penalty * dual, y - dot(hat, y))
         held_out = xp.where(trains, ratio(dual, xp.diagonal(inverse)[:, None], 0), residual)

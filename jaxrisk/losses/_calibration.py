@@ -1,7 +1,9 @@
 """The calibration slope and intercept: how predictions would have to be stretched and shifted to fit best."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import reduce
+from operator import mul
 
 import jax
 from jax.typing import ArrayLike
@@ -9,10 +11,9 @@ from jax.typing import ArrayLike
 from jaxrisk._backends import xp
 from jaxrisk._numerics.branching import any_in_batch
 from jaxrisk._numerics.conditioning import nonzero
-from jaxrisk._numerics.linalg import dot
-from jaxrisk._numerics.masked import ratio, safe_sqrt, weighted_mean
+from jaxrisk._numerics.derivatives import with_derivative_rule
+from jaxrisk._numerics.masked import any_weighted, ratio, safe_sqrt, weighted_mean
 from jaxrisk._numerics.ordered import fetched
-from jaxrisk._numerics.places import first_true
 from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import columns, single_column
 from jaxrisk.losses._classification import class_scores
@@ -23,94 +24,115 @@ from jaxrisk.losses._scores import ClassScore, checked_column, if_usable
 from jaxrisk.losses._survival import Timeline
 
 _STEPS = 60
-_SETTLED = 1e-2  # A Newton step this short leaves an error of about its square, and one more follows.
+_SETTLED = 2e-3  # A Newton step this short leaves an error of about its square.
 
-Step = Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # From a point: the gradient there, and Newton's step.
+# From a point and some data: the gradient there and Newton's step, each as a number for every unknown.
+Point = tuple[jax.Array, ...]
+Step = Callable[[Point, Tree], tuple[Point, Point]]
 
 
-def _minimum(step: Step, start: jax.Array, exists: jax.Array) -> jax.Array:
+def _largest(point: Iterable[jax.Array]) -> jax.Array:
+    return reduce(xp.maximum, map(xp.abs, point))
+
+
+@with_derivative_rule(nondiff_argnums=(0,))
+def _minimum(step: Step, data: Tree, start: Point, exists: jax.Array) -> Point:
     """Of a convex function. A move after which the slope has turned and grown is halved, and none is very long."""
 
-    def turn(state: Tree) -> Tree:
-        point, move, descent, done, turns = state
-        gradient, newton = xp.stop_gradient(step(point + move))
-        newton *= xp.minimum(1, (2 + xp.abs(point + move).max()) / xp.abs(newton).max())
-        accepted = (xp.sum(gradient * move) <= descent / 2) & xp.isfinite(newton).all()
-        point, move = (
-            xp.where(accepted & ~done, point + move, point),
-            xp.where(done, move, xp.where(accepted, newton, move / 2)),
+    def advance(state: Tree) -> Tree:
+        point, move, descent, iteration = state  # A `descent` of -1 marks the end.
+        gradient, newton = step(point, data)
+        length = xp.minimum(1, (2 + _largest(point)) / _largest(newton))
+        accepted = (sum(map(mul, gradient, move)) <= descent / 2) & xp.isfinite(_largest(newton))
+        going = descent >= 0
+        new_descent = xp.where(_largest(newton) < _SETTLED, -1, length * xp.abs(sum(map(mul, gradient, newton))))
+        change = [xp.where(accepted, length * new, -old / 2) for new, old in zip(newton, move, strict=True)]
+        return (
+            tuple(xp.where(going, each + more, each) for each, more in zip(point, change, strict=True)),
+            tuple(xp.where(accepted, each, -each) for each in change),
+            xp.where(accepted & going, new_descent, descent),
+            iteration + 1,
         )
-        descent = xp.where(accepted, -xp.sum(gradient * newton), descent)
-        return point, move, descent, done | (accepted & (xp.abs(newton).max() < _SETTLED)), turns + 1
 
-    start = xp.stop_gradient(start)
-    first = start, 0 * start, 0 * start[0], ~exists, xp.int32(0)
-    point, move, _, done, _ = xp.while_loop(lambda s: any_in_batch(~s[3]) & (s[4] < _STEPS), turn, first)
-    point = xp.where(done & exists, point + move, start)
-    return xp.where(done & exists, point + step(point)[1], xp.nan)  # The last step carries the derivative.
+    first = start, tuple(map(xp.zeros_like, start)), xp.where(exists, 0, -xp.ones_like(start[0])), xp.int32(0)
+    point, _, descent, _ = xp.while_loop(lambda s: any_in_batch(s[2] >= 0) & (s[3] < _STEPS), advance, first)
+    return tuple(xp.where(exists & (descent < 0), each, xp.nan) for each in point)
 
 
-def _standardised(values: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Also the mean and the deviation, which have no derivative. The deviation of equal values is exactly 0."""
-    first = xp.stop_gradient(values[first_true(weight > 0)])
-    values = xp.where((weight > 0) | (xp.abs(values) < 1e6), values, first) - first
-    mean = xp.stop_gradient(weighted_mean(values, weight))
-    spread = xp.stop_gradient(safe_sqrt(weighted_mean((values - mean) ** 2, weight)))
-    return (values - mean) / nonzero(spread), first + mean, spread
+@_minimum.defjvp
+def _minimum_jvp(step: Step, primals: Tree, tangents: Tree) -> tuple[Point, Point]:
+    """That of one more Newton step."""
+    data, start, _ = primals
+    point = _minimum(step, *primals)
+    at = tuple(xp.where(xp.isnan(each), first, each) for each, first in zip(point, start, strict=True))
+    moves = jax.jvp(lambda data: step(at, data)[1], (data,), tangents[:1])[1]
+    return point, tuple(xp.where(xp.isnan(each), 0, move) for each, move in zip(point, moves, strict=True))
 
 
-def _log_ratio(positive: jax.Array, weight: jax.Array) -> jax.Array:
-    return xp.log(dot(weight, positive) / dot(weight, 1 - positive))
+def _standardised(values: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Also the deviation, which has no derivative. That of equal values is exactly 0. The weights sum to 1."""
+    top = xp.stop_gradient(xp.max(xp.where(weight > 0, values, -xp.inf)))
+    values = xp.where((weight > 0) | (xp.abs(values) < 1e6), values - top, 0)
+    values -= xp.stop_gradient(xp.sum(values * weight))
+    spread = xp.stop_gradient(safe_sqrt(xp.sum(values**2 * weight)))
+    return values / nonzero(spread), spread
+
+
+def _logistic_step(point: Point, data: Tree) -> tuple[Point, Point]:
+    z, positive, weight = data
+    p = 1 / (1 + xp.exp(xp.minimum(-point[0] - point[1] * z, 80)))
+    residual = weight * (p - positive)
+    curvature = weight * p * (1 - p)
+    g0, g1, h00, h01, h11 = map(xp.sum, (residual, residual * z, curvature, curvature * z, curvature * z * z))
+    determinant = h00 * h11 - h01**2
+    return (g0, g1), (ratio(h01 * g1 - h11 * g0, determinant), ratio(h01 * g0 - h00 * g1, determinant))
 
 
 def _logistic_slope(logit: jax.Array, positive: jax.Array, weight: jax.Array) -> jax.Array:
     """NaN if the logits separate the classes, which leaves no finite slope."""
-    z, _, spread = _standardised(logit, weight)
+    z, spread = _standardised(logit, weight)
+    signs = xp.array([1, -1, 1, -1], z.dtype)[:, None]
+    is_of_side = (weight > 0) & (positive == xp.array([1, 1, 0, 0], z.dtype)[:, None])
+    ends = xp.max(xp.where(is_of_side, signs * xp.stop_gradient(logit), -xp.inf), axis=1)
+    overlap = (ends[0] > -ends[3]) & (ends[2] > -ends[1])  # Each class's highest logit exceeds the other's lowest.
+    share = xp.stop_gradient(xp.sum(weight * positive))
+    start = xp.where(overlap, xp.log(share / xp.maximum(1 - share, 1e-7)), 0), 0 * spread
+    return _minimum(_logistic_step, (z, positive, weight), start, overlap)[1] / nonzero(spread)
 
-    def step(point: jax.Array) -> tuple[jax.Array, jax.Array]:
-        p = 1 / (1 + xp.exp(xp.minimum(-point[0] - point[1] * z, 80)))
-        excess, curvature = p - positive, p * (1 - p)
-        g0, g1, h00, h01, h11 = (
-            dot(terms, weight) for terms in (excess, excess * z, curvature, curvature * z, curvature * z**2)
-        )
-        newton = ratio(xp.stack([h01 * g1 - h11 * g0, h01 * g0 - h00 * g1]), h00 * h11 - h01**2)
-        return xp.stack([g0, g1]), newton
 
-    hits, misses = (xp.where((weight > 0) & side, z, xp.nan) for side in (positive > 0, positive == 0))
-    overlap = (xp.nanmin(hits) < xp.nanmax(misses)) & (xp.nanmin(misses) < xp.nanmax(hits))
-    start = xp.stack([xp.where(overlap, _log_ratio(positive, weight), 0), 0 * spread])
-    return _minimum(step, start, overlap)[1] / nonzero(spread)
+def _intercept_step(point: Point, data: Tree) -> tuple[Point, Point]:
+    logit, positive, weight = data
+    p = 1 / (1 + xp.exp(xp.minimum(-point[0] - logit, 80)))
+    gradient = xp.sum(weight * (p - positive))
+    return (gradient,), (-gradient / xp.maximum(xp.sum(weight * p * (1 - p)), 1e-20),)
 
 
 def _logistic_intercept(logit: jax.Array, positive: jax.Array, weight: jax.Array) -> jax.Array:
-    logit = xp.where((weight > 0) | xp.isfinite(logit), logit, 0)
+    logit = xp.where(xp.isfinite(logit), logit, xp.where(logit > 0, 1e30, -1e30))  # `if_usable` looks for NaN.
+    has_both = (xp.sum(weight * positive) > 0) & (xp.sum(weight * (1 - positive)) > 0)
+    return _minimum(_intercept_step, (logit, positive, weight), (xp.zeros((), weight.dtype),), has_both)[0]
 
-    def step(point: jax.Array) -> tuple[jax.Array, jax.Array]:
-        p = 1 / (1 + xp.exp(xp.minimum(-point - logit, 80)))
-        gradient = dot(p - positive, weight)[None]
-        return gradient, -gradient / xp.maximum(dot(p * (1 - p), weight), 1e-20)
 
-    return _minimum(step, 0 * weight[:1], xp.isfinite(_log_ratio(positive, weight)))[0]
+def _cox_step(point: Point, data: Tree) -> tuple[Point, Point]:
+    z, sets = data
+    hazards, totals = sets.hazards(point[0] * z)
+    mean, square = ratio(hazards.at_risk(sets.weight * xp.stack([z, z**2])), totals, 0)
+    gradient = xp.sum(sets.deaths * mean - sets.weight * sets.event * z)
+    return (gradient,), (-ratio(gradient, xp.sum(sets.deaths * (square - mean**2))),)
 
 
 def _cox_slope(risk: jax.Array, y: Tree, weight: jax.Array) -> jax.Array:
     timeline = Timeline.of(y)
     sets = timeline.risk_sets(weight)
-    z, _, spread = _standardised(fetched(risk, timeline.order), sets.weight)
-
-    def step(point: jax.Array) -> tuple[jax.Array, jax.Array]:
-        hazards, totals = sets.hazards(point * z)
-        mean, square = ratio(hazards.at_risk(sets.weight * xp.stack([z, z**2])), totals, 0)
-        gradient = (dot(sets.deaths, mean) - dot(sets.weight * sets.event, z))[None]
-        return gradient, -ratio(gradient, dot(sets.deaths, square - mean**2))
-
+    z, spread = _standardised(fetched(risk, timeline.order), sets.weight)
     # Unless some event has a lower risk than a row at risk with it, and some a higher one, no slope is finite.
-    fails = (sets.weight > 0) & (sets.event > 0)
+    fails = sets.weight * (sets.event > 0)
     above, below = (
         fetched(xp.cummax(xp.where(sets.weight > 0, side, -xp.inf)), timeline.last) > side
         for side in xp.stop_gradient((z, -z))
     )
-    return _minimum(step, 0 * weight[:1], xp.any(fails & above) & xp.any(fails & below))[0] / nonzero(spread)
+    exists = any_weighted(above, fails) & any_weighted(below, fails)
+    return _minimum(_cox_step, (z, sets), (0 * spread,), exists)[0] / nonzero(spread)
 
 
 def _of_classes(
@@ -118,7 +140,8 @@ def _of_classes(
 ) -> jax.Array:
     """`fn(logit, positive, weight)` for the positive class against the rest, or its mean over more than two."""
     scores, is_class = class_scores(prediction, y)
-    classes, positives = scores.shape[1], is_class.astype(weight.dtype)
+    classes = scores.shape[1]
+    positives = is_class.astype(weight.dtype)
     if classes == 2:
         column = checked_column(column, classes)
         value = fn(scores[:, column] - scores[:, 1 - column], positives[:, column], weight)
@@ -154,14 +177,15 @@ def _calibration_slope(prediction: Tree, y: Tree, weight: jax.Array, column: int
     >>> round(float(calibration_slope(jnp.array([0.0, 4.0]), jnp.array([1.0, 3.0]))), 2)
     0.5
     """
-    weight, (ours, theirs) = weight / weight.sum(), _widths(prediction, y)
+    weight = weight / weight.sum()
+    ours, theirs = _widths(prediction, y)
     if ours > theirs or column is not None:
         return _of_classes(_logistic_slope, prediction, y, weight, column)
     if (ours, theirs) == (1, 2):
         return _cox_slope(single_column(xp.asarray(prediction, weight.dtype)), y, weight)
 
     def least_squares(values: jax.Array, residual: jax.Array) -> jax.Array:
-        z, _, spread = _standardised(values, weight)
+        z, spread = _standardised(values, weight)
         z -= weighted_mean(z, weight)
         return 1 + ratio(
             weighted_mean(z * (residual - weighted_mean(residual, weight)), weight),
@@ -191,7 +215,8 @@ def _calibration_intercept(prediction: Tree, y: Tree, weight: jax.Array, column:
     >>> float(calibration_intercept(jnp.array([0.0, 2.0]), jnp.array([1.0, 3.0])))
     1.0
     """
-    weight, (ours, theirs) = weight / weight.sum(), _widths(prediction, y)
+    weight = weight / weight.sum()
+    ours, theirs = _widths(prediction, y)
     if ours > theirs or column is not None:
         return _of_classes(_logistic_intercept, prediction, y, weight, column)
     if (ours, theirs) == (1, 2):

@@ -17,7 +17,8 @@ _FEW = 8  # XLA reduces a short last axis slowly, so up to this many classes are
 
 def class_scores(prediction: ArrayLike, y: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """The scores, and a matrix that marks each row's class. A label out of range marks none."""
-    scores, y = xp.asarray(prediction), single_column(xp.asarray(y))
+    scores = xp.asarray(prediction)
+    y = single_column(xp.asarray(y))
     if scores.ndim != 2 or scores.shape[1] < 2:
         raise ValueError(
             f"This loss takes scores of shape (rows, classes), but got {scores.shape}: one number a row could "
@@ -33,9 +34,11 @@ def predicted_class(scores: jax.Array) -> jax.Array:
     """The first class with the highest score."""
     if scores.shape[1] > _FEW:
         return xp.argmax(scores, axis=1)
-    best, top = xp.zeros(len(scores), xp.int32), scores[:, 0]
+    best = xp.zeros(len(scores), xp.int32)
+    top = scores[:, 0]
     for k in range(1, scores.shape[1]):
-        best, top = xp.where(scores[:, k] > top, k, best), xp.maximum(top, scores[:, k])
+        best = xp.where(scores[:, k] > top, k, best)
+        top = xp.maximum(top, scores[:, k])
     return best
 
 
@@ -52,7 +55,8 @@ def _has_tokens(prediction: jax.Array, y: jax.Array) -> bool:
 
 def _mean_over_tokens(loss: Callable[..., jax.Array], prediction: jax.Array, y: jax.Array) -> jax.Array:
     """Of several labels for each row, the negative ones are padding."""
-    values, labels = loss(prediction.reshape(y.size, -1), y.ravel()).reshape(len(y), -1), y.reshape(len(y), -1)
+    values = loss(prediction.reshape(y.size, -1), y.ravel()).reshape(len(y), -1)
+    labels = y.reshape(len(y), -1)
     return weighted_mean(values, labels >= 0)
 
 
@@ -77,7 +81,8 @@ def _zero_one(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
     """
     if _has_tokens(prediction := xp.asarray(prediction), y := xp.asarray(y)):
         return _mean_over_tokens(_zero_one, prediction, y)
-    prediction, y = single_column(prediction), single_column(y)
+    prediction = single_column(prediction)
+    y = single_column(y)
     if prediction.ndim == y.ndim == 1 and not xp.issubdtype(prediction.dtype, xp.floating):
         return xp.where(y == xp.round(y.astype(float)), prediction != y, xp.nan)
     scores, is_class = class_scores(prediction, y)
@@ -103,7 +108,8 @@ def _log_loss(prediction: ArrayLike, y: ArrayLike) -> jax.Array:
     >>> round(float(log_loss(jnp.zeros((1, 2)), jnp.array([1]))[0]), 3)
     0.693
     """
-    prediction, y = xp.asarray(prediction), xp.asarray(y)
+    prediction = xp.asarray(prediction)
+    y = xp.asarray(y)
     if prediction.ndim > 1 and y.shape == prediction.shape and y.shape[-1] > 1:  # The targets are probabilities.
         values = -weighted_sum(xp.log_softmax(prediction.astype(float_type())), y)
         valid = xp.all(y >= 0, axis=-1) & (xp.abs(y.sum(axis=-1, dtype=float) - 1) < 1e-2)

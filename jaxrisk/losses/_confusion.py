@@ -22,12 +22,14 @@ def _tallies(
     With a `column` or a `threshold` there are two classes: the rest, and the positive one.
     """
     scores, is_class = class_scores(prediction, y)
-    said, actual = predicted_class(scores) == xp.arange(scores.shape[1])[:, None], is_class.T
+    said = predicted_class(scores) == xp.arange(scores.shape[1])[:, None]
+    actual = is_class.T
     if column is not None or threshold is not None:
         column = checked_column(column, scores.shape[1])
         # A share of votes that equals the threshold reaches it, however the softmax rounds.
         says = said[column] if threshold is None else xp.softmax(scores)[:, column] >= threshold * (1 - 1e-6)
-        said, actual = xp.stack([~says, says]), xp.stack([~actual[column], actual[column]])
+        said = xp.stack([~says, says])
+        actual = xp.stack([~actual[column], actual[column]])
     right, belongs, predicted = (xp.sum(xp.where(rows, weight, 0), axis=1) for rows in (said & actual, actual, said))
     return if_usable(right, scores, is_class, weight), belongs, predicted
 

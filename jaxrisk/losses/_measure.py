@@ -41,6 +41,11 @@ class Traits(NamedTuple):
     of_own: bool = False  # It takes logits from a user's code, which may give probabilities in their place.
 
     @property
+    def is_finite(self) -> bool:
+        """Whether finite predictions give a finite value, or else none."""
+        return self.name in ("curve", "calibration_intercept", "calibration_slope") or math.isfinite(np.ptp(self.range))
+
+    @property
     def of_classes(self) -> bool:
         return self.takes in ("class scores", "logits")
 

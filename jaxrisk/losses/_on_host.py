@@ -33,7 +33,8 @@ def _trial(
     fn: Callable[..., Any], prediction: Tree, y: Tree, weight: np.ndarray | None = None, rows: Any = slice(None)
 ) -> np.ndarray:
     """The score of made-up rows, which shows its shape."""
-    first, n = jax.tree.leaves(prediction)[0], row_count(y)
+    first = jax.tree.leaves(prediction)[0]
+    n = row_count(y)
     labels = max(first.shape[-1], 2) if first.ndim > 1 else 2
     weight = np.ones(n) if weight is None else weight
     for as_logits in (True, False):

@@ -21,8 +21,10 @@ from jaxrisk.losses._survival import times_and_events
 
 def log_odds(scores: jax.Array) -> jax.Array:
     """Of each class against the mean of the others. Tiny differences between logits keep their digits."""
-    count, gaps = scores.shape[1] - 1, scores - xp.max(scores, axis=1, keepdims=True)
-    is_top, excess = predicted_class(scores)[:, None] == xp.arange(count + 1), xp.expm1(gaps)
+    count = scores.shape[1] - 1
+    gaps = scores - xp.max(scores, axis=1, keepdims=True)
+    is_top = predicted_class(scores)[:, None] == xp.arange(count + 1)
+    excess = xp.expm1(gaps)
     others = (xp.sum(excess, axis=1, keepdims=True) - excess) / count
     far_ahead = xp.logsumexp(xp.where(is_top, -xp.inf, gaps), axis=1, keepdims=True) - math.log(count)
     return xp.clip(gaps - xp.where(is_top & (others < -0.5), far_ahead, xp.log1p(others)), -1e30, 1e30)
@@ -38,7 +40,8 @@ def _rounding(ordered: jax.Array) -> jax.Array:
 def ranks(score: jax.Array, rounded: bool) -> jax.Array:
     """How many scores lie below each. On CPU, sorting integers and then searching takes a fifth of an `argsort`."""
     keys = ordered_bits(score)
-    ordered, n = xp.sort(keys, stable=False), len(keys)
+    ordered = xp.sort(keys, stable=False)
+    n = len(keys)
 
     def halved(turn: jax.Array, rank: jax.Array) -> jax.Array:
         further = rank + (1 << (n.bit_length() - 1 - turn))
@@ -58,16 +61,16 @@ def _at_ranks(rank: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def _one_auc(rank: jax.Array, positive: jax.Array, weight: jax.Array) -> jax.Array:
-    hits, misses = xp.where(positive, weight, 0), xp.where(positive, 0, weight)
-    tied = _at_ranks(rank, misses)
-    value = ratio(xp.sum(hits * fetched(running_sum(tied) - tied / 2, rank)), xp.sum(hits) * xp.sum(misses))
-    # Sums of weights round, and separable rows must give exactly 1.
-    separable = xp.min(xp.where(hits > 0, rank, len(rank))) > xp.max(xp.where(misses > 0, rank, -1))
-    return xp.where(separable & ~xp.isnan(value), 1, xp.minimum(value, 1))
+    hits = xp.where(positive, weight, 0)
+    tied = _at_ranks(rank, xp.where(positive, 0, weight))
+    # Counted from above, so that separable rows have no pair out of order and give exactly 1 however sums round.
+    above = running_sum(tied, reverse=True)
+    return xp.maximum(1 - ratio(xp.sum(hits * fetched(above - tied / 2, rank)), xp.sum(hits) * xp.sum(tied)), 0)
 
 
 def _one_average_precision(rank: jax.Array, positive: jax.Array, weight: jax.Array) -> jax.Array:
-    hits, everyone = _at_ranks(rank, xp.where(positive, weight, 0)), _at_ranks(rank, weight)
+    hits = _at_ranks(rank, xp.where(positive, weight, 0))
+    everyone = _at_ranks(rank, weight)
     precisions = ratio(running_sum(hits, reverse=True), running_sum(everyone, reverse=True), 0)
     return xp.where(xp.any(~positive & (weight > 0)), xp.minimum(weighted_mean(precisions, hits), 1), xp.nan)
 
@@ -159,8 +162,10 @@ def _outranked(rank: jax.Array, weight: jax.Array, limit: jax.Array) -> jax.Arra
 
     def part(state: Tree, bit: jax.Array) -> tuple[Tree, None]:
         ranks, weights, start, end, found = state
-        is_low, asks = ranks & bit == 0, rank & bit != 0
-        lows, sums = before(is_low.astype(weight.dtype)).astype(xp.int32), before(weights * is_low)
+        is_low = ranks & bit == 0
+        asks = rank & bit != 0
+        lows = before(is_low.astype(weight.dtype)).astype(xp.int32)
+        sums = before(weights * is_low)
         total = lows[-1] + is_low[-1]
         found += xp.where(asks, fetched(sums, end) - fetched(sums, start), 0)
         start, end = (xp.where(asks, total + edge - fetched(lows, edge), fetched(lows, edge)) for edge in (start, end))
@@ -197,13 +202,15 @@ def _concordance(prediction: ArrayLike, y: Tree, weight: jax.Array) -> jax.Array
     >>> float(concordance(jnp.array([2.0, 1.0, 3.0]), jnp.array([[5, 1], [8, 0], [9, 1]])))
     0.5
     """
-    (time, event), risk = times_and_events(y), single_column(xp.asarray(prediction, weight.dtype))
+    time, event = times_and_events(y)
+    risk = single_column(xp.asarray(prediction, weight.dtype))
     if risk.shape != time.shape:
         raise ValueError(f"concordance takes one risk for each of {len(time)} rows, but got shape {risk.shape}.")
     # From the latest time to the earliest, and censored rows first: an event is then compared with the rows before it.
     order = xp.lexsort(xp.stop_gradient((event, -time)))
     limit = runs(xp.where(event[order] == 1, time[order], xp.nan))[0]  # Events at one time are not comparable.
-    weights, asks = fetched(weight, order), fetched(xp.where(weight > 0, weight * event, 0), order)
+    weights = fetched(weight, order)
+    asks = fetched(xp.where(weight > 0, weight * event, 0), order)
     found = _outranked(fetched(ranks(risk, False), order), weights, limit)
     value = ratio(xp.sum(asks * found), xp.sum(asks * fetched(running_sum(weights) - weights, limit)))
     return xp.where(xp.any(xp.isnan(risk) & (weight > 0)), xp.nan, xp.clip(value, 0, 1))

@@ -91,7 +91,9 @@ def _poisson_deviance(prediction: Tree, y: Tree) -> jax.Array:
     >>> poisson_deviance(jnp.array([2.0, 1.5]), jnp.array([2.0, 0.0])).tolist()
     [0.0, 3.0]
     """
-    residual, y, mean = residuals(prediction, y), columns(y), columns(prediction)
+    residual = residuals(prediction, y)
+    y = columns(y)
+    mean = columns(prediction)
     # Near the mean, `log1p` keeps the digits that large counts would lose.
     log = xp.log1p(xp.maximum(ratio(xp.where(y > 0, residual, 0), mean, xp.inf), xp.finfo(y.dtype).eps - 1))
     return xp.mean(

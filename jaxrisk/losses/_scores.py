@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrisk._backends import xp
+from jaxrisk._numerics.masked import any_weighted
 from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static
 from jaxrisk.data._options import fraction, hyperparameter
 from jaxrisk.data._schema import Labels
@@ -18,7 +19,7 @@ from jaxrisk.losses._measure import Score, Traits
 
 
 def if_usable(value: jax.Array, scores: jax.Array, is_class: jax.Array, weight: jax.Array) -> jax.Array:
-    return xp.where(xp.all(usable(scores, is_class) | (weight == 0)), value, xp.nan)
+    return xp.where(any_weighted(~usable(scores, is_class), weight), xp.nan, value)
 
 
 def checked_column(column: int | None, classes: int) -> int:

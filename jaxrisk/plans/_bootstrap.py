@@ -83,7 +83,8 @@ class Bootstrap(Plan):
 
     def _drawn(self, seed: jax.Array, units: Units, replicate: jax.Array) -> jax.Array:
         n = len(units.rank)
-        start, size = units.start, units.size
+        start = units.start
+        size = units.size
         if jnp.ndim(size):  # Draw number j comes from the stratum of unit j.
             unit = units.position if units.active is None else jnp.where(units.active, units.position, n)
             start, size = (jnp.zeros(n, jnp.int32).at[unit].set(v, mode="drop") for v in (start, size))

@@ -14,7 +14,7 @@ from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import assign, is_traced, pytree, replace
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._labels import Ids, identifiers
-from jaxrisk.data._options import random_key, whole_number
+from jaxrisk.data._options import Key, random_key, whole_number
 from jaxrisk.data._rows import indexes
 from jaxrisk.plans._random import seed_of
 from jaxrisk.plans._strata import checked_strata
@@ -63,7 +63,7 @@ class Plan:
         return None
 
     @public
-    def splits(self, key: jax.Array, n: int) -> Split:
+    def splits(self, key: Key, n: int) -> Split:
         """The very splits that any method makes with this key.
 
         Args:
@@ -109,7 +109,9 @@ class Plan:
     def _code_ids(self) -> None:
         assign(self, _indexes=indexes(strata=self.strata, groups=self.groups))
         groups = identifiers(self.groups, "groups")
-        assign(self, strata=checked_strata(self.strata, groups, bins=not self._is_bootstrap), groups=groups)
+        if self.strata is not None:  # A default plan is made on import, which must start no backend.
+            assign(self, strata=checked_strata(self.strata, groups, bins=not self._is_bootstrap))
+        assign(self, groups=groups)
 
     def _too_few(self, units: int, needs: str) -> ValueError:
         found = f"{units} {'rows' if self.groups is None else 'groups'}"

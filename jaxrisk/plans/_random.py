@@ -41,7 +41,10 @@ def uniform(words: jax.Array) -> jax.Array:
 def below(words: jax.Array, size: Count) -> jax.Array:
     """`floor(words * size / 2**32)`: unlike a remainder, it needs no division and favours no stretch of rows."""
     bound = jnp.asarray(size).astype(jnp.uint32)
-    high, low, upper, lower = words >> 16, words & 0xFFFF, bound >> 16, bound & 0xFFFF
+    high = words >> 16
+    low = words & 0xFFFF
+    upper = bound >> 16
+    lower = bound & 0xFFFF
     middle = high * lower + ((low * lower) >> 16)
     return (high * upper + (middle >> 16) + ((low * upper + (middle & 0xFFFF)) >> 16)).astype(jnp.int32)
 
@@ -66,5 +69,6 @@ def shuffled(stream: jax.Array, rank: jax.Array, size: Count, start: Count = 0) 
         return jnp.where(coin == 1, partner, place), None
 
     # Inside the loop, XLA would work out a round's reflection anew for each row.
-    words, is_one = bits(stream, jnp.arange(2 * _ROUNDS)).reshape(_ROUNDS, 2), not jnp.ndim(size) + jnp.ndim(start)
+    words = bits(stream, jnp.arange(2 * _ROUNDS)).reshape(_ROUNDS, 2)
+    is_one = not jnp.ndim(size) + jnp.ndim(start)
     return lax.scan(swap, rank.astype(jnp.int32), of_round(words) if is_one else words)[0]

@@ -46,7 +46,8 @@ def subset(stream: jax.Array, units: Units, count: Count) -> jax.Array:
     """The rows of `count` random active units, each stratum giving its share. `count` may be traced."""
     if jnp.ndim(units.size):
         # Rounding the strata's boundaries with one random offset gives every row the same chance.
-        offset, total = uniform(bits(stream, -1)), units.total
+        offset = uniform(bits(stream, -1))
+        total = units.total
         first, last = (
             jnp.where(end == total, count, jnp.minimum(jnp.floor(end * (count / total) + offset), count))
             for end in (units.start, units.start + units.size)

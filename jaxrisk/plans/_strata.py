@@ -23,13 +23,15 @@ def checked_strata(strata: Ids, groups: Any, bins: bool) -> Any:
     codes = identifiers(strata, "strata")
     if codes is None or (groups is not None and len(groups) != len(codes)):
         return codes
-    traced, n = is_traced((codes, groups)), len(codes)
+    traced = is_traced((codes, groups))
+    n = len(codes)
     if not is_traced(codes) and codes.max() < _FEW:
         return codes
     xp: Any = jnp if traced else np
     unit = np.arange(n, dtype=np.int32) if groups is None else groups
     order = xp.lexsort((unit, codes))
-    values, unit = xp.asarray(codes)[order], xp.asarray(unit)[order]
+    values = xp.asarray(codes)[order]
+    unit = xp.asarray(unit)[order]
     first, stop = (xp.searchsorted(values, codes, side) for side in ("left", "right"))
     lonely = xp.mean(unit[first] == unit[stop - 1], dtype=float)
     kind = (

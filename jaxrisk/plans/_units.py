@@ -41,11 +41,10 @@ def _with_minorities(strata: jax.Array, group: jax.Array, parts: int) -> jax.Arr
     Groups line up by the rarest such class that they hold, and by its number of rows. Each run of `parts` groups is
     a stratum, so each part gets one of them. Equal groups stay in one stratum, where they can trade places.
     """
-    n, commonest = len(group), _commonest(strata, group)
-    leads, rarity = (
-        jnp.zeros(n, bool).at[commonest[group]].set(True),
-        dense(strata, jnp.bincount(strata, length=n)[strata]),
-    )
+    n = len(group)
+    commonest = _commonest(strata, group)
+    leads = jnp.zeros(n, bool).at[commonest[group]].set(True)
+    rarity = dense(strata, jnp.bincount(strata, length=n)[strata])
     minority = jnp.minimum(jax.ops.segment_min(jnp.where(leads[strata], n, rarity), group, n), n)
     rows = jax.ops.segment_sum((rarity == minority[group]).astype(jnp.int32), group, n)
     kind = dense(-rows, commonest, minority)

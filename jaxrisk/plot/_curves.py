@@ -44,7 +44,8 @@ def selection(result: Selection, *, against: str | None = None, ax: Axes | None 
         The axes. Bars show `standard_errors`, and are no intervals.
     """
     check(result, Selection, "select", "best_index")
-    names, best = list(result.risks), int(result.best_index)
+    names = list(result.risks)
+    best = int(result.best_index)
     risks, errors = (np.array(list(part.values())) for part in (result.risks, result.standard_errors))
     settings = list(map(_settings, names))
     numeric = {key: values for key in settings[0] if (values := _numbers(settings, key)) is not None}
@@ -60,7 +61,8 @@ def selection(result: Selection, *, against: str | None = None, ax: Axes | None 
         if _looks_logarithmic(x):
             ax.set_xscale("log")
     else:
-        x, lines = np.arange(len(names)), np.full(len(names), "")
+        x = np.arange(len(names))
+        lines = np.full(len(names), "")
         ax.set_xticks(x, list(map(str, names)), rotation=30, ha="right", rotation_mode="anchor", **PLAIN)
         ax.set_xlim(-0.5, len(names) - 0.5)
     for line in dict.fromkeys(lines):
@@ -87,7 +89,8 @@ def learning_curve(result: LearningCurve, *, ax: Axes | None = None) -> Axes:
         The axes. The band is the replicates' spread, and no interval.
     """
     check(result, LearningCurve, "learning_curve", "used")
-    order, ax = np.argsort(np.asarray(result.sizes)), canvas(ax)
+    order = np.argsort(np.asarray(result.sizes))
+    ax = canvas(ax)
     sizes, train, test, std = (np.asarray(a)[order] for a in (result.sizes, result.train_risk, result.risk, result.std))
     ax.plot(sizes, test, "o-", color="C1", label="test")
     ax.plot(sizes, train, "s-", color="C0", label="training")

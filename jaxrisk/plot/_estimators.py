@@ -60,10 +60,12 @@ def estimators(results: Any, *, level: float = 0.95, ax: Axes | None = None) -> 
     results = {"a − b": results} if isinstance(results, _Difference) else results
     if not isinstance(results, Mapping) or not results:
         check(results, BootstrapRisk, "bootstrap_risk or compare, or a dict of results by name", "used")
-        label, results = measured(results), {name: getattr(results, field) for name, field in _BOOTSTRAP.items()}
+        label = measured(results)
+        results = {name: getattr(results, field) for name, field in _BOOTSTRAP.items()}
     else:
         label = measured(*results.values())
-    points, ax = [_point(name, result, level) for name, result in results.items()], canvas(ax)
+    points = [_point(name, result, level) for name, result in results.items()]
+    ax = canvas(ax)
     ax.plot([value for value, _ in points], range(len(points)), "o", color="C0")
     for row, (value, interval) in enumerate(points):
         if interval is not None:
@@ -95,7 +97,9 @@ def importance(result: Importance, *, level: float = 0.95, most: int = 30, ax: A
         The axes.
     """
     check(result, Importance, "importance", "used")
-    values, (low, high), ax = result.importance, result.interval(level), canvas(ax)
+    values = result.importance
+    low, high = result.interval(level)
+    ax = canvas(ax)
     names = sorted(values, key=lambda name: -np.nan_to_num(values[name], nan=np.inf))[: whole_number(most, "most")]
     ax.axvline(0, color="grey", linestyle=":")
     ax.hlines(range(len(names)), [low[name] for name in names], [high[name] for name in names], color="C0")

@@ -10,7 +10,7 @@ from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
 from jaxrisk.estimators._cross_validation import CrossValidation
 from jaxrisk.estimators._learning_curve import LearningCurve
 from jaxrisk.estimators._risk_interval import RiskInterval
-from jaxrisk.inference._bootstrap import BootstrapStatistic
+from jaxrisk.inference._bootstrap import BootstrapStatistic, IntervalMethod
 from jaxrisk.plot._canvas import PLAIN, Axes, canvas, check, legend
 from jaxrisk.selection._select import Selection
 
@@ -46,7 +46,7 @@ def distribution(
     result: BootstrapStatistic,
     *,
     level: float = 0.95,
-    method: str = "bca",
+    method: IntervalMethod | None = None,
     entry: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -71,8 +71,10 @@ def distribution(
     values = table[np.isfinite(table[:, entry]), entry]
     if not len(values):
         raise ValueError("No replicate has a finite value, so there is nothing to draw.")
+    method = method or result._default_method
     low, high = (entries(limit)[entry] for limit in result.interval(level, method))
-    estimate, ax = entries(result.estimate)[entry], canvas(ax)
+    estimate = entries(result.estimate)[entry]
+    ax = canvas(ax)
     ax.hist(values, _edges(values).tolist(), color="C0", alpha=0.8)
     ax.axvline(estimate, color="black", label=f"estimate {estimate:.4g}")
     name = f"{100 * level:g}% {method.replace('bca', 'BCa')} interval"
@@ -99,9 +101,11 @@ def stopping_epochs(result: _Resampled | dict[str, jax.Array], *, ax: Axes | Non
     if not isinstance(info, dict) or "best_epoch" not in info:
         raise ValueError("This picture takes the result of resampling a learner that has early_stopping=.")
     last, best = (np.ravel(info[name]) for name in ("epochs", "best_epoch"))
-    last, best = last[last > 0], best[best > 0]  # 0 stands for a replicate not run, or without a finite epoch.
+    last = last[last > 0]  # 0 stands for a replicate not run, or without a finite epoch.
+    best = best[best > 0]
     width = -(-int(last.max()) // _BINS)
-    edges, ax = np.arange(0.5, last.max() + width, width).tolist(), canvas(ax)
+    edges = np.arange(0.5, last.max() + width, width).tolist()
+    ax = canvas(ax)
     ax.hist(best, edges, color="C0", alpha=0.8, label="best epoch")
     ax.hist(last, edges, color="C1", histtype="step", linewidth=2, label="last epoch")
     ax.set(xlabel="epoch", ylabel="replicates")

@@ -26,13 +26,15 @@ def training(result: Any, *, ax: Axes | None = None) -> Axes:
             "This picture takes the result of resampling one learner that has history=True. After select, "
             "cross-validate its .learner."
         )
-    ran, ax = np.asarray(info["epochs"]) > 0, canvas(ax)
+    ran = np.asarray(info["epochs"]) > 0
+    ax = canvas(ax)
     best = np.asarray(info.get("best_epoch", info["epochs"]))[ran][:_MOST_LINES]
     for name, label, color in (("train_loss", "training", "C0"), ("validation_loss", "validation", "C1")):
         curves = np.asarray(info[name])[ran]
         if not (known := np.isfinite(curves)).any():
             continue
-        epochs, common = np.arange(1, curves.shape[1] + 1), known.mean(axis=0) >= 0.5
+        epochs = np.arange(1, curves.shape[1] + 1)
+        common = known.mean(axis=0) >= 0.5
         for curve, last in zip(curves, best, strict=False):
             for part, style in ((epochs <= last, "-"), (epochs >= last, ":")):
                 ax.plot(epochs[part], curve[part], color=color, linestyle=style, linewidth=0.8, alpha=0.5)

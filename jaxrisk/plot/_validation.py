@@ -32,8 +32,10 @@ def calibration(result: Validation | Calibration, *, ax: Axes | None = None) -> 
     Returns:
         The axes. Several classes or targets each get their corrected curve alone.
     """
-    curve, ax = _part(result, "calibration", Calibration, "used"), canvas(ax)
-    x, labels = np.asarray(curve.predicted), getattr(getattr(result, "model", None), "labels", None)
+    curve = _part(result, "calibration", Calibration, "used")
+    ax = canvas(ax)
+    x = np.asarray(curve.predicted)
+    labels = getattr(getattr(result, "model", None), "labels", None)
     ax.plot([x.min(), x.max()], [x.min(), x.max()], color="grey", linestyle=":", label="ideal")
     if x.ndim == 1:
         ax.fill_between(x, curve.low, curve.high, color="C0", alpha=0.2, linewidth=0)
@@ -55,8 +57,10 @@ def net_benefit(result: Validation | NetBenefit, *, ax: Axes | None = None) -> A
     Returns:
         The axes. They end soon after the last threshold at which the model does any good.
     """
-    curve, ax = _part(result, "net_benefit", NetBenefit, "used"), canvas(ax)
-    x, top = np.asarray(curve.threshold), float(np.nanmax([*curve.treat_all, *curve.apparent]))
+    curve = _part(result, "net_benefit", NetBenefit, "used")
+    ax = canvas(ax)
+    x = np.asarray(curve.threshold)
+    top = float(np.nanmax([*curve.treat_all, *curve.apparent]))
     ax.plot(x, curve.treat_all, color="grey", label="treat all")
     ax.plot(x, curve.treat_none, color="grey", linestyle=":", label="treat none")
     ax.fill_between(x, curve.low, curve.high, color="C0", alpha=0.2, linewidth=0)
@@ -83,8 +87,11 @@ def stability(result: Validation | Stability, *, ax: Axes | None = None) -> Axes
         The axes. With several classes or targets, the largest of a row's predictions stands for it.
     """
     check(found := _part(result, "stability", Stability, "used"), Stability, "stability", "used")
-    prediction, mape, ax = np.asarray(found.prediction), np.asarray(found.mape), canvas(ax)
-    x, alpha = prediction.reshape(len(mape), -1).max(axis=1), float(np.clip(300 / len(mape), 0.05, 0.7))
+    prediction = np.asarray(found.prediction)
+    mape = np.asarray(found.mape)
+    ax = canvas(ax)
+    x = prediction.reshape(len(mape), -1).max(axis=1)
+    alpha = float(np.clip(300 / len(mape), 0.05, 0.7))
     ax.scatter(x, mape, s=9, alpha=alpha, linewidths=0, rasterized=len(mape) > 5000)
     ax.axhline(mape.mean(), color="grey", linestyle="--", label=f"mean: {mape.mean():.3g}")
     ax.set(
@@ -129,10 +136,8 @@ def validation(result: Validation, *, figure: Any = None) -> Any:
     """
     check(result, Validation, "validate", "used")
     panels = [draw for draw in (calibration, net_benefit, stability) if getattr(result, draw.__name__) is not None]
-    notes, table_height = (
-        [textwrap.fill(note, 45 * max(len(panels), 2)) for note in result._notes()],
-        0.26 * (len(result) + 1),
-    )
+    notes = [textwrap.fill(note, 45 * max(len(panels), 2)) for note in result._notes()]
+    table_height = 0.26 * (len(result) + 1)
     if figure is None:
         from matplotlib import pyplot
 

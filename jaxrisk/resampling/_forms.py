@@ -16,7 +16,8 @@ Kind = Literal["values", "logits", "margins", "labels", "hazards"]
 
 def kind_of(learner: BaseLearner, problem: Problem) -> Kind:
     """A user's code does not say, so there the shapes tell."""
-    target, y = learner._target, problem.sample.y
+    target = learner._target
+    y = problem.sample.y
     if target.classifies:
         return "margins" if target.margins else "logits"
     if not target.own:

@@ -27,42 +27,44 @@ class Interval(NamedTuple):
     high: Tree
 
 
-def t_tail(t: jax.Array, freedom: jax.Array) -> jax.Array:
+def t_tail(t: jax.Array, degrees_of_freedom: jax.Array) -> jax.Array:
     """The chance that Student's t exceeds `t` in absolute value."""
-    if namespace(t, freedom) is np:
-        return 2 * scipy.special.stdtr(freedom, -abs(t))
-    t, freedom = jnp.abs(jnp.asarray(t, float)), jnp.asarray(freedom, float)
+    if namespace(t, degrees_of_freedom) is np:
+        return 2 * scipy.special.stdtr(degrees_of_freedom, -abs(t))
+    t = jnp.abs(jnp.asarray(t, float))
+    degrees_of_freedom = jnp.asarray(degrees_of_freedom, float)
     # The incomplete beta function loses digits in float32 at many degrees of freedom, where Hill's
     # normalising transformation is good to rounding.
-    few = jax.scipy.special.betainc(freedom / 2, 0.5, freedom / (freedom + t**2))
-    scale = 48 * (freedom - 0.5) ** 2
-    z = jnp.sqrt((freedom - 0.5) * jnp.log1p(t**2 / freedom))
-    return jnp.where(freedom < 100, few, 2 * jax.scipy.special.ndtr(-z * (1 + (z**2 + 3) / scale)))
+    few = jax.scipy.special.betainc(degrees_of_freedom / 2, 0.5, degrees_of_freedom / (degrees_of_freedom + t**2))
+    scale = 48 * (degrees_of_freedom - 0.5) ** 2
+    z = jnp.sqrt((degrees_of_freedom - 0.5) * jnp.log1p(t**2 / degrees_of_freedom))
+    return jnp.where(degrees_of_freedom < 100, few, 2 * jax.scipy.special.ndtr(-z * (1 + (z**2 + 3) / scale)))
 
 
-def two_sided(difference: jax.Array, error: jax.Array, freedom: jax.Array) -> jax.Array:
+def two_sided(difference: jax.Array, error: jax.Array, degrees_of_freedom: jax.Array) -> jax.Array:
     """The p-value of the t test. Without any spread, it is 1 for no difference and else 0."""
-    xp, tail = namespace(difference, error), t_tail(stop_gradient(ratio(difference, error, 0)), freedom)
+    xp = namespace(difference, error)
+    tail = t_tail(stop_gradient(ratio(difference, error, 0)), degrees_of_freedom)
     return xp.where(error == 0, xp.where(difference == 0, 1, 0.0), tail)
 
 
-def t_quantile(level: ArrayLike, freedom: ArrayLike) -> Any:
+def t_quantile(level: ArrayLike, degrees_of_freedom: ArrayLike) -> Any:
     """The `t` that `abs(T)` stays below with chance `level`. NaN without a degree of freedom."""
     fraction(level, "level")
-    if not is_traced((level, freedom)):
-        return scipy.special.stdtrit(np.asarray(freedom, float), (1 + np.asarray(level, float)) / 2)
-    level, freedom = jnp.broadcast_arrays(
-        *lax.stop_gradient((jnp.asarray(level, float), jnp.minimum(jnp.asarray(freedom, float), 1e9)))
+    if not is_traced((level, degrees_of_freedom)):
+        return scipy.special.stdtrit(np.asarray(degrees_of_freedom, float), (1 + np.asarray(level, float)) / 2)
+    level, degrees_of_freedom = jnp.broadcast_arrays(
+        *lax.stop_gradient((jnp.asarray(level, float), jnp.minimum(jnp.asarray(degrees_of_freedom, float), 1e9)))
     )
 
     def halve(step: jax.Array, log_t: jax.Array) -> jax.Array:
-        return log_t + jnp.where(t_tail(jnp.exp(log_t), freedom) > 1 - level, 8.0, -8.0) / 2.0**step
+        return log_t + jnp.where(t_tail(jnp.exp(log_t), degrees_of_freedom) > 1 - level, 8.0, -8.0) / 2.0**step
 
-    return jnp.where(freedom > 0, jnp.exp(lax.fori_loop(0, 30, halve, jnp.zeros_like(level))), jnp.nan)
+    return jnp.where(degrees_of_freedom > 0, jnp.exp(lax.fori_loop(0, 30, halve, jnp.zeros_like(level))), jnp.nan)
 
 
-def t_interval(centre: jax.Array, error: jax.Array, freedom: ArrayLike, level: ArrayLike) -> Interval:
-    margin = t_quantile(level, freedom) * error
+def t_interval(centre: jax.Array, error: jax.Array, degrees_of_freedom: ArrayLike, level: ArrayLike) -> Interval:
+    margin = t_quantile(level, degrees_of_freedom) * error
     return Interval(centre - margin, centre + margin)
 
 
@@ -98,5 +100,6 @@ class Shape:
             skewed = xp.where((self.skewness == 0) & (margin > 0), 0, error * _skewed(quantile, side * -self.skewness))
             return xp.maximum(xp.maximum(scaled, skewed), unseen * xp.where(unseen > 0, side * (end - centre), 0))
 
-        low, high = centre - reach(-1, self.least), centre + reach(1, self.most)
+        low = centre - reach(-1, self.least)
+        high = centre + reach(1, self.most)
         return Interval(xp.maximum(low, self.least), xp.minimum(high, self.most))

@@ -103,7 +103,8 @@ class Job:
         def predict(row: jax.Array) -> jax.Array:
             return self.learner._predict(fit.model, row[None])[0]
 
-        model, prediction = check_stackable(fit.model) if self.problem.keeps_models else None, fit.prediction
+        model = check_stackable(fit.model) if self.problem.keeps_models else None
+        prediction = fit.prediction
         if self.centre is not None:
             prediction = Linear(jnp.moveaxis(jax.jacrev(predict)(self.centre), -1, 0), predict(self.centre))
         return Fit(model, prediction, fit.info)

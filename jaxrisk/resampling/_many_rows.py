@@ -10,7 +10,7 @@ from jaxrisk._numerics.blocks import Block, are_many
 from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.linalg import einsum
 from jaxrisk._pytree import Tree, pytree, replace
-from jaxrisk.engine._stages import Walker
+from jaxrisk.engine._stages import BlockScorer
 from jaxrisk.engine._tally import Output
 from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._measure import Loss
@@ -20,7 +20,7 @@ from jaxrisk.resampling._scoring import Kept, RowSums, Scorer, Sums
 
 
 @pytree
-class _BlockScorer(Walker):
+class _LinearScorer(BlockScorer):
     """`Scorer` for fits whose `prediction` is a `Linear` model of `x - centre`."""
 
     scorer: Scorer
@@ -33,7 +33,8 @@ class _BlockScorer(Walker):
 
     def block(self, block: Block, drawn: Draw, fit: Fit) -> Output:
         x, y, weight, counts = block.of((self.x, self.scorer.y, self.scorer.weight, drawn.counts))
-        scorer, split = replace(self.scorer, y=y, weight=weight * block.fresh), drawn._replace(counts=counts).split
+        scorer = replace(self.scorer, y=y, weight=weight * block.fresh)
+        split = drawn._replace(counts=counts).split
         coef, level, _ = fit.prediction
         design = jnp.pad(x - self.centre, ((0, 0), (0, 1)), constant_values=1)
         prediction = jnp.moveaxis(einsum("d...,nd->...n", jnp.concatenate([coef, level[None]]), design), -1, 0)
@@ -53,11 +54,12 @@ def _centre(x: jax.Array) -> jax.Array:
 
 def stages(job: Job, problem: Problem, full: bool = False) -> tuple[Callable[..., Output], Job]:
     """The score stage, and the job that suits it."""
-    scorer, x = Scorer.of(problem, full), problem.sample.x
+    scorer = Scorer.of(problem, full)
+    x = problem.sample.x
     by_rows = all(isinstance(m, Loss) and m._traits.name for m in problem.measures)
     plain = not problem.drop and not problem.keeps_predictions and getattr(x, "ndim", None) == 2
     if not (by_rows and plain and are_many(len(x)) and job.learner._tags.predicts_affinely):
         return scorer, job
     x = job.problem.sample.x  # This one is on the device already.
     centre = _centre(x)
-    return _BlockScorer(scorer, x, centre), replace(job, centre=centre)
+    return _LinearScorer(scorer, x, centre), replace(job, centre=centre)

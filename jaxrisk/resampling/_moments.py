@@ -33,7 +33,8 @@ class Moments(NamedTuple):
     def of(values: jax.Array, weight: jax.Array, unit: jax.Array | None) -> "Moments":
         mean = weighted_mean(values, weight)
         residual = jnp.where((weight == 0) & ~jnp.isfinite(values - mean), 0, values - mean)
-        w, r = unit_sums(weight, unit), unit_sums(weight * residual, unit)
+        w = unit_sums(weight, unit)
+        r = unit_sums(weight * residual, unit)
         return Moments(mean, jnp.sum(w > 0, dtype=w.dtype), w.sum(), jnp.sum(w * w), jnp.sum(r * w), jnp.sum(r * r))
 
     @property
@@ -47,5 +48,6 @@ class Moments(NamedTuple):
         parts = Moments(*(xp.where(present, field, 0) for field in self))
         mean = ratio((parts.mean * parts.w).sum(axis, keepdims=True), parts.w.sum(axis, keepdims=True))
         gap = xp.where(present, parts.mean - mean, 0)
-        rw, rr = parts.rw + gap * parts.ww, parts.rr + gap * (2 * parts.rw + gap * parts.ww)
+        rw = parts.rw + gap * parts.ww
+        rr = parts.rr + gap * (2 * parts.rw + gap * parts.ww)
         return Moments(mean.squeeze(axis), *(a.sum(axis) for a in (parts.units, parts.w, parts.ww, rw, rr)))

@@ -47,14 +47,15 @@ class Estimate(NamedTuple):
     centre: jax.Array
     standard_error: jax.Array
     monte_carlo_error: jax.Array  # The deviation of `centre` over keys.
-    freedom: jax.Array | float = np.inf
+    degrees_of_freedom: jax.Array | float = np.inf
 
 
 def error_of_mean(values: jax.Array, present: jax.Array, in_passes: bool = False) -> jax.Array:
     """Over independent values, or over passes of ten folds."""
     if in_passes:
         values, present = (part.reshape(*part.shape[:-1], -1, FOLDS) for part in (values, present))
-        values, present = weighted_mean(values, present), present.any(axis=-1)
+        values = weighted_mean(values, present)
+        present = present.any(axis=-1)
     return deviation(values, present) / safe_sqrt(present.sum(axis=-1, dtype=values.dtype))
 
 
@@ -65,7 +66,7 @@ class Passes(NamedTuple):
     of_rows: jax.Array  # From the gaps among a pass's folds: that of its mean, if they all tested one model.
     of_passes: jax.Array  # Among the passes' means. All test the same rows, so they differ only by their models.
     repeats: jax.Array
-    freedom: jax.Array  # Of `of_rows`, if the passes were independent.
+    degrees_of_freedom: jax.Array  # Of `of_rows`, if the passes were independent.
 
     @staticmethod
     def of(values: jax.Array, mass: jax.Array, folds: int) -> "Passes":
@@ -78,16 +79,16 @@ class Passes(NamedTuple):
         means = weighted_mean(values, mass)
         sizes = xp.sum(mass > 0, axis=-1, dtype=values.dtype)
         count = xp.sum(sizes > 0, axis=-1, dtype=values.dtype)
-        freedom = sizes.sum(axis=-1) - count
+        degrees_of_freedom = sizes.sum(axis=-1) - count
         shares = ratio(mass, mass.sum(axis=-1, keepdims=True), 0)
         gaps = sizes[..., None] * shares * xp.where(mass > 0, values - means[..., None], 0)
-        of_rows = ratio(count * xp.sum(gaps**2, axis=(-2, -1)), freedom * sizes.sum(axis=-1))
-        return Passes(centre, of_rows, deviation(means, sizes > 0) ** 2, count, freedom)
+        of_rows = ratio(count * xp.sum(gaps**2, axis=(-2, -1)), degrees_of_freedom * sizes.sum(axis=-1))
+        return Passes(centre, of_rows, deviation(means, sizes > 0) ** 2, count, degrees_of_freedom)
 
     def estimate(self, error: jax.Array, units: Count) -> Estimate:
         xp = namespace(error)
-        freedom = xp.minimum(self.freedom, xp.asarray(units, error.dtype) - 1)
-        return Estimate(self.centre, error, safe_sqrt(self.of_passes / self.repeats), freedom)
+        degrees_of_freedom = xp.minimum(self.degrees_of_freedom, xp.asarray(units, error.dtype) - 1)
+        return Estimate(self.centre, error, safe_sqrt(self.of_passes / self.repeats), degrees_of_freedom)
 
 
 def difference_t(gaps: jax.Array, present: jax.Array, units: Count, folds: int = FOLDS) -> Estimate:
@@ -119,7 +120,8 @@ def overlapping_t(values: jax.Array, present: jax.Array, overlap: jax.Array, all
 
 def corrected_t(values: jax.Array, present: jax.Array, undefined: Count, units: Count, in_passes: bool) -> Estimate:
     """The mean of the splits' values that are `present`. In `undefined` others, a score had no value."""
-    xp, counts = namespace(values), (present.sum(axis=-1), undefined, tested_count(SPLIT_TEST, units), units)
+    xp = namespace(values)
+    counts = (present.sum(axis=-1), undefined, tested_count(SPLIT_TEST, units), units)
     splits, undefined, tested, units = (xp.asarray(count, values.dtype) for count in counts)
     # A class too rare to reach every test set is tested in larger parts by those that it does reach.
     tested = xp.minimum(tested * (1 + undefined / splits), xp.maximum(units / 2, tested))
@@ -127,5 +129,7 @@ def corrected_t(values: jax.Array, present: jax.Array, undefined: Count, units: 
         deviation(values, present)
         * (1 / (xp.minimum(splits, ALLOWANCE) if in_passes else splits) + tested / (units - tested)) ** 0.5
     )
-    freedom = (xp.minimum(splits, units) if in_passes else splits) - 1
-    return Estimate(weighted_mean(values, present), error, error_of_mean(values, present, in_passes), freedom)
+    degrees_of_freedom = (xp.minimum(splits, units) if in_passes else splits) - 1
+    return Estimate(
+        weighted_mean(values, present), error, error_of_mean(values, present, in_passes), degrees_of_freedom
+    )

@@ -12,7 +12,7 @@ from jaxrisk import plans
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk.data._arrays import weights
 from jaxrisk.data._labels import Target
-from jaxrisk.data._options import one_of
+from jaxrisk.data._options import Kept, OnFailure, one_of
 from jaxrisk.data._rows import indexes
 from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run
@@ -37,13 +37,13 @@ class Options(TypedDict, total=False):
 
     weight: ArrayLike | None
     test_weight: ArrayLike | None
-    on_failure: str
+    on_failure: OnFailure
     run: Run
 
 
 class PlanOptions(Options, total=False):
     plan: Plan
-    keep: str | Iterable[str]
+    keep: Kept | Iterable[Kept]
     tolerance: ArrayLike | None
 
 
@@ -66,10 +66,8 @@ class Problem:
     @staticmethod
     def inside(sample: Sample, measure: Measure, plan: Plan) -> "Problem":
         """Resampling within one fit's own training rows."""
-        plan, measure = (
-            inner_plan(plan, len(sample.weight), sample.outer.groups, sample.outer.gap, sample.outer.periods),
-            measure._bind(sample.facts.labels),
-        )
+        plan = inner_plan(plan, len(sample.weight), sample.outer.groups, sample.outer.gap, sample.outer.periods)
+        measure = measure._bind(sample.facts.labels)
         return Problem(sample.told(sizes=None), sample.weight, (measure,), plan, inner=True)
 
     @property
@@ -77,9 +75,14 @@ class Problem:
         """The plan's number of replicates."""
         return self.plan._count(len(self.test_weight))
 
+    @property
+    def is_short(self) -> bool:
+        """Independent replicates never are, so that more of them extend a run."""
+        return not self.plan._independent and self.count <= _FEW_REPLICATES
+
     def for_fitting(self) -> "Problem":
         """Without the measures and the count, so that new ones compile no solver."""
-        sample = self.sample.told(is_short=not self.plan._independent and self.count <= _FEW_REPLICATES)
+        sample = self.sample.told(is_short=self.is_short)
         plan = self.plan._uncounted()
         return replace(self, sample=sample, measures=(), plan=plan, keeps_predictions=False, drop=False, classes=None)
 
@@ -151,8 +154,8 @@ def checked_problem(
     plan: Plan,
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
-    keep: str | Iterable[str] = (),
-    on_failure: str = "nan",
+    keep: Kept | Iterable[Kept] = (),
+    on_failure: OnFailure = "nan",
     shows_scores: bool | None = None,
 ) -> tuple[Problem, Schema]:
     """An entry point's arguments, checked, and what its models are to remember of the data.
@@ -160,7 +163,8 @@ def checked_problem(
     A method `shows_scores` if its result holds more of the predictions than the losses: by default if it keeps them,
     or has no `loss` yet.
     """
-    target, others = common_target(learners), indexes(test_weight=test_weight) | getattr(plan, "_indexes", {})
+    target = common_target(learners)
+    others = indexes(test_weight=test_weight) | getattr(plan, "_indexes", {})
     sample, schema = checked_sample(learners, x, y, weight, others=others)
     n = len(sample.weight)
     plan = checked_plan(plan, n)
@@ -183,7 +187,7 @@ def checked_problem(
     return problem, schema
 
 
-def drops_failures(on_failure: str) -> bool:
+def drops_failures(on_failure: OnFailure) -> bool:
     return one_of(on_failure, "on_failure", ("nan", "drop")) == "drop"
 
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxrisk._diagnostics import announce
+from jaxrisk._diagnostics import warn_or_raise
 from jaxrisk._pytree import Tree, is_traced, replace
 from jaxrisk._report import Caption, Report, Results
 from jaxrisk.data._schema import Labels, Schema
@@ -44,5 +44,5 @@ def captioned(loss: LossFunction | Losses, results: Sequence[R], schema: Schema,
 def reported(loss: LossFunction | Losses, results: Sequence[R], schema: Schema, y: Tree) -> Any:
     """One result for each measure, in the shape of the user's `loss` argument."""
     results = captioned(loss, results, schema, y)
-    announce(results, results[0]._checks)
+    warn_or_raise(results, results[0]._checks)
     return Results(zip(loss, results, strict=True)) if isinstance(loss, Mapping) else results[0]

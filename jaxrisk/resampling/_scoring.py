@@ -1,6 +1,7 @@
 """The score stage of a learner's replicates, and the means over replicates that every method takes."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -8,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrisk._numerics.host import namespace
-from jaxrisk._numerics.linalg import dot
-from jaxrisk._numerics.masked import count_true, deviation, ratio, weighted_mean
+from jaxrisk._numerics.masked import any_weighted, count_true, deviation, ratio, weighted_mean
 from jaxrisk._pytree import Number, Tree, by_row, pytree, replace, static
 from jaxrisk.engine._tally import Droppable, Output, Tally
 from jaxrisk.learners._protocol import Fit
@@ -54,7 +54,8 @@ class Replicates:
 
 
 def _stacked(entries: list[Any]) -> Any:
-    xp, first = namespace(*jax.tree.leaves(entries)), entries[0]
+    xp = namespace(*jax.tree.leaves(entries))
+    first = entries[0]
     if not hasattr(first, "replicates"):
         return xp.stack(entries, axis=-1)
     common = {name: value for name, value in vars(first).items() if name in _COMMON}
@@ -157,7 +158,8 @@ class _Votes(NamedTuple):
 
     @staticmethod
     def of(labels: jax.Array, classes: jax.Array, times: jax.Array) -> "_Votes":
-        labels, classes = labels.astype(times.dtype), classes.astype(times.dtype)
+        labels = labels.astype(times.dtype)
+        classes = classes.astype(times.dtype)
         place = jnp.minimum(jnp.searchsorted(classes, labels), len(classes) - 1)
         votes = jax.nn.one_hot(place, len(classes), dtype=times.dtype) * by_row(times, labels)[..., None]
         return _Votes(votes, votes * labels[..., None])
@@ -183,7 +185,8 @@ class Sums(NamedTuple):
 
     def fields(self, weight: jax.Array) -> dict[str, Any]:
         """Those of the results that report on single rows."""
-        held_out, tested = self.held_out, next(filter(None, self.rows)).times if self.tested is None else self.tested
+        held_out = self.held_out
+        tested = next(filter(None, self.rows)).times if self.tested is None else self.tested
 
         def combined(terms: Any) -> jax.Array:
             return terms.winners() if isinstance(terms, _Votes) else ratio(terms, by_row(held_out[1], terms))
@@ -193,8 +196,8 @@ class Sums(NamedTuple):
 
 
 def _finite_rows(prediction: Tree) -> jax.Array:
-    leaves = jax.tree.leaves(prediction)
-    return jnp.stack([jnp.isfinite(leaf).reshape(len(leaf), -1).all(axis=1) for leaf in leaves]).all(axis=0)
+    leaves = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(prediction)]
+    return reduce(jnp.logical_and, (jnp.isfinite(leaf).all(axis=1) for leaf in leaves))
 
 
 @pytree
@@ -211,7 +214,8 @@ class Scorer:
 
     @staticmethod
     def of(problem: Problem, full: bool = False) -> "Scorer":
-        y, weight = problem.sample.y, problem.test_weight
+        y = problem.sample.y
+        weight = problem.test_weight
         return Scorer(problem.measures, y, weight, problem.drop, problem.keeps_predictions, full, problem.classes)
 
     def loss_sums(self, loss: Loss, prediction: Tree, split: Split) -> tuple[LossSums, jax.Array]:
@@ -220,8 +224,8 @@ class Scorer:
         matters = weight > 0 if self.full else (split.train + split.test) * weight > 0
         values = loss._where(matters, prediction, self.y)
         values = jnp.where(matters | jnp.isfinite(values), values, 0)
-        sums = [dot(split.train * values, weight), dot(split.test * values, weight)] + [dot(values, weight)] * self.full
-        return LossSums(sums, [dot(split.train, weight), dot(split.test, weight), weight.sum()]), values
+        parts = [split.train * weight, split.test * weight] + [weight] * self.full
+        return LossSums([jnp.sum(part * values) for part in parts], [part.sum() for part in parts]), values
 
     def _of_loss(self, loss: Loss, prediction: Tree, split: Split) -> tuple[Scores, RowSums]:
         sums, values = self.loss_sums(loss, prediction, split)
@@ -229,12 +233,16 @@ class Scorer:
         return scores, RowSums.of(values, split.test * ~scores.failed if self.drop else split.test)
 
     def _of_score(self, score: Score, prediction: Tree, split: Split) -> tuple[Scores, None]:
-        parts = [split.train * self.weight, split.test * self.weight] + [self.weight] * self.full
+        parts = jnp.stack([split.train * self.weight, split.test * self.weight] + [self.weight] * self.full)
+        has_rows = parts.sum(axis=1) > 0
         # As a batch, the parts share whatever the score makes of the prediction alone, such as its order.
-        values = jax.vmap(lambda w: jnp.where(w.any(), score(prediction, self.y, w), jnp.nan))(jnp.stack(parts))
+        values = jax.vmap(lambda weight: score(prediction, self.y, weight))(parts)
+        values = jnp.where(by_row(has_rows, values), values, jnp.nan)
         train, test, *full = values
-        failed = jnp.any(~_finite_rows(prediction) & (sum(parts) > 0)) | jnp.isinf(values).any()
-        mass = parts[1].any().astype(test.dtype)
+        failed = any_weighted(~_finite_rows(prediction), parts).any()
+        if not score._traits.is_finite:
+            failed |= jnp.isinf(values).any()
+        mass = has_rows[1].astype(test.dtype)
         return Scores(train, test, full[0] if full else None, failed, mass, mass, self.drop), None
 
     def _held_out(self, prediction: jax.Array, times: jax.Array) -> Tree:
@@ -243,7 +251,9 @@ class Scorer:
         return jnp.where(by_row(times, prediction) > 0, prediction, 0).astype(times.dtype) * by_row(times, prediction)
 
     def __call__(self, drawn: Draw, fit: Fit) -> Output:
-        split, prediction, held_out = drawn.split, fit.prediction, None
+        split = drawn.split
+        prediction = fit.prediction
+        held_out = None
         each = [
             self._of_loss(m, prediction, split) if isinstance(m, Loss) else self._of_score(m, prediction, split)
             for m in self.measures

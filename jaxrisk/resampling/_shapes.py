@@ -17,14 +17,19 @@ from jaxrisk.resampling._moments import unit_sums
 
 def of_losses(loss: Measure, values: jax.Array, weight: jax.Array, unit: jax.Array | None) -> Shape:
     """`unit` codes each row's group as a number below `n`; None makes every row a unit."""
-    xp, (least, most) = namespace(values, weight), loss._traits.range
-    values, weight = xp.where(weight > 0, values, 0), weight / weight.max()
-    residual, mass = unit_sums(weight * (values - weighted_mean(values, weight)), unit), unit_sums(weight, unit)
+    xp = namespace(values, weight)
+    least, most = loss._traits.range
+    values = xp.where(weight > 0, values, 0)
+    weight = weight / weight.max()
+    residual = unit_sums(weight * (values - weighted_mean(values, weight)), unit)
+    mass = unit_sums(weight, unit)
     residual = ratio(residual, stop_gradient(xp.abs(residual).max()), 0)  # Or its cube might overflow.
     skewness = xp.sum(residual**3) / xp.maximum(xp.sum(residual**2), 1) ** 1.5
-    units, sizes = mass.sum() ** 2 / xp.sum(mass**2), unit_sums(weight * xp.abs(values), unit)
+    units = mass.sum() ** 2 / xp.sum(mass**2)
+    sizes = unit_sums(weight * xp.abs(values), unit)
     # Under normal noise, one squared loss passes this in about one sample of 200. It is 15% for 100 rows.
-    heaviest, usual = ratio(sizes.max(), sizes.sum(), 0), xp.maximum((2 * xp.log(units) + 6) / units, 1.5 / units**0.5)
+    heaviest = ratio(sizes.max(), sizes.sum(), 0)
+    usual = xp.maximum((2 * xp.log(units) + 6) / units, 1.5 / units**0.5)
     if loss._traits.of_classes:  # A few errors hold most of such a loss as a rule, yet it grows only linearly.
         usual = xp.maximum(usual, 1 / 3)
     heaviest = xp.where((heaviest > usual) & math.isinf(most - least), heaviest, 0)
@@ -47,5 +52,5 @@ def of_score(score: Measure, y: Tree, weight: jax.Array, unit: jax.Array | None)
         counted = ratio(counted, unit_sums(counted, pair)[pair], 0)
     counts = unit_sums(counted, codes)
     variances = ratio(xp.ones(n), counts, 0)
-    freedom = variances.sum() ** 2 / xp.sum(variances**2 / xp.maximum(counts - 1, 1))  # Satterthwaite's.
-    return Shape(least, most, zero, xp.sum(counts > 0, dtype=float) / variances.max(), zero), freedom
+    degrees_of_freedom = variances.sum() ** 2 / xp.sum(variances**2 / xp.maximum(counts - 1, 1))  # Satterthwaite's.
+    return Shape(least, most, zero, xp.sum(counts > 0, dtype=float) / variances.max(), zero), degrees_of_freedom

@@ -63,9 +63,9 @@ class Stability(Report):
         return {"quantity": list(rows), "value": list(rows.values())}
 
 
-def anchored(prediction: jax.Array, kind: Kind, fit: Fit, weight: jax.Array) -> jax.Array:
-    """Class scores as logits. A log hazard has no level of its own, so it is counted from the fit's mean."""
-    if kind == "logits":
+def anchored(prediction: jax.Array, kind: Kind, fit: Fit, weight: jax.Array, is_own: bool = True) -> jax.Array:
+    """A user's own class scores as logits. A log hazard has no level, so it is counted from the fit's mean."""
+    if kind == "logits" and is_own:
         return as_logits(prediction)
     return prediction - weighted_mean(fit.prediction.ravel(), weight) if kind == "hazards" else prediction
 
@@ -89,7 +89,8 @@ class PredictionChanges(NamedTuple):
     @staticmethod
     def of(prediction: jax.Array, reference: jax.Array, kind: Kind, counts: jax.Array) -> "PredictionChanges":
         """A replicate that has failed no longer `counts`."""
-        gap, flips = jnp.where(counts, shown(prediction, kind) - shown(reference, kind), 0), None
+        gap = jnp.where(counts, shown(prediction, kind) - shown(reference, kind), 0)
+        flips = None
         if kind in ("logits", "margins", "labels"):
             flips = (
                 gap != 0 if kind == "labels" else counts & (predicted_class(prediction) != predicted_class(reference))

@@ -1,8 +1,7 @@
 """Every candidate's resampled risk on the same splits, and the rules that pick one."""
 
 import math
-from operator import itemgetter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -23,6 +22,7 @@ from jaxrisk.estimators._bootstrap_risk import BootstrapRisk, bootstrapped
 from jaxrisk.estimators._cross_validation import CrossValidation, cross_validated, summary
 from jaxrisk.estimators._leave_one_out import Errors, as_scored, takes_one_fit
 from jaxrisk.learners._base import BaseLearner
+from jaxrisk.learners._protocol import runs_in_numpy
 from jaxrisk.learners._smoother import HasPath, Path
 from jaxrisk.losses._measure import Measure, as_measure, sign
 from jaxrisk.plans._inner import as_default
@@ -30,7 +30,11 @@ from jaxrisk.plans._random_split import tested_count
 from jaxrisk.plans._units import Units
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_measures
 from jaxrisk.resampling._scoring import Replicates
-from jaxrisk.selection._candidates import Candidates, States
+from jaxrisk.selection._candidates import Candidates, Family, States
+
+Rule = Literal["best", "one_se"]
+
+_FEW_MEMBERS = 32  # Each costs a warm call some milliseconds, and a family costs the first some seconds.
 
 
 class Assessment(NamedTuple):
@@ -66,7 +70,7 @@ def checked_criterion(loss: LossFunction, target: Target, plan: plans.Plan) -> M
     return measure
 
 
-def checked_rule(rule: str, plan: plans.Plan) -> str:
+def checked_rule(rule: Rule, plan: plans.Plan) -> Rule:
     single = not isinstance(plan, plans.LeaveOneOut) and plan._count(0) == 1
     if one_of(rule, "rule", ("best", "one_se")) == "one_se" and single:
         raise ValueError('rule="one_se" needs the spread of several replicates. Use plans.KFold, or rule="best".')
@@ -87,7 +91,8 @@ def estimated(
 
 def _folds(problem: Problem) -> Number:
     """How many of the plan's test sets the data holds. Further replicates reuse rows, and add no evidence."""
-    plan, weight = problem.plan, problem.sample.weight
+    plan = problem.plan
+    weight = problem.sample.weight
     if isinstance(plan, plans.MonteCarlo):
         units = len(weight)
         if problem.inner or plan.groups is not None:
@@ -98,7 +103,8 @@ def _folds(problem: Problem) -> Number:
 
 @once(lambda problem, result: problem.plan.groups is None and is_small(problem.test_weight))
 def _assessment(problem: Problem, result: BootstrapRisk | CrossValidation) -> Assessment:
-    test, info = result.replicates.test, result.replicates.info
+    test = result.replicates.test
+    info = result.replicates.info
     present = xp.isfinite(test)
     flags = {name: xp.broadcast_to(flag(info, name), test.shape) for name in HEALTHY}
     return Assessment(
@@ -122,6 +128,12 @@ def assess(key: jax.Array, problem: Problem, learner: BaseLearner, state: Tree, 
     )
 
 
+def _is_short(family: Family, problem: Problem) -> bool:
+    """Whether its members are better run one by one, with the short programs of a single learner."""
+    is_quick = runs_in_numpy(family.learners, problem.sample) and family.learners._last._tags.runs_in_numpy
+    return len(family) == 1 or (is_quick and len(family) <= _FEW_MEMBERS and problem.is_short)
+
+
 def assess_each(key: jax.Array, candidates: Candidates, problem: Problem, run: Run) -> list[Assessment]:
     """The parts for `Candidates.joined`.
 
@@ -131,13 +143,14 @@ def assess_each(key: jax.Array, candidates: Candidates, problem: Problem, run: R
     one = Partial(assess, key, problem)
     if under_trace((key, candidates, problem)):
         return candidates.each(one, run)
+    if all(_is_short(family, problem) for family in candidates.families):
+        return candidates.each(one, run, one_by_one=True)
     parts = candidates.each(one, run, of_members=Partial(assess, key, replace(problem, leaves_inexact=True)))
     if is_traced(parts):  # A user's function has closed over a tracer.
         return candidates.each(one, run)
     for family, part in zip(candidates.families, parts, strict=True):
         for index in np.flatnonzero(~np.asarray(part.is_exact)):
-            member = jax.tree.map(itemgetter(index), family.learners)
-            again = one(member, None, replace(run, progress=False))
+            again = one(family.on_host(index), None, replace(run, progress=False))
             for stack, leaf in zip(jax.tree.leaves(part), jax.tree.leaves(again), strict=True):
                 stack[index] = leaf
     return parts
@@ -166,7 +179,7 @@ def assess_inside(key: jax.Array, candidates: Candidates, states: States, proble
     return candidates.joined(candidates.each(Partial(assess, key, problem), Run(), states, members))
 
 
-def winner(risks: jax.Array, errors: jax.Array, rule: str, complexity: Number = 0) -> jax.Array:
+def winner(risks: jax.Array, errors: jax.Array, rule: Rule, complexity: Number = 0) -> jax.Array:
     """The candidate that the rule picks, where lower is better, and the first of equals. It must have a risk."""
     risks = xp.where(xp.isfinite(risks), risks, xp.inf)
     best = xp.argmin(risks)
@@ -194,5 +207,5 @@ def complexity(found: Assessment, measure: Measure) -> jax.Array:
     return xp.where(is_reversed, -xp.nan_to_num(train), xp.arange(len(usable)))
 
 
-def chosen_by(rule: str, found: Assessment, measure: Measure) -> jax.Array:
+def chosen_by(rule: Rule, found: Assessment, measure: Measure) -> jax.Array:
     return winner(sign(measure) * found.risk, found.standard_error, rule, complexity(found, measure))

@@ -88,7 +88,8 @@ def _learned(risk: _Stacking, usable: jax.Array) -> jax.Array:
 @_learned.defjvp
 def _learned_jvp(primals: tuple[_Stacking, jax.Array], tangents: Tree) -> tuple[jax.Array, jax.Array]:
     """The weights move so that the risk stays flat along the face of the simplex that they lie on."""
-    risk, weights = primals[0], _learned(*primals)
+    risk = primals[0]
+    weights = _learned(*primals)
     eye = jnp.eye(len(weights))
     onto = _along(weights > 0, eye) * (weights > 0)[:, None]
     push = jax.jvp(lambda risk: jax.grad(risk)(weights), (risk,), (tangents[0],))[1]
@@ -147,7 +148,8 @@ class Averaged(BaseLearner):
         found = assess_inside(key, self.candidates, state, replace(problem, keeps_predictions=True))
         usable = jnp.isfinite(found.risk)
         predictions, tested = found.known(found.predictions)
-        measure, one = problem.measures[0], jax.tree.map(lambda leaf: leaf[0], predictions)
+        measure = problem.measures[0]
+        one = jax.tree.map(lambda leaf: leaf[0], predictions)
         if not has_gradient(measure, one, sample.y):
             if not self.classifies:
                 raise ValueError("The loss has no gradient to learn weights from. Use a smooth one, or weights=.")

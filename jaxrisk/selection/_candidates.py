@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import zip_longest
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -44,6 +45,10 @@ class Family:
 
     def member(self, index: Count) -> BaseLearner:
         return self.pick(self.learners, index)
+
+    def on_host(self, index: int) -> BaseLearner:
+        """A member of several, without a program to fetch it."""
+        return jax.tree.map(itemgetter(index), self.learners)
 
     def find(self, place: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Whether that candidate belongs here, and its index if so; else that of some other member."""
@@ -118,6 +123,7 @@ class Candidates:
         states: States = None,
         members: Run | None = None,
         of_members: Callable[[BaseLearner, Tree, Run], Tree] | None = None,
+        one_by_one: bool = False,
     ) -> list[Tree]:
         """`fn(candidate, state, run)` for all candidates, as parts for `joined`. `fn` is a callable pytree.
 
@@ -129,9 +135,9 @@ class Candidates:
         def of_family(family: Family, state: Tree) -> Tree:
             if len(family) == 1:
                 return fn(family.learners, state, run)
-            if run.checkpoint is not None:  # One after another, so that each candidate's replicates are saved.
-                each = [fn(family.member(index), None, run) for index in range(len(family))]
-                return jax.tree.map(lambda *leaves: np.stack(leaves), *each)
+            if one_by_one or run.checkpoint is not None:  # Only so are each candidate's replicates saved.
+                each = [fn(family.on_host(index), None, run) for index in range(len(family))]
+                return jax.tree.map(lambda *leaves: (jnp if is_traced(leaves) else np).stack(leaves), *each)
             return replicate(
                 Partial(_member, of_members or fn, family, state, Run(run.batch_size)), len(family), members
             ).kept

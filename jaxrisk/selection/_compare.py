@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import SPLIT_CHECKS, announce
+from jaxrisk._diagnostics import SPLIT_CHECKS, warn_or_raise
 from jaxrisk._numerics.compiling import awaited, compiled
 from jaxrisk._numerics.host import is_small, namespace, on_host, once
 from jaxrisk._numerics.masked import ratio, safe_sqrt
@@ -18,7 +18,7 @@ from jaxrisk._numerics.ordered import running_sum
 from jaxrisk._pytree import Count, Number, Tree, pytree, static
 from jaxrisk._report import Caption, Report
 from jaxrisk.data._labels import Ids
-from jaxrisk.data._options import random_key
+from jaxrisk.data._options import Key, OnFailure, random_key
 from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators._cross_validation import CrossValidation, cross_validated
 from jaxrisk.learners._base import LearnerLike
@@ -66,7 +66,7 @@ class Comparison(Report):
     p_value: jax.Array
     a: CrossValidation
     b: CrossValidation
-    _freedom: jax.Array
+    _degrees_of_freedom: jax.Array
     monte_carlo_error: jax.Array | None = None
     _span: jax.Array | float = np.inf  # Of the loss's range.
     _caption: Caption = static(default=Caption())
@@ -90,7 +90,7 @@ class Comparison(Report):
         Returns:
             Its `.low` and `.high`.
         """
-        limits = t_interval(self.difference, self.standard_error, self._freedom, level)
+        limits = t_interval(self.difference, self.standard_error, self._degrees_of_freedom, level)
         return Interval(*(jnp.clip(limit, -self._span, self._span) for limit in limits))
 
     def _notes(self) -> list[str]:
@@ -99,16 +99,19 @@ class Comparison(Report):
 
 
 @once(lambda score, y, *_: is_small(y))
-def _class_freedom(score: Measure, y: Tree, weight: jax.Array, groups: Ids) -> jax.Array:
+def _class_degrees_of_freedom(score: Measure, y: Tree, weight: jax.Array, groups: Ids) -> jax.Array:
     return _shapes.of_score(score, y, weight, groups)[1]
 
 
 def _result(found: Estimate, most: Number, span: Number, a: CrossValidation, b: CrossValidation) -> Comparison:
     """`most` caps the degrees of freedom."""
     xp = namespace(a.risk, b.risk)
-    valid, freedom = xp.where(xp.isfinite(a.risk + b.risk), 1, np.nan), xp.minimum(found.freedom, most)
+    valid = xp.where(xp.isfinite(a.risk + b.risk), 1, np.nan)
+    degrees_of_freedom = xp.minimum(found.degrees_of_freedom, most)
     difference, error, noise = (value * valid for value in found[:3])
-    return Comparison(difference, error, two_sided(difference, error, freedom), a, b, freedom, noise, span)
+    return Comparison(
+        difference, error, two_sided(difference, error, degrees_of_freedom), a, b, degrees_of_freedom, noise, span
+    )
 
 
 def _gaps(a: CrossValidation, b: CrossValidation) -> tuple[jax.Array, jax.Array]:
@@ -152,13 +155,15 @@ def _by_rows(in_time: bool, weight: jax.Array, groups: Ids, *rest: Any) -> Compa
     The degrees of freedom that go with its window are those of Lazarus, Lewis, Stock and Watson (2018).
     """
     gaps = rest[-2].per_row - rest[-1].per_row
-    weight, unit = jnp.where(jnp.isnan(gaps), 0, weight / weight.max()), None if groups is None else dense(groups)
+    weight = jnp.where(jnp.isnan(gaps), 0, weight / weight.max())
+    unit = None if groups is None else dense(groups)
     moments = Moments.of(gaps, weight, unit)
     if not in_time:
         return _result(
             Estimate(moments.mean, safe_sqrt(moments.variance), jnp.nan * moments.mean, moments.units - 1), *rest
         )
-    residuals, n = unit_sums(jnp.where(weight > 0, weight * (gaps - moments.mean), 0), unit), len(weight)
+    residuals = unit_sums(jnp.where(weight > 0, weight * (gaps - moments.mean), 0), unit)
+    n = len(weight)
     lags = _window(jax.lax.stop_gradient(residuals), moments.units)
     # Bartlett's weights on the autocovariances make the mean square of the sums over all windows of that length.
     sums = running_sum(jnp.pad(residuals, (0, n + 1)))
@@ -183,15 +188,15 @@ class _Options(Options, total=False):
 
 @overload
 def compare(
-    key: jax.Array, a: LearnerLike, b: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+    key: Key, a: LearnerLike, b: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
 ) -> Comparison: ...
 @overload
 def compare(
-    key: jax.Array, a: LearnerLike, b: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+    key: Key, a: LearnerLike, b: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, Comparison]: ...
 @public
 def compare(
-    key: jax.Array,
+    key: Key,
     a: LearnerLike,
     b: LearnerLike,
     x: Tree,
@@ -203,7 +208,7 @@ def compare(
     repeats: int | None = None,
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
-    on_failure: str = "nan",
+    on_failure: OnFailure = "nan",
     run: Run = Run(),
     plan: plans.Plan | None = None,
 ) -> Comparison | dict[Any, Comparison]:
@@ -244,26 +249,30 @@ def compare(
     >>> float(result.difference), float(result.p_value)
     (0.0, 1.0)
     """
-    key, learners = random_key(key), [checked_learner(a, "a"), checked_learner(b, "b")]
+    key = random_key(key)
+    learners = [checked_learner(a, "a"), checked_learner(b, "b")]
     if (is_given := plan is not None) and any(option is not None for option in (groups, strata, repeats)):
         raise ValueError("With plan=, give groups, strata and repeats to the plan itself.")
     plan = plans.HoldOut(SPLIT_TEST, strata, groups) if plan is None else plan
     problem, schema = checked_problem(learners, x, y, loss, plan, weight, test_weight, (), on_failure)
-    problem, y, weight = problem if is_given else with_splits(problem, repeats), problem.sample.y, problem.test_weight
+    y = problem.sample.y
+    weight = problem.test_weight
+    problem = problem if is_given else with_splits(problem, repeats)
     in_time = plan._gap is not None and not plan._is_bootstrap
     if problem.count == 1 and not all(isinstance(measure, Loss) for measure in problem.measures):
         raise ValueError("One split gives one value of a score. Use more, or pass both predictions to assess(versus=).")
     with running(run, "compare", key=key, learners=tuple(learners), **problem.parts()) as run:
         # Not as one family: separate runs of one program give a learner exactly no difference from itself.
         each = [cross_validated(key, learner, problem, run) for learner in learners]
-    announce(each[0] + each[1], SPLIT_CHECKS)
-    units, results = plan._unit_count(len(weight)), []
+    warn_or_raise(each[0] + each[1], SPLIT_CHECKS)
+    units = plan._unit_count(len(weight))
+    results = []
     groups = (
         runs(plan.groups) if in_time and isinstance(plan, plans.Explicit) and plan.groups is not None else plan.groups
     )
     for measure, *sides in zip(problem.measures, *(captioned(loss, side, schema, y) for side in each), strict=True):
         most = (
-            awaited(_class_freedom(measure, y, problem.test_weight, plan.groups))
+            awaited(_class_degrees_of_freedom(measure, y, problem.test_weight, plan.groups))
             if measure._traits.weighs_classes
             else np.inf
         )

@@ -19,7 +19,7 @@ from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Count, Tree, is_traced, pytree, static
 from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._labels import Ids
-from jaxrisk.data._options import fraction, random_key
+from jaxrisk.data._options import Key, OnFailure, fraction, random_key
 from jaxrisk.engine._run import Run, running
 from jaxrisk.learners._base import LearnerLike
 from jaxrisk.losses._measure import sign
@@ -85,8 +85,10 @@ class ConfidenceSet(Report):
 @compiled
 def _tested(key: jax.Array, candidates: Candidates, problem: Problem, units: Count, parts: list[Tree]) -> Tree:
     """The worst leaves, one at a time. Its test is the largest t of any pair that is left, against simulated ones."""
-    found, measure = lax.stop_gradient(candidates.joined(parts)), problem.measures[0]
-    usable, values = jnp.isfinite(found.risk), sign(measure) * found.replicates.test
+    found = lax.stop_gradient(candidates.joined(parts))
+    measure = problem.measures[0]
+    usable = jnp.isfinite(found.risk)
+    values = sign(measure) * found.replicates.test
     present = jnp.all(jnp.isfinite(values) | ~usable[:, None], axis=0)
     values = jnp.where(usable[:, None] & present, values, 0)
     pairs = lax.map(lambda own: difference_t(own - values, jnp.broadcast_to(present, values.shape), units), values)
@@ -99,16 +101,18 @@ def _tested(key: jax.Array, candidates: Candidates, problem: Problem, units: Cou
 
     order, observed = lax.scan(leave, jnp.ones(len(t), bool), length=len(t))[1]
     # Normal errors with the correlations of the splits' values, over a scale as uncertain as a t statistic's.
-    freedom = jnp.minimum(
-        pairs.freedom.max(), _shapes.of_score(measure, problem.sample.y, problem.test_weight, problem.plan.groups)[1]
+    degrees_of_freedom = jnp.minimum(
+        pairs.degrees_of_freedom.max(),
+        _shapes.of_score(measure, problem.sample.y, problem.test_weight, problem.plan.groups)[1],
     )
     normal, scale = jax.random.split(keys(key)[3])
     centred = (values - (values.sum(axis=1) / present.sum())[:, None]) * present
     errors = dot(centred, jax.random.normal(normal, (len(present), _DRAWS)))
-    errors /= jnp.sqrt(jax.random.chisquare(scale, freedom, (_DRAWS,)) / freedom)
+    errors /= jnp.sqrt(jax.random.chisquare(scale, degrees_of_freedom, (_DRAWS,)) / degrees_of_freedom)
 
     def join(state: tuple[jax.Array, jax.Array], step: tuple[jax.Array, jax.Array]) -> tuple[Tree, jax.Array]:
-        (left, largest), (new, statistic) = state, step
+        left, largest = state
+        new, statistic = step
         lengths = jnp.linalg.norm(centred[new] - centred, axis=1) * left * usable[new]
         largest = jnp.maximum(largest, ratio(jnp.abs(errors[new] - errors), lengths[:, None], 0).max(axis=0))
         return (left.at[new].set(usable[new]), largest), jnp.mean(largest >= statistic, dtype=values.dtype)
@@ -119,7 +123,7 @@ def _tested(key: jax.Array, candidates: Candidates, problem: Problem, units: Cou
 
 @public
 def confidence_set(
-    key: jax.Array,
+    key: Key,
     candidates: Mapping[Any, LearnerLike],
     x: Tree,
     y: Tree,
@@ -130,7 +134,7 @@ def confidence_set(
     strata: Ids = None,
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
-    on_failure: str = "nan",
+    on_failure: OnFailure = "nan",
     run: Run = Run(),
 ) -> ConfidenceSet:
     """The candidates that cannot be told from the best.
@@ -163,7 +167,9 @@ def confidence_set(
     >>> confidence_set(0, grid(learners.ridge, alpha=[0.1, 10, 1e5]), x, x + np.cos(x), loss=losses.squared).members
     ['alpha=0.1', 'alpha=10']
     """
-    key, (stacked, names), level = random_key(key), Candidates.of(candidates), fraction(level, "level")
+    key = random_key(key)
+    stacked, names = Candidates.of(candidates)
+    level = fraction(level, "level")
     plan = plans.HoldOut(SPLIT_TEST, strata, groups)
     measure = checked_criterion(loss, stacked.target, plan)
     problem, schema = checked_problem(stacked.kinds, x, y, measure, plan, weight, test_weight, (), on_failure)

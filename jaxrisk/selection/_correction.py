@@ -14,7 +14,7 @@ from jaxrisk.engine._tally import Output
 from jaxrisk.losses._measure import Loss, Measure, Score, sign
 from jaxrisk.plans._plan import Splitter
 from jaxrisk.resampling._problem import Problem
-from jaxrisk.selection._assess import Assessment, complexity, winner
+from jaxrisk.selection._assess import Assessment, Rule, complexity, winner
 
 _RESAMPLES = 500
 _FEW = 1000  # With so few rows the resamples are one batch, which XLA can draw while the risks are computed.
@@ -31,29 +31,34 @@ class _Table:
     usable: jax.Array
     errors: jax.Array
     complexity: jax.Array
-    rule: str = static()
+    rule: Rule = static()
 
     def risks(self, counts: jax.Array) -> jax.Array:
         """Every candidate's risk on a resample of the rows, signed so that lower is better."""
         if isinstance(score := self.measure, Score):
             weight = counts * self.weight
-            risks, total = jax.vmap(lambda prediction: score(prediction, self.y, weight))(self.values), weight.sum()
+            risks = jax.vmap(lambda prediction: score(prediction, self.y, weight))(self.values)
+            total = weight.sum()
         else:
             sums = dot(counts, (jnp.vstack([self.values, jnp.ones_like(self.weight)]) * self.weight).T)
-            risks, total = ratio(sums[:-1], sums[-1]), sums[-1]
+            risks = ratio(sums[:-1], sums[-1])
+            total = sums[-1]
         return jnp.where(self.usable & (total > 0), sign(self.measure) * risks, jnp.nan)
 
 
 def _resample(table: _Table, splitter: Splitter, offsets: jax.Array, best: jax.Array, b: jax.Array) -> Output:
     split = splitter(b)
-    drawn, others = table.risks(split.train), table.risks(split.test) + offsets
+    drawn = table.risks(split.train)
+    others = table.risks(split.test) + offsets
     chosen = winner(drawn, table.errors, table.rule, table.complexity)
     return Output(kept=jnp.where(jnp.isfinite(drawn[chosen]), others[chosen] - others[best], jnp.nan))
 
 
-def corrected(key: jax.Array, problem: Problem, found: Assessment, best: jax.Array, rule: str) -> jax.Array:
+def corrected(key: jax.Array, problem: Problem, found: Assessment, best: jax.Array, rule: Rule) -> jax.Array:
     """Pick the winner on resampled rows, score it on the others, and average."""
-    measure, usable, n = problem.measures[0], jnp.isfinite(found.risk), len(problem.test_weight)
+    measure = problem.measures[0]
+    usable = jnp.isfinite(found.risk)
+    n = len(problem.test_weight)
     if len(usable) == 1:
         return found.held_out[0]
     values, tested = found.known(found.predictions if isinstance(measure, Score) else found.per_row)

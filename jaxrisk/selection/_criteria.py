@@ -12,7 +12,7 @@ from jax.scipy.special import gammaln, xlogy
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxrisk._diagnostics import HEALTHY, announce, flag, troubles
+from jaxrisk._diagnostics import HEALTHY, flag, troubles, warn_or_raise
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.host import namespace, on_host
 from jaxrisk._numerics.masked import ratio, weighted_mean, weighted_sum
@@ -20,7 +20,7 @@ from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Number, Tree, is_traced, pytree, static
 from jaxrisk._report import Columns, Report
 from jaxrisk.data import _arrays
-from jaxrisk.data._options import random_key
+from jaxrisk.data._options import Key, random_key
 from jaxrisk.engine._run import Run, running
 from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._boundary import checked_sample
@@ -69,7 +69,8 @@ class InformationCriteria(Report):
 
 def _vc_bound(learner: BaseLearner, fit: Fit, sample: Sample, parameters: jax.Array) -> jax.Array:
     """From Hastie, Tibshirani and Friedman (2009), section 7.9, with the effective parameters for the dimension."""
-    n, target = sample.weight.sum(), learner._target
+    n = sample.weight.sum()
+    target = learner._target
     if target.classes == 2:
         error = weighted_mean(zero_one(fit.prediction, sample.y), sample.weight)
         room = 4 * (parameters * (jnp.log(2 * n / parameters) + 1) - jnp.log(0.05 / 4)) / n
@@ -153,7 +154,8 @@ def _assess(key: jax.Array, sample: Sample, counts: _Counts, learner: BaseLearne
 @compiled
 def _criteria(candidates: Candidates, parts: list[Tree], n: jax.Array) -> tuple[dict, dict]:
     log_likelihood, k, bound, flags = candidates.joined(parts)
-    aic, bic = 2 * k - 2 * log_likelihood, k * jnp.log(n) - 2 * log_likelihood
+    aic = 2 * k - 2 * log_likelihood
+    bic = k * jnp.log(n) - 2 * log_likelihood
     # A trace is whole only to rounding, and k = n - 1 must not come out as merely large.
     room = n - k - 1 > 1e-5 * k
     aicc = jnp.where(room, aic + 2 * k * (k + 1) / jnp.where(room, n - k - 1, 1), jnp.inf)
@@ -164,7 +166,7 @@ def _criteria(candidates: Candidates, parts: list[Tree], n: jax.Array) -> tuple[
 
 @public
 def information_criteria(
-    key: jax.Array,
+    key: Key,
     candidates: Mapping[Any, BaseLearner],
     x: Tree,
     y: Tree,
@@ -218,5 +220,5 @@ def information_criteria(
             raise ValueError(f"penalty must give one number for each k, shape {k.shape}, but gave {charge.shape}.")
         columns["custom"] = charge - 2 * columns["log_likelihood"]
     result = InformationCriteria(columns, flags, names)
-    announce([result], result._checks)
+    warn_or_raise([result], result._checks)
     return result

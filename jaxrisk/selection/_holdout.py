@@ -11,13 +11,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce, flags, troubles
+from jaxrisk._diagnostics import CANDIDATE_CHECKS, flags, troubles, warn_or_raise
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._labels import Ids
-from jaxrisk.data._options import random_key, real_numbers
+from jaxrisk.data._options import Key, random_key, real_numbers
 from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators._evaluate import Evaluation, evaluated
@@ -127,7 +127,9 @@ def _choosing(
     key: jax.Array, problem: Problem, second: float, sizes: tuple[int, ...] | None, both: tuple[int, ...] | None
 ) -> Problem:
     """The problem of choosing, in which the third part has no weight."""
-    plan, n, (third_key, *_, second_key) = problem.plan, len(problem.test_weight), keys(key)
+    plan = problem.plan
+    n = len(problem.test_weight)
+    third_key, *_, second_key = keys(key)
     third = Splitter.of(plan, third_key, n)(jnp.int32(0)).test > 0
     chooses = Splitter.of(replace(plan, test=second), second_key, n, ~third)(jnp.int32(0)).test > 0
     parts = (2 * third + chooses).astype(jnp.int32)
@@ -154,7 +156,7 @@ def _shares(fractions: Any) -> tuple[float, float]:
 
 @public
 def holdout(
-    key: jax.Array,
+    key: Key,
     candidates: Mapping[Any, LearnerLike],
     x: Tree,
     y: Tree,
@@ -194,11 +196,15 @@ def holdout(
     >>> result.best, np.bincount(result.parts).tolist()
     ('alpha=0.1', [6, 7, 7])
     """
-    key, (stacked, names), (third, second) = random_key(key), Candidates.of(candidates), _shares(fractions)
+    key = random_key(key)
+    stacked, names = Candidates.of(candidates)
+    third, second = _shares(fractions)
     plan = plans.HoldOut(third, strata, groups)
     measure = checked_criterion(loss, stacked.target, plan)
     problem, schema = checked_problem(stacked.kinds, x, y, measure, plan, weight, test_weight)
-    n, both, sizes = len(problem.test_weight), problem.sizes, None
+    n = len(problem.test_weight)
+    both = problem.sizes
+    sizes = None
     if not is_traced(plan.groups):
         units = plan._unit_count(n)
         rest = units - tested_count(third, units)
@@ -214,5 +220,5 @@ def holdout(
     parts = cast(_FirstTwo, problem.plan).parts
     result = Holdout(best, parts, evaluation, found, choice, flags(fit.info), stacked, names, schema)
     result = reported(loss, [result], schema, problem.sample.y)
-    announce([evaluation], evaluation._checks)
+    warn_or_raise([evaluation], evaluation._checks)
     return result

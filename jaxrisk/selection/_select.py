@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
-from jaxrisk._diagnostics import CANDIDATE_CHECKS, announce, troubles
+from jaxrisk._diagnostics import CANDIDATE_CHECKS, troubles, warn_or_raise
 from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.compiling import compiled, under_trace
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, assign, is_traced, pytree, static, take
 from jaxrisk._report import Caption, Columns, Report
-from jaxrisk.data._options import random_key
+from jaxrisk.data._options import Key, OnFailure, random_key
 from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run, running
 from jaxrisk.learners._base import BaseLearner, LearnerLike
@@ -33,6 +33,7 @@ from jaxrisk.resampling._reporting import reported
 from jaxrisk.resampling._scoring import Replicates
 from jaxrisk.selection._assess import (
     Assessment,
+    Rule,
     assess_each,
     assess_path,
     checked_criterion,
@@ -106,7 +107,7 @@ class Selection(Report):
         """The winner, fitted on all rows with the key that `select` got."""
         key = jax.random.wrap_key_data(self._key, impl=self._key_kind)
         model, info = fit_sample(key, checked_learner(self.learner), self._sample)
-        announce([info], troubles("winner"))
+        warn_or_raise([info], troubles("winner"))
         return with_schema(model, self._schema)
 
     def _table(self) -> Columns:
@@ -128,7 +129,7 @@ class Selection(Report):
 
 
 @partial(compiled, static_argnums=0)
-def _decided(rule: str, key: jax.Array, candidates: Candidates, problem: Problem, parts: list[Tree]) -> Tree:
+def _decided(rule: Rule, key: jax.Array, candidates: Candidates, problem: Problem, parts: list[Tree]) -> Tree:
     found = candidates.joined(parts)
     best = chosen_by(rule, found, problem.measures[0])
     risk = corrected(jax.random.fold_in(keys(key)[3], 1), problem, found, best, rule)
@@ -141,7 +142,7 @@ _NO_PATH: Tree = False, None, None
 
 
 @jit(static_argnums=0)
-def _along_path(rule: str, key: jax.Array, candidates: Candidates, problem: Problem) -> Tree:
+def _along_path(rule: Rule, key: jax.Array, candidates: Candidates, problem: Problem) -> Tree:
     """Whether it can be trusted, the winner's model, and the decision. As one program, it takes about a millisecond."""
     path = cast(HasPath, candidates.families[0].learners)._path(problem.sample)
     if path is None:
@@ -152,17 +153,17 @@ def _along_path(rule: str, key: jax.Array, candidates: Candidates, problem: Prob
 
 @public
 def select(
-    key: jax.Array,
+    key: Key,
     candidates: Mapping[Any, LearnerLike],
     x: Tree,
     y: Tree,
     *,
     loss: LossFunction,
     plan: plans.Plan = plans.KFold(10),
-    rule: str = "best",
+    rule: Rule = "best",
     weight: ArrayLike | None = None,
     test_weight: ArrayLike | None = None,
-    on_failure: str = "nan",
+    on_failure: OnFailure = "nan",
     run: Run = Run(),
 ) -> Selection:
     """Pick a candidate by its resampled risk, and estimate the risk of that pick.
@@ -196,9 +197,11 @@ def select(
     >>> select(jax.random.key(0), grid(learners.ridge, alpha=[1e3, 0.1]), x, 2 * x, loss=losses.squared).best
     'alpha=0.1'
     """
-    key, (stacked, names) = random_key(key), Candidates.of(candidates)
+    key = random_key(key)
+    stacked, names = Candidates.of(candidates)
     measure = checked_criterion(loss, stacked.target, plan)
-    rule, keep = checked_rule(rule, plan), ["predictions"] * isinstance(measure, Score)
+    rule = checked_rule(rule, plan)
+    keep = ["predictions"] * isinstance(measure, Score)
     problem, schema = checked_problem(
         stacked.kinds, x, y, measure, plan, weight, test_weight, keep, on_failure, shows_scores=False
     )
@@ -206,10 +209,8 @@ def select(
         quick = has_path(stacked, problem) and run.checkpoint is None and not under_trace((key, stacked, problem))
         exact, model, decision = _along_path(rule, key, stacked, problem) if quick else _NO_PATH
         if not exact:
-            model, decision = (
-                None,
-                _decided(rule, key, stacked, problem, assess_each(key, stacked, problem, run)),
-            )
+            model = None
+            decision = _decided(rule, key, stacked, problem, assess_each(key, stacked, problem, run))
     sample = within(stored(problem.sample), plan)
     result = Selection(*decision, stacked, sample, jax.random.key_impl(key), names, schema)  # type: ignore[call-arg]
     result = reported(loss, [result], schema, problem.sample.y)

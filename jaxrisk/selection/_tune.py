@@ -18,7 +18,7 @@ from jaxrisk._pytree import Tree, as_partial, choose, is_traced, pytree, replace
 from jaxrisk._report import Caption, Columns, Report
 from jaxrisk.data._arrays import float_type
 from jaxrisk.data._labels import Target
-from jaxrisk.data._options import random_key, whole_number
+from jaxrisk.data._options import Key, random_key, whole_number
 from jaxrisk.engine._replicate import run_steps
 from jaxrisk.engine._run import Run, running
 from jaxrisk.learners._base import BaseLearner
@@ -60,7 +60,7 @@ class _Optimizer(Protocol):
     def update(self, updates: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]: ...
 
 
-class _State(NamedTuple):
+class _Position(NamedTuple):
     params: Tree
     previous: Tree  # The last parameters with a finite risk and gradient.
     optimizer: Tree
@@ -103,14 +103,15 @@ class _Descent:
         return _Descent(as_partial(make_learner), start, optimizer, whole_number(steps, "steps")), learner
 
     def descend(self, key: jax.Array, problem: Problem, run: Run) -> tuple[Tree, _Step]:
-        first = _State(self.start, self.start, self.optimizer.init(self.start), jnp.array(False))
+        first = _Position(self.start, self.start, self.optimizer.init(self.start), jnp.array(False))
         step = Partial(_step, replace(self, steps=0), key, problem, Run(run.batch_size, run.devices))
         last, steps = run_steps(step, first, self.steps, run)
         return last.params, steps
 
 
-def _step(descent: _Descent, key: jax.Array, problem: Problem, run: Run, state: _State) -> tuple[_State, _Step]:
-    measure, sample = problem.measures[0], problem.sample.told(sizes=problem.sizes)
+def _step(descent: _Descent, key: jax.Array, problem: Problem, run: Run, state: _Position) -> tuple[_Position, _Step]:
+    measure = problem.measures[0]
+    sample = problem.sample.told(sizes=problem.sizes)
     prediction = jax.eval_shape(lambda: plain_fit(descent.make_learner(state.params), key, sample).prediction)
     if not has_gradient(measure, prediction, sample.y):
         raise ValueError(_NO_GRADIENT)
@@ -127,7 +128,7 @@ def _step(descent: _Descent, key: jax.Array, problem: Problem, run: Run, state: 
     extras = {"value": value, "grad": gradient, "value_fn": lambda params: objective(params)[0]}
     optimizer = optax.with_extra_args_support(descent.optimizer)
     updates, optimizer_state = optimizer.update(gradient, state.optimizer, state.params, **extras)
-    moved = _State(optax.apply_updates(state.params, updates), state.params, optimizer_state, stopped)
+    moved = _Position(optax.apply_updates(state.params, updates), state.params, optimizer_state, stopped)
     state = choose(stopped, state._replace(params=state.previous, stopped=stopped), moved)
     return state, _Step(jnp.where(stopped, jnp.nan, sign(measure) * value), stopped, ~slopes.any(), troubled)
 
@@ -168,7 +169,7 @@ class Tuning(Report):
 
 @public
 def tune(
-    key: jax.Array,
+    key: Key,
     make_learner: Callable[[Tree], BaseLearner],
     start: Tree,
     x: Tree,
@@ -211,7 +212,8 @@ def tune(
     >>> bool(result.params < 5), bool(result.history[-1] < result.history[0])
     (True, True)
     """
-    key, (descent, learner) = random_key(key), _Descent.of(make_learner, start, optimizer, steps)
+    key = random_key(key)
+    descent, learner = _Descent.of(make_learner, start, optimizer, steps)
     measure = _checked_measure(loss, learner, plan)
     problem, schema = checked_problem([learner], x, y, measure, plan, weight, test_weight)
     # More steps extend a run. More replicates would change every step.

@@ -19,7 +19,7 @@ from jaxrisk.learners._protocol import Fit, Shared, Tags, exact_fit
 from jaxrisk.learners._sample import Sample
 from jaxrisk.losses._measure import Measure
 from jaxrisk.resampling._problem import LossFunction, Problem
-from jaxrisk.selection._assess import FIVE_FOLDS, assess_inside, checked_criterion, checked_rule, chosen_by
+from jaxrisk.selection._assess import FIVE_FOLDS, Rule, assess_inside, checked_criterion, checked_rule, chosen_by
 from jaxrisk.selection._candidates import Candidates, Family, States, check_alike, concrete_index
 
 
@@ -81,7 +81,8 @@ def refitted(key: jax.Array, candidates: Candidates, states: States, chosen: jax
     """The fit of one candidate, whose index may be traced."""
 
     def fit_member(place: int, family: Family, index: jax.Array) -> Fit:
-        state, learner = states and family.pick(states[place], index), family.member(index)
+        state = states and family.pick(states[place], index)
+        learner = family.member(index)
         # A whole batch takes this branch if one member does. The host fits only those that have weights.
         own = replace(sample, weight=sample.weight * family.find(chosen)[0]) if learner._target.hosted else sample
         return exact_fit(learner, state, key, own)
@@ -100,7 +101,7 @@ class Tuned(BaseLearner):
     candidates: Candidates
     measure: Measure
     plan: plans.Plan
-    rule: str = static()
+    rule: Rule = static()
 
     _tags = Tags(follows_lineage=True, shares_without_y=True)
 
@@ -135,7 +136,7 @@ class Tuned(BaseLearner):
 
 
 def tuned(
-    candidates: Mapping[Any, LearnerLike], *, loss: LossFunction, plan: plans.Plan = FIVE_FOLDS, rule: str = "best"
+    candidates: Mapping[Any, LearnerLike], *, loss: LossFunction, plan: plans.Plan = FIVE_FOLDS, rule: Rule = "best"
 ) -> BaseLearner:
     """A learner that selects a candidate on its training rows, and refits it on them.
 

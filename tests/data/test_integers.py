@@ -11,6 +11,8 @@ import jaxrisk
 from jaxrisk import learners, losses, plans
 from tests.helpers import KEY
 
+pytestmark = pytest.mark.internals
+
 INCOMES = np.array([38000, 42000, 51000, 64000, 75000, 90000])
 IDS = np.array([4000000001, 4000000002], np.uint32)
 

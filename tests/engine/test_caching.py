@@ -11,6 +11,8 @@ import jaxrisk
 from jaxrisk import learners, losses, plans
 from tests.helpers import KEY, compilations, near
 
+pytestmark = pytest.mark.internals
+
 Y = np.random.default_rng(0).normal(size=40)
 
 

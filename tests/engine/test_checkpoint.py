@@ -25,6 +25,8 @@ import jaxrisk
 from jaxrisk import Run, learners, losses, plans, statistics
 from tests.helpers import KEY, regression
 
+pytestmark = pytest.mark.internals
+
 X, Y = regression()
 OTHER_KEY, MEAN, SGD = jax.random.key(1), learners.constant(), optax.sgd(0.1)
 
@@ -134,9 +136,8 @@ CALLS = {
 }
 
 
-@pytest.mark.exhaustive_after(5)
-@pytest.mark.parametrize("call", CALLS.values(), ids=list(CALLS))
 @pytest.mark.slow
+@pytest.mark.parametrize("call", CALLS.values(), ids=list(CALLS))
 def test_every_method_saves_and_extends(call, path, worked):
     call(101, Run(checkpoint=str(path)))
     saved = sum(done(path))

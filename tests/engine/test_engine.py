@@ -18,6 +18,8 @@ from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._tally import Output, folded
 from tests.helpers import KEY, classification, compilations, near, regression
 
+pytestmark = pytest.mark.internals
+
 
 def index_step(scale, b):
     return Output(sums=scale * b, buckets=scale * b, kept=(scale * b, b % 2 == 1, b))

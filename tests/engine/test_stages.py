@@ -13,6 +13,8 @@ import jaxrisk
 from jaxrisk import learners, losses, plans, statistics
 from tests.helpers import KEY, compilations, regression, sklearn_fits
 
+pytestmark = pytest.mark.internals
+
 X, Y = regression()
 RIDGE, SQUARED = learners.ridge(), {"x": X, "y": Y, "loss": losses.squared}
 CALLS = {
@@ -25,7 +27,6 @@ CALLS = {
 }
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("call", CALLS.values(), ids=list(CALLS))
 def test_a_new_count_compiles_nothing(call):
     call(1000)
@@ -42,7 +43,7 @@ def test_a_new_loss_compiles_no_fit():
     run(losses.squared)
     with compilations() as seen:
         run(lambda prediction, y: abs(prediction - y) ** 1.5)
-    assert set(seen) == {"jit(_baselines)", "jit(_score_range)"}
+    assert set(seen) == {"jit(_baselines)", "jit(_score_range)", "jit(run)"}  # The last tries it on made-up rows.
 
 
 def out_of_bag_losses(estimator, x, y, plan):
@@ -52,11 +53,11 @@ def out_of_bag_losses(estimator, x, y, plan):
 
 
 @pytest.mark.slow
-def test_the_plain_path_is_compiled_when_a_replicate_first_needs_it():
-    plan, rare = plans.Bootstrap(150), X.copy()
+def test_the_plain_path_is_compiled_once_many_replicates_need_it():
+    plan, rare = plans.Bootstrap(400), X.copy()
     rare[1:, 2] = 0  # Replicates without row 0 lose a direction of the shared basis.
 
-    def run(x):
+    def run(x, plan=plan):
         with compilations() as seen:
             result = jaxrisk.cross_validate(KEY, learners.ridge(0.0), x, Y, loss=losses.squared, plan=plan)
         assert_allclose(result.replicates.test, out_of_bag_losses(LinearRegression(), x, Y, plan), rtol=1e-3)
@@ -64,6 +65,7 @@ def test_the_plain_path_is_compiled_when_a_replicate_first_needs_it():
 
     jax.clear_caches()
     assert "jit(_refit_range)" not in run(X)
+    assert run(rare, plans.Bootstrap(100)) == []  # NumPy refits so few.
     assert "jit(_refit_range)" in run(rare)
     assert run(rare) == run(X) == []
 

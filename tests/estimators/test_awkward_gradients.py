@@ -23,7 +23,7 @@ LEARNERS = {
 }
 
 
-@pytest.mark.exhaustive_after(2)
+@pytest.mark.slow
 @slow
 @pytest.mark.parametrize("name", LEARNERS)
 def test_the_derivative_by_a_weight_of_0_is_the_one_sided_one(name):

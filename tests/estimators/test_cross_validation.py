@@ -129,7 +129,7 @@ def test_a_fit_that_ignores_its_weights_is_refused():
 @pytest.fixture
 def impatient_solver(monkeypatch):
     """Compiled programs hold the old limit, or would keep the new one."""
-    monkeypatch.setattr("jaxrisk.learners.linear._logistic_solver._ROUNDS", 1)
+    monkeypatch.setattr("jaxrisk.learners.linear._plain._ROUNDS", 1)
     jax.clear_caches()
     yield
     jax.clear_caches()

@@ -50,7 +50,6 @@ def test_wide_data(correlation):
     assert_replicates(found.train, found.test, abs(residuals(3.0, x, y, weight, rows)[..., 0]), np.ones(20), rows, 1e-3)
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("kind", ["units", "dummies", "far apart", "leverage"])
 def test_a_grid(kind, monkeypatch):
     x, y = (part[:60] for part in load("diabetes"))

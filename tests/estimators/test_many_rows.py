@@ -34,7 +34,6 @@ def rare(x, row=5):
     return np.c_[x, np.arange(N) == row, x[:, 0] * 2]
 
 
-@pytest.mark.exhaustive_after(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("learner", "estimator", "x", "y"),

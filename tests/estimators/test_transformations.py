@@ -9,6 +9,8 @@ import jaxrisk
 from jaxrisk import learners, losses, plans
 from tests.helpers import KEY, classification, compilations, finite_difference, near, regression
 
+pytestmark = pytest.mark.internals
+
 RUN = jaxrisk.Run(batch_size=4)
 
 
@@ -16,7 +18,6 @@ def standardised_logistic(strength):
     return learners.pipeline(learners.standardize(), learners.logistic(strength))
 
 
-@pytest.mark.exhaustive_after(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("estimator", "plan", "make", "loss"),

@@ -36,7 +36,6 @@ def test_on_given_rows_against_a_loop():
     assert int(repr(result).splitlines()[2].split()[0]) == result.value.argmin()
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("copies", [1, 2])
 def test_the_value_is_that_over_all_splits_and_its_error_is_honest(copies):
     out = np.array([np.isin(np.arange(12), test) for test in itertools.combinations(range(12), 3)])

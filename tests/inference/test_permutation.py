@@ -56,7 +56,6 @@ LEARNERS = {
 }
 
 
-@pytest.mark.exhaustive_after(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LEARNERS)
 def test_no_shared_work_remembers_the_true_labels(name):

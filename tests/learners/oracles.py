@@ -23,7 +23,7 @@ def fractions(n, replicates=4, seed=0):
 def replicated(learner, x, y, weights):
     """What the engine does: the shared work on all rows, then a batch of replicates."""
     x, y, weights = map(jnp.asarray, (x, y, weights))
-    shared = learner._prepare(KEY, Sample(x, y, jnp.ones(len(y))))
+    shared = learner._share(KEY, Sample(x, y, jnp.ones(len(y)))).state
     return jax.vmap(lambda weight: exact_fit(learner, shared, KEY, Sample(x, y, weight)))(weights)
 
 
@@ -33,8 +33,8 @@ shared_fits = jax.jit(replicated)
 @jax.jit
 def fast_fits(learner, x, y, weights):
     """The same without the way out to the plain path."""
-    shared = learner._prepare(KEY, Sample(x, y, jnp.ones(len(y))))
-    return jax.vmap(lambda weight: learner._train(shared, KEY, Sample(x, y, weight)))(weights)
+    shared = learner._share(KEY, Sample(x, y, jnp.ones(len(y)))).state
+    return jax.vmap(lambda weight: learner._fit_replicate(shared, KEY, Sample(x, y, weight)))(weights)
 
 
 def plain_predictions(learner, x, y, weights):

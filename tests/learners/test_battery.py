@@ -51,6 +51,10 @@ def softsign(z):
     return z / (1 + abs(z))
 
 
+def log_cosh(eta, y):
+    return jnp.logaddexp(eta - y, y - eta)
+
+
 def against_time(risk, y):
     return (risk + y[:, 0] / 4 - 1) ** 2
 
@@ -87,6 +91,7 @@ CASES = {
     "elastic_net": Case(learners.elastic_net(0.2)),
     "standardize logistic l1": Case(pipeline(standardize(), learners.logistic(l1_ratio=0.5)), TWO, losses.log_loss),
     "glm": Case(learners.glm(alpha=0.1), _ranks / 9, losses.poisson_deviance),
+    "glm of a function": Case(learners.glm(log_cosh, 0.1)),
     "standardize cox": Case(pipeline(standardize(), learners.cox(1.0)), TIMES, against_time),
     "boosting": Case(learners.boosting(3, 1, 0.5), bins_all_rows=True, step=0.001),
     "bagged": Case(learners.bagged(learners.ridge(), plans.Bootstrap(3)), splits_rows=True),
@@ -95,15 +100,9 @@ CASES = {
 
 
 # Every check of one learner runs before the next learner's, and reuses its programs.
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(case, id=name, marks=[pytest.mark.exhaustive] * name.startswith("standardize"))
-        for name, case in CASES.items()
-    ],
-)
+@pytest.fixture(scope="module", params=CASES)
 def case(request):
-    return request.param
+    return CASES[request.param]
 
 
 def table(case, x):
@@ -169,7 +168,6 @@ def test_test_rows_do_not_leak_into_a_fit(case, value):
     assert not np.allclose(after[1:], before[1:], atol=1e-2)
 
 
-@pytest.mark.exhaustive_after(4)
 def test_a_weight_counts_copies_of_a_row(case):
     """Row 1 is absent under weight 0, which frees its place for a copy of row 0."""
     samples = [np.r_[0, 1, np.arange(2 + b, N)] for b in range(len(TRAIN))]
@@ -187,7 +185,6 @@ def test_a_weight_counts_copies_of_a_row(case):
     assert not np.allclose(twice, models(np.arange(N), [1, 0]), atol=1e-3)
 
 
-@pytest.mark.exhaustive_after(3)
 def test_jit_vmap_and_grad(case):
     direction, step = np.random.default_rng(2).normal(size=N), case.step
 

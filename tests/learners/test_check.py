@@ -6,6 +6,7 @@ import pytest
 
 from jaxrisk import Learner, check_learner, learners, losses
 from jaxrisk._pytree import pytree, replace
+from jaxrisk.learners._protocol import Shared
 from jaxrisk.learners.linear._constant import Constant
 from tests.helpers import classification, regression
 
@@ -40,9 +41,8 @@ BUILT_IN = {
 }
 
 
-@pytest.mark.exhaustive_after(2)
-@pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.slow
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_built_in_learners_pass(name):
     make, y, duplicate = BUILT_IN[name]
     assert check_learner(make(), X, y).weight_is_duplicate is duplicate
@@ -82,11 +82,11 @@ def test_predictions_that_depend_on_other_rows_or_on_their_place_are_caught(mix)
 def test_a_leak_through_shared_work_is_caught():
     @pytree
     class Leaky(Constant):
-        def _prepare(self, key, sample):
-            return sample.y.max() - Y.max()
+        def _share(self, key, sample):
+            return Shared(sample.y.max() - Y.max())
 
-        def _train(self, shared, key, sample):
-            return super()._train(None, key, replace(sample, y=sample.y + (0 if shared is None else shared)))
+        def _fit_replicate(self, state, key, sample):
+            return self._fit(key, replace(sample, y=sample.y + state))
 
     with pytest.raises(ValueError, match="shared by replicates"):
         check_learner(Leaky(learners.constant().classes), X, Y)

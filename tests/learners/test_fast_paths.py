@@ -108,7 +108,6 @@ def expected(estimator, x, y, weight):
     return scores - scores.mean(axis=1, keepdims=True) if scores.ndim == 2 else np.outer(scores, [-0.5, 0.5])
 
 
-@pytest.mark.slow_after(3)
 @pytest.mark.parametrize("name", CASES)
 def test_the_fast_path_is_taken_and_right(name):
     learner, estimator, (x, y) = CASES[name]
@@ -124,7 +123,6 @@ def test_the_fast_path_is_taken_and_right(name):
     assert_allclose(learner.predict(last(fits.model), x), found[-1], atol=1e-3 * wanted.std(axis=1).max())
 
 
-@pytest.mark.exhaustive_after(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["wide collinear ridge", "wide logistic", "wide lasso", "screened ridge"])
 def test_a_wild_test_row_changes_no_fit(name):
@@ -143,7 +141,6 @@ def test_the_gradient_of_wide_ridge_after_scaling():
     oracles.assert_gradient(lambda setting: pipeline(standardize(), learners.ridge(2 * setting)), x, y, oracle)
 
 
-@pytest.mark.exhaustive_after(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(("steps", "d"), [((), 30), ((select_features(3),), 3)], ids=["wide", "screened"])
 def test_the_gradient_of_logistic_by_newton(steps, d):

@@ -116,7 +116,6 @@ def test_the_steps_follow_the_drawn_rows_whatever_their_groups_and_weights():
     assert train.sum(axis=1).min() < 24 < train.sum(axis=1).max()
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("batch_size", [None, 8])
 def test_a_replicate_is_the_fit_to_its_written_out_sample(batch_size):
     """Under a falling rate, a slope that is the same for all rows shows every step."""
@@ -129,7 +128,6 @@ def test_a_replicate_is_the_fit_to_its_written_out_sample(batch_size):
     np.testing.assert_allclose(found, 1 - np.prod(1 - 2 * rates), 1e-5)
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("plan", "weight"), [(plans.Bootstrap(400), None), (plans.MonteCarlo(400, 0.3), np.ones(100))])
 def test_batch_statistics_are_unbiased(plan, weight):
     def remember(params, state, x, key, training):

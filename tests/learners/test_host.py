@@ -306,7 +306,6 @@ METHODS = {
 }
 
 
-@pytest.mark.exhaustive_after(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_every_method_gives_what_it_gives_for_the_same_jax_learner(name):

@@ -12,7 +12,6 @@ RAW, Y = (part[:60] for part in load("diabetes"))
 X = (RAW - RAW.mean(axis=0)) / RAW.std(axis=0)
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("x", "options"),
     [

@@ -42,10 +42,11 @@ def test_class_shares_equal_scikit_learn():
 
 
 @pytest.mark.parametrize("x", [X, np.round(X / 2)], ids=["distinct", "ties"])
-@pytest.mark.filterwarnings("ignore:knn takes rows until")
 def test_fractional_weights_beyond_the_table_and_short_of_k(x):
+    """A plan's weights may be such, though `weight=` may not."""
     weights = oracles.fractions(len(Y)) * np.array([1, 0.1, 0.02, 0.001])[:, None]
-    oracles.assert_both_paths(KNN, x, Y, weights, lambda weight: by_hand(x, Y, weight), atol=1e-5)
+    expected = [by_hand(x, Y, weight) for weight in weights]
+    assert_allclose(oracles.shared_fits(KNN, x, Y, weights).prediction, expected, atol=1e-5)
 
 
 def test_held_out_row():

@@ -56,7 +56,6 @@ def test_held_out_row():
     oracles.assert_ignores_held_out_row(learners.lasso(), X, Y, atol=0.02)
 
 
-@pytest.mark.exhaustive_after(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(40, 6), (20, 30)])
 def test_gradient(shape):
@@ -70,7 +69,7 @@ def test_gradient(shape):
 
 def test_likelihood_counts_the_non_zero_coefficients():
     sample = Sample(*(jax.numpy.asarray(a) for a in (X, Y, np.ones(len(Y)))))
-    likelihood = jax.jit(lambda learner: learner._likelihood(learner._train(None, KEY, sample), sample))
+    likelihood = jax.jit(lambda learner: learner._likelihood(learner._fit(KEY, sample), sample))
     assert_allclose(likelihood(learners.lasso(0)), [sm.OLS(Y, sm.add_constant(X)).fit().llf, 12], rtol=1e-5)
     assert likelihood(learners.lasso(50))[1] == np.count_nonzero(reference(50, X, Y, None).coef_) + 2
 

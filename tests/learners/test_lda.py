@@ -24,7 +24,6 @@ def textbook(x, y, weight):
     return x @ coef - np.sum(means.T * coef, axis=0) / 2 + np.log(prior)
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "column",
     [X[:, 0], X[:, 1] - 2 * X[:, 2], np.full(len(Y), 0.5), X[:, 1] + Y, np.arange(len(Y)) == 5],
@@ -63,7 +62,6 @@ def test_held_out_row():
     oracles.assert_ignores_held_out_row(LDA, X, Y, atol=2e-3)
 
 
-@pytest.mark.exhaustive_after(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(40, 3), (20, 30)])
 def test_gradient(shape):

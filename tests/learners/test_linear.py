@@ -96,7 +96,6 @@ def test_least_squares_on_longley():
     assert_like(run(learners.ridge(0.0), x, y, plan=plans.KFold(8)), ridge(0), x, y, plans.KFold(8))
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("alpha", [0.0, 0.1, 100.0])
 def test_ridge_with_more_features_than_rows_and_two_targets(alpha):
     x, y = regression(20, 50)
@@ -111,7 +110,6 @@ def test_logistic_with_more_features_than_rows():
     assert_like(run(learners.logistic(), x, y, losses.log_loss), logistic(1.0), x, y)
 
 
-@pytest.mark.exhaustive_after(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["breast_cancer", "wine"])
 def test_logistic_on_unscaled_data(name):
@@ -201,7 +199,6 @@ def test_a_constant_column_stays_constant_when_it_is_computed_under_a_trace():
     np.testing.assert_allclose(linear.coef / scaler.scale, [*theirs.coef_, 0], atol=1e-5)
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("rare", [False, True])
 def test_least_squares_with_many_features_iterates_to_the_same_answer(rare):
     x, y = regression(800, 70)

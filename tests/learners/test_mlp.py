@@ -72,7 +72,7 @@ def test_known_training_sizes_change_nothing():
     x, y = (jnp.asarray(a) for a in regression())
     weight, learner = plans.Bootstrap(1).splits(KEY, 40).train[0], learners.mlp(4, epochs=3, batch_size=9)
     fit = jax.jit(
-        lambda sizes: learner._train(None, KEY, Sample(x, y, np.ones(40)).resampled(weight, sizes)).prediction,
+        lambda sizes: learner._fit(KEY, Sample(x, y, np.ones(40)).resampled(weight, sizes)).prediction,
         static_argnums=0,
     )
     np.testing.assert_allclose(fit((40,)), fit(None), atol=1e-6)

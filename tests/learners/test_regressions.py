@@ -33,7 +33,6 @@ def assert_as_sklearn(ours, theirs, x, y, loss=losses.squared, method="predict",
     return result.models
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("shape", [(80, 6), pytest.param((20, 40), marks=slow), (30, 200)], ids=str)
 def test_elastic_net(shape):
     x, y = regression(*shape)
@@ -125,7 +124,7 @@ def test_coxs_penalty_and_criteria(pbc):
     assert_allclose(criteria.aic["a"], 10 - 2 * theirs.fit().llf, rtol=1e-5)
 
 
-@pytest.mark.exhaustive_after(1)
+@pytest.mark.slow
 @slow
 @pytest.mark.parametrize("steps", [[], [learners.splines(3, columns="bili")]], ids=["linear", "splines"])
 def test_cox_on_a_table_with_gaps_and_text(steps):

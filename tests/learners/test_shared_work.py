@@ -12,7 +12,7 @@ import jaxrisk
 from jaxrisk import learners, losses, plans
 from jaxrisk._pytree import pytree
 from jaxrisk.learners import pipeline, standardize
-from jaxrisk.learners._protocol import Fit, Unshared
+from jaxrisk.learners._protocol import Fit, Shared, Unshared
 from jaxrisk.learners.linear._ridge import Ridge
 from tests.helpers import KEY, regression, sklearn_fits
 
@@ -29,12 +29,14 @@ class Squares(learners.BaseLearner):
     def _effect(self, sample):
         return "fixed" if sample.lineage is None else "general"
 
-    def _prepare(self, key, sample):
-        return self._train(None, key, sample).prediction
+    def _share(self, key, sample):
+        fit = self._fit(key, sample)
+        return Shared(fit, fit)
 
-    def _train(self, state, key, sample):
-        if state is not None:
-            return Fit((), state, {})
+    def _fit_replicate(self, state, key, sample):
+        return state
+
+    def _fit(self, key, sample):
         jax.debug.callback(lambda weight: RUNS.append(weight), sample.weight)
         return Fit((), self._predict((), sample.x), {})
 
@@ -46,19 +48,18 @@ class Squares(learners.BaseLearner):
 class Telling(Ridge):
     """A ridge that reports which path it took."""
 
-    def _train(self, state, key, sample):
-        return (
-            super()
-            ._train(state, key, sample)
-            ._replace(info={"shared": jnp.array(not isinstance(state, Unshared | None))})
-        )
+    def _fit(self, key, sample):
+        return super()._fit(key, sample)._replace(info={"shared": np.False_})
+
+    def _fit_replicate(self, state, key, sample):
+        fit = super()._fit_replicate(state, key, sample)
+        return fit._replace(info={"shared": np.bool_(not isinstance(state, Unshared))})
 
 
 SQUARES = preprocessing.FunctionTransformer(lambda x: np.c_[x, x**2])
 SCALER = preprocessing.StandardScaler()
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("ours", "theirs", "shared"),
     [
@@ -86,7 +87,6 @@ def test_a_fixed_step_runs_once_for_all_replicates():
     assert len(RUNS) == 1
 
 
-@pytest.mark.exhaustive_after(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("steps", [(), (standardize(),)], ids=["alone", "after standardize"])
 def test_tuned_keeps_its_candidates_shared_work(steps):

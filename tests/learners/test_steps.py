@@ -86,9 +86,9 @@ CASES = [
     pytest.param(
         [impute(), standardize(), polynomial(3), one_hot(), ridge(3.0)],
         [
-            by_kind(
-                [SimpleImputer(strategy="median"), StandardScaler(), PolynomialFeatures(3)],
-                [SimpleImputer(strategy="most_frequent"), encoder()],
+            make_column_transformer(
+                (make_pipeline(SimpleImputer(strategy="median"), StandardScaler(), PolynomialFeatures(3)), NUMBERS[:3]),
+                (make_pipeline(SimpleImputer(strategy="most_frequent"), encoder()), ["city"]),
             ),
             RIDGE,
         ],
@@ -112,13 +112,11 @@ CASES = [
 ]
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("ours", "theirs", "x"), CASES)
 def test_steps_are_fitted_inside_each_replicate(ours, theirs, x):
     assert_as_sklearn(pipeline(*ours), make_pipeline(*theirs), x)
 
 
-@pytest.mark.exhaustive_after(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 3])
 def test_tabular_logistic(classes):

@@ -42,7 +42,6 @@ def test_rbf_equals_scikit_learn(x, C, gamma, weights):
     oracles.assert_both_paths(learners.svm(C, gamma=gamma), x, TWO, weights, expected, atol=1e-3)
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("x", [X, X + 100, X[:, [0, 0, *range(2, 13)]]], ids=["scaled", "shifted", "collinear"])
 def test_linear_equals_scikit_learn(x):
     def expected(weight):

@@ -24,7 +24,6 @@ def coarse_table(n, classes, gaps):
     return x, y if classes is None else np.argsort(np.argsort(y)) * classes // n
 
 
-@pytest.mark.exhaustive_after(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("classes", "depth", "gaps", "n"),

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from sklearn import metrics
 
 import jaxrisk
-from jaxrisk import RiskWarning, learners, losses, plans
+from jaxrisk import learners, losses, plans
 from tests.helpers import KEY, classification, regression
 
 N = 150
@@ -164,7 +164,7 @@ METHODS = {
 }
 
 
-@pytest.mark.exhaustive_after(3)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "bootstrap_risk")) for name in METHODS]
 )
@@ -221,5 +221,5 @@ def test_a_numpy_statistic_runs_on_the_host():
     assert_allclose(result.distribution["mean"], counts @ X / len(X), atol=1e-5)
     with pytest.raises(ValueError, match="host=True"):
         jaxrisk.bootstrap(KEY, scipy.stats.skew, Y, weighted=False)
-    with pytest.warns(RiskWarning, match="ignores weight"):
+    with pytest.raises(ValueError, match="ignores weight"):
         jaxrisk.bootstrap(KEY, lambda data, weight: np.median(data), Y, plan=plan, host=True)

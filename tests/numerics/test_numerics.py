@@ -5,6 +5,8 @@ import pytest
 import jaxrisk
 from jaxrisk._numerics import gram, linalg
 
+pytestmark = pytest.mark.internals
+
 
 def systems(count, size, seed=0):
     rng = np.random.default_rng(seed)

@@ -167,5 +167,5 @@ def test_the_periods_of_a_panel_are_split_as_scikit_learn_splits_rows():
     np.testing.assert_array_equal(
         np.stack(splits, axis=1), [[np.isin(periods, part) for part in fold] for fold in theirs]
     )
-    with pytest.raises(ValueError, match="numbers or dates"):
+    with pytest.raises(ValueError, match="numbers, dates or an ordered"):
         plans.TimeSeries(2, groups=["Jan", "Feb", "Mar"])

@@ -13,7 +13,7 @@ from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import Pipeline
 
 import jaxrisk
-from jaxrisk import RiskWarning, learners, losses, plans
+from jaxrisk import learners, losses, plans
 from tests.helpers import KEY
 
 RNG = np.random.default_rng(0)
@@ -58,7 +58,6 @@ def info(learner, plan):
     return jaxrisk.cross_validate(KEY, learner, TIME, TIME, loss=losses.squared, plan=plan).replicates.info
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("outer", IN_TIME)
 def test_the_default_inner_plan_follows_time(outer):
     assert info(jaxrisk.tuned(SPY, loss=losses.squared), IN_TIME[outer])["chosen"].tolist() == [1, 1]
@@ -121,7 +120,7 @@ def test_many_small_strata_stay_as_they_are():
     pairs = np.arange(100) // 2 * 0.5
     assert_array_equal(plans.KFold(2, strata=pairs).splits(KEY, 100).test.reshape(-1, 2).sum(axis=1), 1)
     for ids in (np.arange(100).astype(str), pd.Series(np.arange(100), dtype="category")):
-        with pytest.warns(RiskWarning, match="100% of the rows are in a stratum of one"):
+        with pytest.raises(ValueError, match="100% of the rows are in a stratum of one"):
             plans.KFold(5, strata=ids)
 
 

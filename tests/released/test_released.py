@@ -43,7 +43,6 @@ def test_a_key_gives_the_splits_that_it_gave():
     assert program.splits() == SPLITS
 
 
-@pytest.mark.slow_after(7)
 @pytest.mark.parametrize("name", READINGS)
 def test_the_program_gives_the_numbers_that_it_gave(name):
     assert_reads_as_recorded(name, program.outcome(name), CORRECTED.get(name, ()))

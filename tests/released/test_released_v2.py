@@ -33,13 +33,17 @@ CORRECTED = {
     **dict.fromkeys(("steps", "tabular"), (".value[2].names", ".value[3].coef")),
     "select_table": (".model.value[2].names", ".model.value[3].coef"),
     "select_hosts": (".learner",),  # It was the bare estimator, whose `predict` takes no model.
-    "confidence_set": (".p_values",),  # The room for the overlap of training sets was the same for all learners.
+    "confidence_set": (
+        ".p_values",
+        ".to_dict[p_value]",
+    ),  # The room for the overlap of training sets was the same for all learners.
 }
 # Likewise for what a stored pickle works out when it is read.
 CORRECTED_IN_PICKLES = {}
 # The default was BCa under every plan. It is now BCa only where rows or groups are independent.
 SIGNATURES["jaxrisk.BootstrapStatistic.interval"][2][2] = "None"
 SIGNATURES["jaxrisk.BootstrapStatistic.to_dict"][2][2] = "None"
+SIGNATURES["jaxrisk.plot.distribution"][2][2] = "None"
 for _readings in READINGS.values():  # The one-standard-error rule flagged such a list, and now reads it rightly.
     _readings.pop(".replicates.info[misordered]", None)
 

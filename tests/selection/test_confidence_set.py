@@ -19,7 +19,6 @@ def test_two_candidates_get_the_test_of_compare():
     assert_allclose(list(result.risks.values()), np.mean((X[:, :2].T - Y) ** 2, axis=1), 1e-5)
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("loss", [losses.squared, losses.r2])
 def test_copies_of_the_best_stay_and_the_clearly_worse_leave(loss):
     candidates = {"far": column(1), "best": column(0), "copy": column(0), "half": column(0, 0.5)}

@@ -112,7 +112,6 @@ def _wrong(prediction, y):
     return (prediction > 0) != y
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("loss", "copies"), [(_wrong, 4), (losses.auc, 1)])
 def test_on_noise_only_the_corrected_risk_is_honest(loss, copies):
     """With copies, resampling rows in place of groups would leave most of the winner's luck in."""
@@ -157,7 +156,6 @@ def test_jit_and_grad():
         jax.jit(lambda result: result.model)(result)
 
 
-@pytest.mark.exhaustive_after(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("run", [jaxrisk.Run(batch_size=2), "devices"])
 def test_the_run_changes_nothing(run):

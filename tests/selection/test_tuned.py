@@ -66,7 +66,6 @@ def _neighbours(k, model, x):
     return y[jax.lax.top_k(jnp.where(present, -abs(x - rows.T), -jnp.inf), 15)[1]] @ (jnp.arange(15) < k) / k
 
 
-@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("copies", ["bootstrap", "groups"])
 def test_one_neighbour_gains_nothing_from_copies(copies):
     rng = np.random.default_rng(0)

@@ -44,7 +44,8 @@ def _pickled_task() -> bytes:
 
 def _shares(members: list[Any], workers: int) -> list[list[Any]]:
     """Long ones first, which repay sending the data, and single members last, so that all workers end together."""
-    shares, done = [], 0
+    shares = []
+    done = 0
     while done < len(members):
         shares.append(members[done : done + max((len(members) - done) // (2 * workers), 1)])
         done += len(shares[-1])

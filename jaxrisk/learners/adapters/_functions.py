@@ -114,7 +114,8 @@ class Learner(BaseLearner):
         traced = jax.jit(run)
         arguments = sample.weight, (sample.x, sample.y)
         prediction, model = traced(*arguments)
-        jaxpr, outputs = jax.make_jaxpr(traced)(*arguments).jaxpr, len(jax.tree.leaves(prediction))
+        jaxpr = jax.make_jaxpr(traced)(*arguments).jaxpr
+        outputs = len(jax.tree.leaves(prediction))
         is_weight = [True] + [False] * (len(jaxpr.invars) - 1)
         reads_data = any(depends(jaxpr, [not flag for flag in is_weight])[:outputs])
         if reads_data and not any(depends(jaxpr, is_weight)[:outputs]):

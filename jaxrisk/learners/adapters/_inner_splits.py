@@ -103,7 +103,8 @@ def _forward(splitter: Any, x: Any, y: Any, first: np.ndarray, gap: int) -> Spli
     """Splits of the periods that train on the past: the splitter's own if they do, or else as many that do."""
     periods = np.arange(len(first))
     if isinstance(splitter, splitters.KFold | splitters.StratifiedKFold):
-        splits, count = [], splitter.n_splits
+        splits = []
+        count = splitter.n_splits
     else:
         splits = _of_units(splitter, x, y, first)
         count = len(splits)

@@ -9,7 +9,8 @@ class Relabelled:
     """A fitted estimator that takes only the codes 0, 1, ..., with the labels that those stand for."""
 
     def __init__(self, estimator: Any, classes: np.ndarray) -> None:
-        self.estimator_, self.classes_ = estimator, classes
+        self.estimator_ = estimator
+        self.classes_ = classes
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "estimator_" not in vars(self):

@@ -33,7 +33,8 @@ from jaxrisk.learners.adapters._parts import (
     takes_argument,
 )
 
-_WEIGHT, _ORIGIN = "sample_weight", "row_origin"
+_WEIGHT = "sample_weight"
+_ORIGIN = "row_origin"
 _CANNOT_ROUTE = "AdaBoostClassifier", "AdaBoostRegressor"
 _KEEP_WEIGHTS = "BaseBagging", "IterativeImputer"  # They draw their members' rows, so they hand on no weights.
 

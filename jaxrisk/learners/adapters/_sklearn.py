@@ -90,7 +90,8 @@ def fit_each(
         counts, weight = _counts_and_weights(estimator, product, weight)
         rows = np.repeat(np.arange(len(y)), counts)
         origin = np.c_[rows, rows if units is None else units[rows]]
-        classes, targets = None, y[rows]
+        classes = None
+        targets = y[rows]
         if wanted.labels is not None and takes_codes(estimator):
             classes, targets = np.unique(targets, return_inverse=True)
             classes = None if np.array_equal(classes, range(len(classes))) else classes

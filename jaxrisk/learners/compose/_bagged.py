@@ -55,9 +55,11 @@ class Bagged(BaseLearner):
         return self._fit_replicate(None, key, sample)
 
     def _fit_replicate(self, state: Tree, key: jax.Array, sample: Sample) -> Fit:
-        n, (plan_key, fit_key, *_) = len(sample.weight), keys(key)
+        n = len(sample.weight)
+        plan_key, fit_key, *_ = keys(key)
         plan = inner_plan(self.plan, n, sample.outer.groups, sample.outer.gap, sample.outer.periods)
-        splitter, count = Splitter.of(plan, plan_key, n, sample.weight > 0), plan._count(n)
+        splitter = Splitter.of(plan, plan_key, n, sample.weight > 0)
+        count = plan._count(n)
 
         def member(number: jax.Array) -> tuple[Tree, Tree, dict[str, jax.Array]]:
             part = sample.resampled(splitter(number).train)

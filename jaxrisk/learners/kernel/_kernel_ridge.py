@@ -23,12 +23,12 @@ from jaxrisk.learners._protocol import Fit, Shared, Tags
 from jaxrisk.learners._responses import target_array
 from jaxrisk.learners._sample import Sample
 from jaxrisk.learners._smoother import Smoother
-from jaxrisk.learners.kernel._kernels import Expansion, Kernel, expansion_rows
+from jaxrisk.learners.kernel._kernels import Expansion, Kernel, KernelName, expansion_rows
 
 _FEW = 100  # Up to so many rows, a factorisation for each replicate is quicker than iterating.
 
 
-class _State(NamedTuple):
+class _SharedKernel(NamedTuple):
     kernel: jax.Array
     overflows: jax.Array  # For each row.
     steps: jax.Array  # Those that conjugate gradients are worth: none, if they fail on all rows.
@@ -87,7 +87,7 @@ class KernelRidge(BaseLearner):
             return Shared(state)
         return Shared(state, self._fit_replicate(state, key, sample))
 
-    def _kernel_of(self, sample: Sample) -> _State | None:
+    def _kernel_of(self, sample: Sample) -> _SharedKernel | None:
         """A linear kernel of few features is never formed: that would square the condition number."""
         n, d = sample.features.shape
         if sample.lineage is not None or (self.kernel.name == "linear" and d <= n):
@@ -95,11 +95,13 @@ class KernelRidge(BaseLearner):
         kernel, overflows = self.kernel.matrix(sample.features)
         system = lax.stop_gradient(_System.of(kernel, sample.weight, self.alpha))
         converges = conjugate_gradients(system.times, (system.scale * probe(system.scale))[None], n // 3)[1]
-        return _State(kernel, overflows, converges * (n // 3))
+        return _SharedKernel(kernel, overflows, converges * (n // 3))
 
     def _primal(self, sample: Sample) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The matrix that takes the targets to the linear kernel's coefficients, as two factors, and its error."""
-        x, weight, alpha = sample.features, sample.weight, jnp.asarray(self.alpha, sample.weight.dtype)
+        x = sample.features
+        weight = sample.weight
+        alpha = jnp.asarray(self.alpha, sample.weight.dtype)
         span = Span.of(x, weight, alpha, x, None)
         transform, error = span.whitening(alpha)
         design = cleaned(dot(span.rotated(x), transform), span.null, weight)
@@ -108,7 +110,9 @@ class KernelRidge(BaseLearner):
 
     def _accurate(self, kernel: jax.Array, dual: jax.Array, y: jax.Array, weight: jax.Array) -> jax.Array:
         """Whether the terms of the fitted values, which cancel when the penalty is weak, leave enough digits."""
-        eps, mass, diagonal = jnp.finfo(y.dtype).eps, weight / weight.sum(), jnp.diagonal(kernel) * (weight > 0)
+        eps = jnp.finfo(y.dtype).eps
+        mass = weight / weight.sum()
+        diagonal = jnp.diagonal(kernel) * (weight > 0)
         degree = self.kernel.degree if self.kernel.name == "poly" else 1  # A power multiplies relative errors.
         noise = degree * eps * jnp.sqrt(dot(mass, diagonal)) * lengths(dual, diagonal)
         residual = lengths(self.alpha * ratio(dual, weight[:, None], 0), mass)
@@ -119,9 +123,13 @@ class KernelRidge(BaseLearner):
     def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         return self._fit_replicate(None, key, sample)
 
-    def _fit_replicate(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
-        x, y, weight, shape = sample.features, columns(target_array(sample.y)), sample.weight, sample.y.shape
-        zero, linear = jnp.zeros(shape[1:], y.dtype), self.kernel.name == "linear"
+    def _fit_replicate(self, state: _SharedKernel | None, key: jax.Array, sample: Sample) -> Fit:
+        x = sample.features
+        y = columns(target_array(sample.y))
+        weight = sample.weight
+        shape = sample.y.shape
+        zero = jnp.zeros(shape[1:], y.dtype)
+        linear = self.kernel.name == "linear"
         if linear and state is None:
             # The mean that `standardize` stores is rounded. Without an intercept, what it leaves would pass for one.
             left = jnp.zeros_like(x[0]) if sample.scaling is None else dot(weight, x) / weight.sum()
@@ -149,7 +157,8 @@ class KernelRidge(BaseLearner):
 
     def _smoother(self, sample: Sample) -> Smoother:
         state = self._kernel_of(sample)
-        y, weight = columns(target_array(sample.y)), sample.weight
+        y = columns(target_array(sample.y))
+        weight = sample.weight
         if state is None:
             transform, right, error = self._primal(sample)
             smoother = Smoother.of(dot(sample.features, transform), right.T, y, error)
@@ -158,7 +167,8 @@ class KernelRidge(BaseLearner):
         system = _System.of(kernel, weight, self.alpha)
         inverse = system.factorised(jnp.diag(system.scale)) * system.scale
         inverse *= jnp.where(overflows.any(), jnp.nan, 1)
-        dual, smoother = dot(inverse, y), Smoother.of_dual(inverse, dot(kernel, inverse), y, weight, self.alpha)
+        dual = dot(inverse, y)
+        smoother = Smoother.of_dual(inverse, dot(kernel, inverse), y, weight, self.alpha)
         accurate = self._accurate(kernel, dual, y, weight)
         exact = jnp.full(len(y), accurate | (self.kernel.name != "linear"))  # Only that kernel has a better way.
         return replace(smoother, exact=exact, info=_info(dual, accurate))
@@ -166,7 +176,7 @@ class KernelRidge(BaseLearner):
 
 def kernel_ridge(
     alpha: ArrayLike = 1.0,
-    kernel: str = "rbf",
+    kernel: KernelName = "rbf",
     gamma: ArrayLike | None = None,
     *,
     degree: int = 3,

@@ -1,7 +1,7 @@
 """Distances and kernels between rows, and the model that kernel learners have in common."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,11 @@ from jaxrisk.learners._model import Linear, predict_linear
 
 _BLOCK = 2**18, 2**26  # The pairs of rows that a block of queries compares: on CPU, and on an accelerator.
 _LEAST_QUERIES = 32
-_LONG, _BETWEEN_PAUSES = 2**34, 2**29  # Differences between features in some seconds, and in some tenths of one.
+_LONG = 2**34  # Differences between features in some seconds,
+_BETWEEN_PAUSES = 2**29  # and in some tenths of one.
 _MILD = 40  # The largest exponent, from the centre, at which a product keeps enough digits of the distances.
 _COPIES = 4  # About how many matrices of the kernel's size a fit holds at once.
+KernelName = Literal["linear", "rbf", "poly"]
 
 
 def in_blocks(fn: Callable[[jax.Array], Tree], x: Tree, rows: jax.Array) -> Tree:
@@ -115,8 +117,10 @@ class Kernel:
             return exactly()
         centred = x - lax.stop_gradient(x.mean(axis=0))
         gamma = 1 / x.shape[1] if self.gamma is None else self.gamma
-        squares, ones = gamma * jnp.sum(centred**2, axis=1, keepdims=True), jnp.ones_like(x[:, :1])
-        left, right = jnp.hstack([2 * gamma * centred, -squares, -ones]), jnp.hstack([centred, ones, squares])
+        squares = gamma * jnp.sum(centred**2, axis=1, keepdims=True)
+        ones = jnp.ones_like(x[:, :1])
+        left = jnp.hstack([2 * gamma * centred, -squares, -ones])
+        right = jnp.hstack([centred, ones, squares])
         return lax.cond(any_in_batch(~(squares.max() < _MILD)), exactly, lambda: jnp.exp(dot(left, right.T)))
 
     def matrix(self, x: jax.Array, rough: bool = False) -> tuple[jax.Array, jax.Array]:

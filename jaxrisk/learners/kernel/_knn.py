@@ -39,7 +39,8 @@ class Neighbours(NamedTuple):
 
 def _mean_of(k: int, model: Neighbours, places: jax.Array) -> tuple[jax.Array, jax.Array]:
     """From each query's nearest rows, of shape `(count, queries)`. Also whether their weights fall short of `k`."""
-    weight, count = model.weight[places], len(places)
+    weight = model.weight[places]
+    count = len(places)
     # On CPU, a short running sum is quicker as a product.
     before = dot(jnp.tri(count, k=-1, dtype=weight.dtype), weight) if count <= 64 else jnp.cumsum(weight, 0) - weight
     taken = jnp.clip(k - before, 0, weight)
@@ -88,7 +89,8 @@ class _Walk(NamedTuple):
         left, total = sums
         for rows in self.order[index]:
             taken = jnp.minimum(self.weight.at[rows].get(mode="promise_in_bounds"), left)
-            left, total = left - taken, total + self.values[rows].T[:, :, None] * taken
+            left = left - taken
+            total = total + self.values[rows].T[:, :, None] * taken
         return left, total
 
 

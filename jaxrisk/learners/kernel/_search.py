@@ -50,7 +50,8 @@ def nearest(
     may be multiplied by a `stretch`. The rows must then be centred already, so that a batch can share them.
     """
     queries, rows = lax.stop_gradient((queries, rows))
-    (n, d), measured = rows.shape, count + _SPARE
+    n, d = rows.shape
+    measured = count + _SPARE
     centre = dot(allowed / allowed.sum(dtype=rows.dtype), rows) if stretch is None else 0
     factor = jnp.ones_like(rows[0]) if stretch is None else stretch
 
@@ -59,7 +60,9 @@ def nearest(
 
     if 4 * measured > n or (d <= _FEW_FEATURES and stretch is None):
         return by_distances()
-    left, right, shrunk = queries - centre, rows - centre, 1 - (16 + 4 * d**0.5) * jnp.finfo(rows.dtype).eps
+    left = queries - centre
+    right = rows - centre
+    shrunk = 1 - (16 + 4 * d**0.5) * jnp.finfo(rows.dtype).eps
     lengths = jnp.where(allowed, shrunk * dot(factor, right.T**2), jnp.inf)
     bounds, places = _least(lengths + dot(-2 * factor * left, right.T), measured)
     beyond = bounds[:, -1] + shrunk * dot(left**2, factor)  # No other row is nearer than this.

@@ -41,7 +41,8 @@ class _Lists(NamedTuple):
 
     def nearest(self, stretch: jax.Array, shrinkage: jax.Array, offset: jax.Array, k: int) -> tuple[jax.Array, ...]:
         """The `k` nearest on each list, and whether they are the nearest of all. An `offset` removes test rows."""
-        length, distance = len(self.places), dot(stretch, self.squares).reshape(self.places.shape)
+        length = len(self.places)
+        distance = dot(stretch, self.squares).reshape(self.places.shape)
         keys = with_places(distance + offset[self.places], axis=0)
 
         def following(last: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
@@ -51,7 +52,8 @@ class _Lists(NamedTuple):
         found = lax.scan(following, jnp.zeros_like(keys[0]), length=k + 1)[1]
         slots = place_in(found, length)
         distance = jnp.take_along_axis(distance, slots, 0, mode="clip")
-        gaps, blur = jnp.abs(distance[1:] - distance[:-1]), 4 * length * jnp.finfo(keys.dtype).eps
+        gaps = jnp.abs(distance[1:] - distance[:-1])
+        blur = 4 * length * jnp.finfo(keys.dtype).eps
         ordered = jnp.all((gaps >= blur * distance[1:]) | (gaps <= _TIED * distance[1:]), axis=0)
         proven = ordered & (found[k - 1] < shrinkage * self.beyond)
         return jnp.take_along_axis(self.places, slots[:k], 0, mode="clip"), proven
@@ -67,18 +69,22 @@ class Shortlist:
     @staticmethod
     def of(scaling: Scaling, weight: jax.Array, k: int) -> "Shortlist | None":
         (source, shift, scale), weight = lax.stop_gradient((scaling, weight))
-        n, length = len(source), _length(k)
+        n = len(source)
+        length = _length(k)
         if length > n // 2 or length * source.size > _TABLE_SIZE:
             return None
-        x, mass = (source - shift) / scale, weight / weight.sum()
+        x = (source - shift) / scale
+        mass = weight / weight.sum()
         error = jnp.sqrt(jnp.maximum(dot(mass, x**4) - 1, 0) * dot(mass, mass))
         metric = jnp.where((error < _STEADY) & x.any(axis=0), 1 / (1 + 1.5 * error), 0)
         x *= jnp.sqrt(metric)
         distance, places = in_blocks(lambda queries: nearest(queries, x, jnp.ones(n, bool), length), x, x)
         # Less what the rounding of `x` may have added.
         reach = jnp.sqrt(distance[:, -1]) - 8 * jnp.finfo(x.dtype).eps * jnp.linalg.norm(x, axis=1)
-        beyond, rows = 0.999 * jnp.maximum(reach, 0) ** 2, source - anchor(source, weight)
-        places, size = lax.sort(places, is_stable=False), _BLOCK if on_cpu() else n
+        beyond = 0.999 * jnp.maximum(reach, 0) ** 2
+        rows = source - anchor(source, weight)
+        places = lax.sort(places, is_stable=False)
+        size = _BLOCK if on_cpu() else n
 
         def lists(some: jax.Array) -> _Lists:
             squares = ((source[places[some].T] - source[some]) ** 2).reshape(length * size, -1).T

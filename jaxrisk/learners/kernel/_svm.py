@@ -20,7 +20,7 @@ from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._model import Linear
 from jaxrisk.learners._protocol import Fit, Shared
 from jaxrisk.learners._sample import Sample
-from jaxrisk.learners.kernel._kernels import Expansion, Kernel, expansion_rows
+from jaxrisk.learners.kernel._kernels import Expansion, Kernel, KernelName, expansion_rows
 from jaxrisk.learners.kernel._svm_solver import Admm, Dual, differentiable_solution, minimise
 
 _WARM_SIZE = 2**27  # The most numbers in the inverses that give warm starts: one for each pair of classes.
@@ -53,7 +53,7 @@ class _Warm(NamedTuple):
 
 
 @pytree
-class _State:
+class _SharedKernel:
     origin: jax.Array
     kernel: jax.Array
     overflows: jax.Array
@@ -92,16 +92,17 @@ class Svm(BaseLearner):
     def _predict(self, model: Expansion | Linear, x: Tree) -> jax.Array:
         return _scores(self.kernel.predict(model, x), self._count)
 
-    def _kernel_of(self, sample: Sample) -> _State:
-        x, rows = sample.features, None
+    def _kernel_of(self, sample: Sample) -> _SharedKernel:
+        x = sample.features
+        rows = None
         # The intercept absorbs a shift of the linear kernel's features, and centred ones keep more digits.
         origin = anchor(x, sample.weight) if self.kernel.name == "linear" else jnp.zeros_like(x[0])
         if sample.facts.pair_rows is not None and sample.facts.pair_rows < 0.7 * len(x):
             belongs = (sample.y == _pairs(self._count)[:, :, None]).any(axis=1)
             rows = lax.top_k(belongs.astype(x.dtype), sample.facts.pair_rows)[1]
-        return _State(origin, *self.kernel.matrix(x - origin, rough=True), rows)
+        return _SharedKernel(origin, *self.kernel.matrix(x - origin, rough=True), rows)
 
-    def _for_pairs(self, fn: Callable[..., Tree], state: _State, sample: Sample) -> Tree:
+    def _for_pairs(self, fn: Callable[..., Tree], state: _SharedKernel, sample: Sample) -> Tree:
         """`fn(dual, warm, rows, kernel of those and all rows)` for each pair of classes."""
 
         def one(pair: tuple[jax.Array, jax.Array | None, _Warm | None]) -> Tree:
@@ -124,15 +125,16 @@ class Svm(BaseLearner):
     def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         return self._fitted(_solved, self._kernel_of(sample), sample)
 
-    def _fit_replicate(self, state: _State, key: jax.Array, sample: Sample) -> Fit:
+    def _fit_replicate(self, state: _SharedKernel, key: jax.Array, sample: Sample) -> Fit:
         return self._fitted(_solved, state, sample)
 
-    def _fitted(self, solved: Callable[..., tuple[jax.Array, ...]], state: _State, sample: Sample) -> Fit:
+    def _fitted(self, solved: Callable[..., tuple[jax.Array, ...]], state: _SharedKernel, sample: Sample) -> Fit:
         def fitted(dual: Dual, warm: _Warm | None, rows: jax.Array | None, across: jax.Array) -> tuple[jax.Array, ...]:
             a, converged, steps = solved(dual, warm)
             a, intercept, margins = differentiable_solution(dual, a)
             if rows is not None:
-                a, margins = jnp.zeros_like(sample.weight).at[rows].set(a), dot(a, across) + intercept
+                margins = dot(a, across) + intercept
+                a = jnp.zeros_like(sample.weight).at[rows].set(a)
             return a, intercept, margins, converged, steps
 
         a, intercept, margins, converged, steps = self._for_pairs(fitted, state, sample)
@@ -158,7 +160,7 @@ class Svm(BaseLearner):
 
 def svm(
     C: ArrayLike = 1.0,
-    kernel: str = "rbf",
+    kernel: KernelName = "rbf",
     gamma: ArrayLike | None = None,
     classes: Classes = 2,
     *,

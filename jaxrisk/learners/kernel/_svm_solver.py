@@ -65,16 +65,21 @@ def _at(values: jax.Array, place: jax.Array) -> jax.Array:
 
 def _pair_step(dual: Dual, tolerance: float, state: _Pairs) -> _Pairs:
     """Move the pair of coefficients that LIBSVM's second-order rule picks (Fan, Chen and Lin 2005), if there is one."""
-    (a, residual, going, steps), (low, high) = state, dual.box
+    a, residual, going, steps = state
+    low, high = dual.box
     most = jnp.finfo(a.dtype).max
     # Shifted off 0, where the last bits would be lost.
     i = place_in(with_places(jnp.where(a < high, residual + 1e-30, -most)).max(), len(a))
-    row, top, own = _at(dual.kernel, i), _at(residual, i), _at(dual.diagonal, i)
+    row = _at(dual.kernel, i)
+    top = _at(residual, i)
+    own = _at(dual.diagonal, i)
     gain = jnp.minimum((top - residual) ** 2 / jnp.maximum(own + dual.diagonal - 2 * row, 1e-12), most)
     best = with_places(jnp.where((a > low) & (top - residual > tolerance), gain, -1)).max()
     j = place_in(best, len(a))
-    (a_i, a_j), curvature = (_at(a, i), _at(a, j)), jnp.maximum(own + _at(dual.diagonal, j) - 2 * _at(row, j), 1e-12)
-    up, down = _at(high, i) - a_i, a_j - _at(low, j)
+    a_i, a_j = (_at(a, i), _at(a, j))
+    curvature = jnp.maximum(own + _at(dual.diagonal, j) - 2 * _at(row, j), 1e-12)
+    up = _at(high, i) - a_i
+    down = a_j - _at(low, j)
     going &= (best >= 0) & (up > 0)
     length = jnp.where(going, jnp.minimum((top - _at(residual, j)) / curvature, jnp.minimum(up, down)), 0)
     # A coefficient that reaches its bound must equal it exactly.
@@ -87,7 +92,8 @@ def _pair_step(dual: Dual, tolerance: float, state: _Pairs) -> _Pairs:
 def minimise(dual: Dual, start: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Sequential minimal optimisation from a feasible start: the solution, whether it is one, and the steps."""
     eps = float(jnp.finfo(start.dtype).eps)
-    tolerance, length = eps**0.5 / 2, max(_STEPS_IN_ROUND, 5 * len(start))
+    tolerance = eps**0.5 / 2
+    length = max(_STEPS_IN_ROUND, 5 * len(start))
     diagonal = jnp.where(dual.cap > 0, dual.diagonal, 0)
 
     def noise(a: jax.Array) -> jax.Array:
@@ -101,7 +107,8 @@ def minimise(dual: Dual, start: jax.Array) -> tuple[jax.Array, jax.Array, jax.Ar
     def fresh(a: jax.Array, steps: jax.Array, ambitious: jax.Array) -> _Pairs:
         """With the intercept taken out of the residuals, the last bits of those that matter are very small."""
         residual = dual.residual(a)
-        (top, bottom), going = dual.bracket(a, residual), is_open(a, residual, jnp.where(ambitious, _AIM, 1))
+        top, bottom = dual.bracket(a, residual)
+        going = is_open(a, residual, jnp.where(ambitious, _AIM, 1))
         return _Pairs(a, residual - jnp.where(going, (top + bottom) / 2, 0), going, steps)
 
     def while_going(step: Callable[[_Pairs], _Pairs], first: _Pairs, turns: int) -> _Pairs:
@@ -164,7 +171,8 @@ class Admm(NamedTuple):
     @staticmethod
     def of(kernel: jax.Array, a: jax.Array) -> "Admm":
         """`a` is a solution on all rows. The best `rho` is about a margin over a typical coefficient."""
-        kernel, rho = lax.stop_gradient(kernel), 0.6 * ratio(jnp.count_nonzero(a), jnp.abs(a).sum(), 1)
+        kernel = lax.stop_gradient(kernel)
+        rho = 0.6 * ratio(jnp.count_nonzero(a), jnp.abs(a).sum(), 1)
         eye = jnp.eye(len(kernel), dtype=kernel.dtype)
         inverse = inverted(kernel / rho + eye)
         sums = inverse.sum(axis=0)

@@ -160,20 +160,26 @@ def _one_by_one(features: Correlations, target: jax.Array, penalty: jax.Array) -
         slope = features.slope(target, u)
         kkt_residual = xp.where(u == 0, xp.abs(slope) - penalty, 0)
         # Of copies of a feature the first enters, however their slopes are rounded.
-        best, fresh = first_true(kkt_residual >= (1 - 1e-4) * kkt_residual.max()), ~state.entering.any()
+        best = first_true(kkt_residual >= (1 - 1e-4) * kkt_residual.max())
+        fresh = ~state.entering.any()
         going = state.going & (~fresh | (kkt_residual.max() > _tolerance(u) * (1 + xp.abs(state.coef).sum()) / 2))
         starts = fresh & going & (slots == first_true(state.sign == 0))
-        place, sign = xp.where(starts, best, state.place), xp.where(starts, xp.sign(slope[best]), state.sign)
+        place = xp.where(starts, best, state.place)
+        sign = xp.where(starts, xp.sign(slope[best]), state.sign)
         entering = state.entering | starts
-        new, toward, settled = xp.sum(entering * place), xp.sum(entering * sign), (sign != 0) & ~entering
+        new = xp.sum(entering * place)
+        toward = xp.sum(entering * sign)
+        settled = (sign != 0) & ~entering
 
         # Its coefficient grows while the others keep their slopes, until its own is right or another reaches 0.
         column = features.column(new)[place] * settled
         combination = dot(state.inverse, column) * settled
-        rest, direction = 1 - xp.sum(column * combination), toward * (entering - combination)
+        rest = 1 - xp.sum(column * combination)
+        direction = toward * (entering - combination)
         full = xp.where(rest > 30 * _tolerance(u), (toward * slope[new] - penalty[new]) / rest, xp.inf)
         reach = xp.where(settled & (sign * direction < 0), xp.maximum(-state.coef / direction, 0), xp.inf)
-        length, leaver = xp.minimum(full, reach.min()), xp.argmin(reach)
+        length = xp.minimum(full, reach.min())
+        leaver = xp.argmin(reach)
         going &= xp.isfinite(length) & entering.any()
         blocked = going & (length < full)
         leaves = blocked & (slots == leaver)
@@ -202,7 +208,8 @@ def _solve_among(
 ) -> tuple[jax.Array, jax.Array]:
     """`solve_if_stable` among some features. If `copies` are allowed, only the first of each counts."""
     place, matrix = features.among(chosen)
-    few, chosen = chosen.sum() <= len(matrix), chosen[place]
+    few = chosen.sum() <= len(matrix)
+    chosen = chosen[place]
     repeats = xp.triu(xp.abs(matrix) > 1 - _tolerance(matrix), 1) & chosen[:, None]
     chosen &= ~(copies & repeats.any(axis=0))
     matrix = xp.where(chosen & chosen[:, None], matrix, xp.eye(len(chosen)))
@@ -219,7 +226,8 @@ def quick(features: Correlations, target: jax.Array, penalty: jax.Array) -> Lass
         u = _all_at_once(features, target, penalty)
     else:
         u = _one_by_one(features, target, penalty)
-    slope, error = features.slope(target, u), _tolerance(u) * (1 + xp.abs(u).sum() / 4)
+    slope = features.slope(target, u)
+    error = _tolerance(u) * (1 + xp.abs(u).sum() / 4)
     weak = features.varies & (PRECISE * penalty < error)
     near = features.varies & (xp.abs(slope) > penalty - 4 * error)
     residual = xp.sqrt(xp.maximum(features.squared_error(target, u), 10 * error))

@@ -11,7 +11,7 @@ from jaxrisk._backends import xp
 from jaxrisk._numerics.conditioning import STABLE
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import dot, einsum, solve_if_stable
-from jaxrisk._pytree import Flag, Number, pytree, replace, static
+from jaxrisk._pytree import Flag, pytree, replace, static
 from jaxrisk.learners._model import Linear
 from jaxrisk.learners._responses import as_prediction
 from jaxrisk.learners._sample import Sample
@@ -38,6 +38,8 @@ def _largest(values: jax.Array) -> jax.Array:
 class _OfClasses(Family):
     present: jax.Array  # The classes that have training rows. The others score far below them.
 
+    least_residual = 1.0
+
     @property
     def is_trivial(self) -> jax.Array:
         return self.present.sum() < 2
@@ -45,9 +47,6 @@ class _OfClasses(Family):
     @property
     def _floor(self) -> jax.Array:
         return as_prediction(self.present.astype(float), len(self.present))
-
-    def residual_size(self, eta: jax.Array, weight: jax.Array) -> Number:
-        return 1.0
 
 
 @pytree

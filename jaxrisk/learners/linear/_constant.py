@@ -28,7 +28,8 @@ class Constant(BaseLearner):
 
     def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         values = responses(sample, self.classes.classes)
-        values, total = xp.moveaxis(values, 0, -1), sample.weight.sum()
+        values = xp.moveaxis(values, 0, -1)
+        total = sample.weight.sum()
         mean = dot(values, sample.weight) / total
         if self.classes.classes is None:  # A second pass recovers the digits that a large offset cost the first.
             mean += dot(values - mean[..., None], sample.weight) / total

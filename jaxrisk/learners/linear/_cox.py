@@ -49,6 +49,7 @@ class PartialLikelihood(Family):
     sets: RiskSets = None  # type: ignore[assignment]  # Once it is bound to weights.
 
     is_by_rows = False
+    least_residual = 1.0
 
     def bound_to(self, sample: Sample) -> tuple[Family, Sample]:
         """Rows that leave before the first event are absent."""
@@ -70,9 +71,6 @@ class PartialLikelihood(Family):
     @property
     def flat_levels(self) -> jax.Array:
         return xp.ones((1, 1))
-
-    def residual_size(self, eta: jax.Array, weight: jax.Array) -> Number:
-        return 1.0
 
     def is_coarse(self, model: Linear, spread: Number) -> jax.Array:
         """Without an intercept, the predictions carry the columns' offsets, and lose digits to large ones."""

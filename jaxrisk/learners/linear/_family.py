@@ -143,6 +143,8 @@ class Family:
 
     def residual_size(self, eta: jax.Array, weight: jax.Array) -> Number:
         """On the scale of `eta`: what its rounding errors are measured against. Counts near a million leave 0.001."""
+        if self.least_residual == 1:
+            return 1.0
         slope, curvature = self.derivatives(xp.stop_gradient(eta))
         size = ratio(dot(xp.abs(slope), weight), dot(curvature.of_rows * xp.ones_like(weight), weight), 1)
         return xp.clip(size, self.least_residual, 1)

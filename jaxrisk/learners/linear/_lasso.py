@@ -106,5 +106,6 @@ def elastic_net(alpha: ArrayLike | Sequence[float] = 1.0, l1_ratio: ArrayLike = 
     >>> round(float(elastic_net(1.0, 0.5).fit(0, [[0], [1], [2]], [1, 3, 5]).coef[0]), 4)
     0.7143
     """
-    alpha, l1_ratio = hyperparameter(alpha, "alpha", vector=True), share(l1_ratio, "l1_ratio")
+    alpha = hyperparameter(alpha, "alpha", vector=True)
+    l1_ratio = share(l1_ratio, "l1_ratio")
     return Lasso(alpha) if not is_traced(l1_ratio) and l1_ratio == 1 else ElasticNet(alpha, l1_ratio)

@@ -21,7 +21,8 @@ from jaxrisk.learners.linear._features import is_coarse, linear_model
 
 def _whitening(residual: jax.Array, weight: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Columns `T` such that `T T'` inverts the scatter on its range, once its diagonal is 1. Also their error."""
-    unit, zero = nonzero(lengths(residual, weight)), xp.zeros((), x.dtype)
+    unit = nonzero(lengths(residual, weight))
+    zero = xp.zeros((), x.dtype)
     span = Span.of(*xp.stop_gradient((residual / unit, weight, zero, x, unit)))
     transform, error = span.whitening(zero)
     transform = span.unrotated(transform)
@@ -46,7 +47,8 @@ class _Whitened:
 
     @staticmethod
     def of(x: jax.Array, member: jax.Array, weight: jax.Array) -> "_Whitened":
-        origin, mass = anchor(x, weight), member.T * weight
+        origin = anchor(x, weight)
+        mass = member.T * weight
         count = mass.sum(axis=1, keepdims=True)
         # An anchor for each class makes a feature that is constant within classes exactly 0.
         anchors = xp.where(count > 0, xp.map(lambda row: anchor(x, row), mass), origin)
@@ -70,8 +72,11 @@ class _Whitened:
         `pins` is added to the scatter.
         """
         d = self.transform.shape[1]
-        count, sums, unused = xp.diagonal(gram)[d:], gram[d:, :d], ~self.transform.any(axis=0)
-        shifts, prior = ratio(sums, count[:, None], 0), count / count.sum()
+        count = xp.diagonal(gram)[d:]
+        sums = gram[d:, :d]
+        unused = ~self.transform.any(axis=0)
+        shifts = ratio(sums, count[:, None], 0)
+        prior = count / count.sum()
         scatter = gram[:d, :d] - dot(shifts.T, sums) + xp.diag(unused) + pins
         centre = dot(prior, self.means + shifts)
         means = xp.where(count[:, None] > 0, self.means + shifts - centre, 0)
@@ -102,7 +107,7 @@ class _Whitened:
 
 
 @pytree
-class _State:
+class _SharedScatter:
     whitened: _Whitened
     rows: Gram
     differs: jax.Array  # 1 where a feature is not at the origin.
@@ -137,10 +142,10 @@ class Lda(BaseLearner):
         whitened = self._whitened(sample)
         differs = (sample.source != whitened.origin).astype(sample.weight.dtype)
         directions = whitened.transform.T / nonzero(lengths(whitened.transform.T))
-        state = _State(whitened, Gram.of(whitened.rows), differs, Gram.of(directions.T))
+        state = _SharedScatter(whitened, Gram.of(whitened.rows), differs, Gram.of(directions.T))
         return Shared(state, whitened.own_fit(sample))
 
-    def _fit_replicate(self, state: _State, key: jax.Array, sample: Sample) -> Fit:
+    def _fit_replicate(self, state: _SharedScatter, key: jax.Array, sample: Sample) -> Fit:
         whitened = state.whitened
         floor = stability_floor(whitened.error)
         fit = whitened.fit(sample, state.rows(sample.weights), floor, state.pins(sample.weights))

@@ -54,22 +54,27 @@ def ridge_smoother(regression: Regression) -> Smoother:
 
 
 def ridge_path(alphas: jax.Array, sample: Sample) -> Path:
-    y, weight = columns(target_array(sample.y)), sample.weight
+    y = columns(target_array(sample.y))
+    weight = sample.weight
     weakest = xp.min(xp.where(alphas > 0, alphas, xp.maximum(alphas.max(), 1)))
-    features, y_origin = Features.of(sample, weakest), anchor(y, weight)
-    basis, y = Basis.of(features.x, weight, features.penalty(sample, weakest), features.span), y - y_origin
+    features = Features.of(sample, weakest)
+    y_origin = anchor(y, weight)
+    basis = Basis.of(features.x, weight, features.penalty(sample, weakest), features.span)
+    y = y - y_origin
     rotation = svd(basis.coefs[1:])[0]
     rotation = dot(
         rotation, svd(dot(rotation.T, basis.coefs[1:]))[0]
     )  # A second pass gets the digits of the small values.
     rotation = xp.block_diag(1, rotation).astype(y.dtype)
-    design, coefs = dot(basis.design(features.x, weight), rotation), dot(rotation.T, basis.coefs)
+    design = dot(basis.design(features.x, weight), rotation)
+    coefs = dot(rotation.T, basis.coefs)
     data = plain_gram(design, weight)
     matrices = data + alphas[:, None, None] * dot(coefs, coefs.T)
     diagonals = xp.diagonal(matrices, axis1=1, axis2=2)
     coupled = matrices**2 > (_COUPLING * xp.finfo(y.dtype).eps) ** 2 * diagonals[:, None] * diagonals[:, :, None]
 
-    sums, squares = dot(y.T * weight, design), design.T**2
+    sums = dot(y.T * weight, design)
+    squares = design.T**2
     u = sums / diagonals[:, None]  # (penalties, targets, coordinates)
     residual = y.T - dot(u, design.T)
     leverage = weight * dot(1 / diagonals, squares)

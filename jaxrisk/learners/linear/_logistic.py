@@ -79,11 +79,9 @@ def logistic(C: ArrayLike = 1.0, classes: Classes = 2, l1_ratio: ArrayLike = 0.0
     >>> model.labels[int(logistic().predict(model, [[2.5]]).argmax())]
     'yes'
     """
-    C, l1_ratio, target = (
-        hyperparameter(C, "C", positive=True),
-        share(l1_ratio, "l1_ratio"),
-        Target.of_classifier(classes),
-    )
+    C = hyperparameter(C, "C", positive=True)
+    l1_ratio = share(l1_ratio, "l1_ratio")
+    target = Target.of_classifier(classes)
     if (not is_traced(l1_ratio) and l1_ratio == 0) or (not is_traced(C) and float(C) == math.inf):
         return Logistic(C, target)
     return SparseLogistic(C, l1_ratio, target)

@@ -17,6 +17,7 @@ from jaxrisk._pytree import Number, pytree
 from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.linear._design import Design, Dual, Mapped, OwnGram, floor_for
 from jaxrisk.learners.linear._family import Family
+from jaxrisk.learners.linear._features import COARSEST
 from jaxrisk.learners.linear._objective import SETTLED, Objective
 from jaxrisk.learners.linear._regression import Regression, Solution, healthy_info
 from jaxrisk.learners.linear._smooth import Newton, minimise, solved
@@ -49,9 +50,11 @@ def _on_columns(
     family = regression.family
     found = _by_newton(regression, design, len(design.penalty), start)
     u = family.lifted(found.u)
-    noise = xp.finfo(u.dtype).eps * xp.sqrt(dot(design.on_columns(u)[:, 1:] ** 2, squares))
-    is_clean = xp.all(noise <= NOISIEST * family.residual_size(found.eta, regression.sample.weight))
-    return u[:, 1:], u[:, 0], found._replace(exact=found.exact & is_clean)
+    if family.least_residual < COARSEST:  # Beside larger residuals, the design's floor sees to the rounding.
+        noise = xp.finfo(u.dtype).eps * xp.sqrt(dot(design.on_columns(u)[:, 1:] ** 2, squares))
+        is_clean = xp.all(noise <= NOISIEST * family.residual_size(found.eta, regression.sample.weight))
+        found = found._replace(exact=found.exact & is_clean)
+    return u[:, 1:], u[:, 0], found
 
 
 def _scale(sample: Sample) -> Number:
@@ -89,11 +92,12 @@ class SharedGram:
     least_square: jax.Array
     origin: jax.Array | None  # Of the source, and its unit. A feature map has its own.
     unit: jax.Array | None
+    redundancy: jax.Array | None  # The penalty on each redundant combination of mapped features.
     start: jax.Array | None = None  # An `eta` near that of any replicate.
 
     @staticmethod
     def of(family: Family | None, sample: Sample) -> "SharedGram":
-        origin = unit = None
+        origin = unit = redundancy = None
         if sample.feature_map is None:
             origin = anchor(sample.source, sample.weight)
             columns = subtract(sample.source, origin)
@@ -101,8 +105,13 @@ class SharedGram:
             columns /= unit
         else:
             columns = sample.feature_map.source
+            # The best or shortest coefficients are orthogonal to a redundant combination, so a penalty on it changes
+            # nothing but the condition number.
+            squares = dot(dot(sample.weight, columns**2), sample.feature_map.matrix**2)
+            sizes = ratio(sample.feature_map.redundant**2, squares, 0).sum(axis=1)
+            redundancy = xp.stop_gradient(ratio(xp.ones_like(sizes), 4 * sizes, 0))
         gram = Gram.of(xp.pad(columns, ((0, 0), (1, 0)), constant_values=1))
-        return SharedGram(family, gram, least_square(columns), origin, unit)
+        return SharedGram(family, gram, least_square(columns), origin, unit, redundancy)
 
     def solution(self, regression: Regression) -> Solution:
         family, penalty, sample = regression
@@ -120,11 +129,7 @@ class SharedGram:
             )
             penalties = _penalty_matrix(penalty.l2, len(feature_map.offset))
             if penalty.l2.ndim == 0:
-                # The best or shortest coefficients are orthogonal to a redundant combination, so a penalty on it
-                # changes nothing but the condition number.
-                sizes = ratio(feature_map.redundant**2, dot(squares, feature_map.matrix**2), 0).sum(axis=1)
-                strength = xp.stop_gradient(ratio(weight.sum() / 4, sizes, 0))
-                penalties += xp.pad(plain_gram(feature_map.redundant, strength), (1, 0))
+                penalties += xp.pad(plain_gram(feature_map.redundant, self.redundancy), (1, 0))
         floor = floor_for(xp.max(xp.where(squares >= self.least_square, ratio(offsets, squares, 0), xp.inf)))
         design = Mapped(self.gram, matrix, penalties, floor)
         coef, level, (_, eta, exact) = _on_columns(regression, design, squares + offsets / 16, self.start)

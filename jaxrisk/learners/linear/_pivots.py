@@ -46,16 +46,19 @@ def pivoted(rows: jax.Array, rounding: Rounding, penalty: jax.Array) -> LassoSol
 
     A dependent column has no remainder, so even a penalty far below rounding decides between collinear features.
     """
-    d, slots = len(penalty), min(len(rows), len(penalty))
+    d = len(penalty)
+    slots = min(len(rows), len(penalty))
     penalty = xp.maximum(penalty, 1e-30)  # Without one, take the limit of a vanishing penalty.
 
     def pivot(state: tuple[LassoSolution, jax.Array, jax.Array]) -> tuple[LassoSolution, jax.Array, jax.Array]:
         (u, _, _), sign, steps = state
         place = xp.argsort(sign == 0)[:slots]
         root, raw, rest, error = _Split.of(rows, rounding.resolution, place, sign[place] != 0)
-        length, sensitivity = xp.norm(rest, axis=0), xp.norm(root, axis=1)
+        length = xp.norm(rest, axis=0)
+        sensitivity = xp.norm(root, axis=1)
         # Rounding errors must not decide which features enter and leave, or the same one would do both for ever.
-        free, doubt = length > 0, sensitivity[:, None] * error
+        free = length > 0
+        doubt = sensitivity[:, None] * error
         combination = raw * (xp.abs(raw) > doubt)
 
         # Go to the best point with these signs, unless a coefficient leaves on the way.
@@ -70,7 +73,8 @@ def pivoted(rows: jax.Array, rounding: Rounding, penalty: jax.Array) -> LassoSol
         slack = (slack + dot(xp.abs(push), doubt * (free | (combination != 0))))[:d] + 1e-4 * penalty
         kkt_residual = xp.where(sign == 0, xp.abs(slope) - penalty, -1)
         new = xp.argmax(kkt_residual - slack)
-        enters, toward = ~blocked & (kkt_residual > slack)[new], xp.sign(slope[new])
+        enters = ~blocked & (kkt_residual > slack)[new]
+        toward = xp.sign(slope[new])
         step = toward * zero.at[place].set(-combination[:, new]).at[new].set(1)
         entered = _moved(u, sign.at[new].set(toward), step, kkt_residual[new] / length[new] ** 2)
 
@@ -78,10 +82,12 @@ def pivoted(rows: jax.Array, rounding: Rounding, penalty: jax.Array) -> LassoSol
         imprecise = (xp.max(rounding.noise[place] * sensitivity) > PRECISE) | (drops & rounding.vanishing[:d].any())
         noise = 2 * xp.norm(rounding.noise[:d] * best)  # Scaling and compressing the rows rounded them again.
         imprecise |= noise > NOISIEST * xp.maximum(length[d], 0.01)
-        u, sign = xp.where(enters, entered[0], xp.where(blocked, u, best)), xp.where(enters, entered[1], sign)
+        u = xp.where(enters, entered[0], xp.where(blocked, u, best))
+        sign = xp.where(enters, entered[1], sign)
         return LassoSolution(u, ~blocked & ~enters & xp.isfinite(u).all(), imprecise), sign, steps + 1
 
-    zero, no = xp.zeros_like(penalty), xp.array(False)
+    zero = xp.zeros_like(penalty)
+    no = xp.array(False)
     return xp.while_loop(
         lambda s: ~s[0].converged & (s[2] < _PIVOTS * (slots + 1)) & xp.isfinite(s[0].u).all(),
         pivot,

@@ -28,10 +28,13 @@ class Batches(NamedTuple):
 
     @staticmethod
     def of(key: jax.Array, schedule: Schedule, batch_size: int | None) -> "Batches":
-        sample, weight, n = schedule.sample, schedule.weight, len(schedule.weight)
+        sample = schedule.sample
+        weight = schedule.weight
+        n = len(schedule.weight)
         # A bootstrap of unequal groups may draw more rows than there are. Spare steps cost nothing, but spare rows do.
         size = max(sample.outer.sizes or [2 * n if sample.outer.given is not None and (batch_size or n) < n else n])
-        rows, width = Rows.of(weight, size, copies(sample, weight)), min(batch_size or size, size)
+        rows = Rows.of(weight, size, copies(sample, weight))
+        width = min(batch_size or size, size)
         # Relative to the mean over all rows: a batch's own mean would cancel the weights of a small batch.
         scale = ratio(rows.total.astype(weight.dtype), weight.sum(), 0)
         absent = None if sample.outer.sizes else jnp.where(weight > 0, 0, weight) * scale
@@ -58,7 +61,8 @@ class Batches(NamedTuple):
 
     def whole(self, epoch: jax.Array) -> Batch:
         """All rows as one batch."""
-        rows, place = self.rows.numbers, jnp.arange(len(self.rows.numbers), dtype=jnp.int32)
+        rows = self.rows.numbers
+        place = jnp.arange(len(self.rows.numbers), dtype=jnp.int32)
         if self.fewest < len(rows):
             rows = jnp.where(place < self._count, rows, rows[self._shuffled(epoch, place)])
         return Batch(rows, self.rows.weight / self._count)
@@ -66,7 +70,8 @@ class Batches(NamedTuple):
     def of_epoch(self, epoch: jax.Array) -> Batch:
         """Stacked."""
         place = jnp.arange(self.steps * self.width, dtype=jnp.int32).reshape(self.steps, self.width)
-        order, real = self._shuffled(epoch, place), place < self._count
+        order = self._shuffled(epoch, place)
+        real = place < self._count
         weight = jnp.where(real, self.rows.weight[order], 0) / jnp.maximum(real.sum(axis=1, keepdims=True), 1)
         return Batch(self.rows.numbers[order], weight)
 

@@ -87,11 +87,13 @@ class GradientDescent(BaseLearner):
             return fixed._loss(fixed._predict(fixed._model(merged(params, values), state), x), y)
 
         usable = jnp.isfinite(losses(trainable(params), absent.rows))
-        rows, weight = jnp.where(usable, absent.rows, stand_in), jnp.where(usable, absent.weight, 0)
+        rows = jnp.where(usable, absent.rows, stand_in)
+        weight = jnp.where(usable, absent.weight, 0)
         return jax.grad(lambda at: weight @ losses(at, rows))(trainable(params))
 
     def _step(self, carry: State, sample: Sample, batch: Batch, absent: Batch | None, key: jax.Array) -> State:
-        (params, state), (x, y) = self._parts(carry[0]), take((sample.x, sample.y), batch.rows)
+        params, state = self._parts(carry[0])
+        x, y = take((sample.x, sample.y), batch.rows)
 
         def objective(values: Tree) -> tuple[jax.Array, Tree]:
             out, model = self._applied(merged(params, values), state, x, key, True)
@@ -184,7 +186,8 @@ def gradient_descent(
     >>> round(float(line.fit(jax.random.key(0), [1.0, 2.0], [3.0, 6.0])), 3)
     3.0
     """
-    init, apply = function(init, "init", "init(key, x)"), function(apply, "apply", "apply(params, x)")
+    init = function(init, "init", "init(key, x)")
+    apply = function(apply, "apply", "apply(params, x)")
     measure = as_measure(loss)
     if not isinstance(measure, Loss) or not measure._traits.has_gradient:
         raise ValueError(

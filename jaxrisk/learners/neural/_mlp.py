@@ -7,7 +7,7 @@ the first layer in one product. Arrays keep rows last: under `vmap` no product t
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +74,8 @@ class MLP(BaseLearner):
         count = sum((before + 1) * after for before, after in pairwise((inputs, *self.hidden, outputs)))
         # Four bytes each for a parameter, its gradient and Adam's two moments.
         memory.require(16 * count, f"A network of {count:,} parameters", "Use fewer hidden units.")
-        seed, layers = seed_of(key), []
+        seed = seed_of(key)
+        layers = []
         for number, (before, after) in enumerate(pairwise((inputs, *self.hidden, outputs))):
             bound = math.sqrt((2 if self._activation is jax.nn.sigmoid else 6) / (before + after))
             words = bits(stream_of(seed, jnp.int32(number)), jnp.arange(after * (before + 1)))
@@ -113,10 +114,13 @@ class MLP(BaseLearner):
     def _fit_replicate(self, seed: jax.Array, key: jax.Array, sample: Sample) -> Fit:
         init_key, split_key = jax.random.split(key)
         schedule = Schedule.of(split_key, sample, self.epochs, self.early_stopping)
-        x, weight, classes = sample.features, schedule.weight, self.classes.classes
+        x = sample.features
+        weight = schedule.weight
+        classes = self.classes.classes
         y = sample.y if classes else target_array(sample.y)
         shape = y.shape[1:] if classes is None else (1 if classes == 2 else classes,)
-        n, most = len(x), self.batch_size or len(x)
+        n = len(x)
+        most = self.batch_size or len(x)
         # The rows are cut into equal windows. A replicate with fewer rows adds up the gradients of several,
         # so that it takes as many steps as it would on those rows alone.
         windows = -(-n // most)
@@ -124,7 +128,8 @@ class MLP(BaseLearner):
         always = windows == 1 or -(-fewest // most) >= windows
         rows = jnp.clip(copies(sample, weight).sum(), 1, n)
         steps = windows if always else -(-rows // most)
-        scale, optimizer = ratio(jnp.asarray(steps), weight.sum(), 0), optax.scale_by_adam(eps_root=_EPS_ROOT)
+        scale = ratio(jnp.asarray(steps), weight.sum(), 0)
+        optimizer = optax.scale_by_adam(eps_root=_EPS_ROOT)
 
         def window(carry: Tree, batch: tuple[jax.Array, ...]) -> tuple[Tree, None]:
             (layers, optimizer_state), pending = carry
@@ -160,7 +165,7 @@ def mlp(
     hidden: int | Sequence[int] = (64,),
     *,
     classes: Classes | None = None,
-    activation: Callable[[jax.Array], jax.Array] = jax.nn.relu,
+    activation: Callable[[jax.Array], jax.Array] | Literal["relu", "tanh", "logistic", "identity"] = jax.nn.relu,
     learning_rate: ArrayLike = 1e-3,
     alpha: ArrayLike = 1e-4,
     epochs: int = 200,

@@ -82,7 +82,8 @@ def after_call(params: Tree, called: Tree) -> Tree:
     """With what a call has changed in the `live` modules, less anything that it has added."""
 
     def changed(part: _Parted, module: Any) -> _Parted:
-        nnx, old = _nnx(), {path for path, _ in _nnx().to_flat_state(part.rest)}
+        nnx = _nnx()
+        old = {path for path, _ in _nnx().to_flat_state(part.rest)}
         return replace(part, rest=nnx.state(module, lambda path, _: path in old))
 
     return _of_parted(changed, lambda leaf, _: leaf, params, called)

@@ -31,7 +31,8 @@ class Rows(NamedTuple):
         """If the `copies` do not fit, each row is there once, with all its weight."""
         once = (weight > 0).astype(jnp.int32)
         copies = once if copies is None else jnp.where(copies.sum() <= size, copies, once)
-        ends, place = jnp.cumsum(copies, dtype=jnp.int32), jnp.arange(size, dtype=jnp.int32)
+        ends = jnp.cumsum(copies, dtype=jnp.int32)
+        place = jnp.arange(size, dtype=jnp.int32)
         index = jnp.cumsum(jnp.zeros(size, jnp.int32).at[ends].add(1, mode="drop"))
         index = index[place % jnp.maximum(ends[-1], 1)]
         return Rows(index, jnp.where(place < ends[-1], (weight / jnp.maximum(copies, 1))[index], 0), ends[-1])

@@ -45,7 +45,8 @@ class Schedule(NamedTuple):
     def of(key: jax.Array, sample: Sample, epochs: int, stopping: EarlyStopping | None) -> "Schedule":
         if stopping is None:
             return Schedule(sample, sample.weight, epochs)
-        (plan, split), n = stopping._split(key, sample), len(sample.weight)
+        plan, split = stopping._split(key, sample)
+        n = len(sample.weight)
         size = min(n, max(sample.outer.sizes or [n]))
         if isinstance(plan, plans.HoldOut) and plan.groups is None:
             size = min(size, tested_count(plan.test, size))

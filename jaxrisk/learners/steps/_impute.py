@@ -1,6 +1,6 @@
 """Filling in missing values."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -30,7 +30,7 @@ class Imputer(StepModel):
     _fill: jax.Array  # For the columns with gaps, and 0 for the others.
     _spare: jax.Array  # For those others, which new rows may lack. Unless the model is kept, it is never computed.
     _is_seen: jax.Array  # Some training row has a value. Otherwise the column is 0 for every row.
-    _has_gaps: jax.Array  # Some training row lacks one. Otherwise its indicator is 0 for every row.
+    _has_missing: jax.Array  # Some training row lacks one. Otherwise its indicator is 0 for every row.
 
     @property
     def fill(self) -> jax.Array:
@@ -47,12 +47,13 @@ class Imputer(StepModel):
         arrangement = self._arrangement
         if len(arrangement.columns) == len(arrangement.given):
             return values
-        count, gapped = len(arrangement.chosen), _with_gaps(arrangement.taken)
-        order = np.insert(np.arange(count), gapped + 1, count + gapped)
+        count = len(arrangement.chosen)
+        incomplete = _with_missing(arrangement.taken)
+        order = np.insert(np.arange(count), incomplete + 1, count + incomplete)
         return xp.concatenate([values, indicators], axis=-1)[..., order]
 
 
-class _State(NamedTuple):
+class _SharedOrder(NamedTuple):
     feature_map: FeatureMap | None
     ordered: dict[str, Any]  # The columns with gaps, by strategy.
 
@@ -69,8 +70,16 @@ def _ordered(x: jax.Array, columns: list[Column]) -> Sorted | Tallied:
     return Tallied.of(x, [column.codes for column in columns]) if is_few else Sorted.of(x)
 
 
-def _with_gaps(chosen: Columns) -> np.ndarray:
-    return np.flatnonzero([column.gaps is not False for column in chosen])
+def _placed(parts: list[tuple[np.ndarray, jax.Array]], x: jax.Array) -> jax.Array:
+    """For each column, its value among those that go with some places, or 0. A scatter would compile far longer."""
+    places = np.concatenate([np.zeros(0, int), *(places for places, _ in parts)])
+    order = np.full(x.shape[1], len(places))
+    order[places] = np.arange(len(places))
+    return xp.concatenate([*(values for _, values in parts), xp.zeros(1, x.dtype)])[order]
+
+
+def _with_missing(chosen: Columns) -> np.ndarray:
+    return np.flatnonzero([column.missing is not False for column in chosen])
 
 
 @pytree
@@ -86,10 +95,10 @@ class Impute(Step):
 
     def _made(self, chosen: Columns) -> list[Columns]:
         def made(column: Column) -> Columns:
-            if column.gaps is False:
+            if column.missing is False:
                 return (column,)
             kept = column.is_category or self.strategy == "most_frequent"  # Otherwise the fill may be a new value.
-            filled = column._replace(gaps=False) if kept else column._replace(gaps=False, levels=(), place=None)
+            filled = column._replace(missing=False) if kept else column._replace(missing=False, levels=(), place=None)
             return (filled, Column(f"{column.label} missing", "binary"))[: 1 + self.indicator]
 
         return list(map(made, chosen))
@@ -97,18 +106,19 @@ class Impute(Step):
     def _groups(self, chosen: Columns, gaps: bool) -> dict[str, np.ndarray]:
         """Among the chosen columns with or without gaps, those of each strategy."""
         strategies = np.array(["most_frequent" if column.is_category else self.strategy for column in chosen])
-        included = np.array([(column.gaps is not False) == gaps for column in chosen], bool)
+        included = np.array([(column.missing is not False) == gaps for column in chosen], bool)
         return {str(name): np.flatnonzero(included & (strategies == name)) for name in np.unique(strategies[included])}
 
     def _effect(self, sample: Sample) -> Effect:
-        gaps = {column.gaps for column in self._arrange(sample.described).taken}
+        gaps = {column.missing for column in self._arrange(sample.described).taken}
         if gaps <= {False}:
             return "fixed" if sample.lineage is None else "linear"
         return "linear" if can_map(sample) and (sample.lineage is None or None not in gaps) else "general"
 
     def _share(self, key: jax.Array, sample: Sample) -> Shared:
         arrangement = self._arrange(sample.described)
-        groups, x = self._groups(arrangement.taken, True), arrangement.picked(sample.features)
+        groups = self._groups(arrangement.taken, True)
+        x = arrangement.picked(sample.features)
         if not groups or (sample.lineage is not None and self._effect(sample) == "general"):
             return Shared()
         ordered = {
@@ -116,59 +126,69 @@ class Impute(Step):
             for name, places in groups.items()
             if name != "mean"
         }
-        state = _State(first_map(sample), ordered)
+        state = _SharedOrder(first_map(sample), ordered)
         return Shared(state, self._fit_replicate(state, key, sample))
 
     def _fills(
         self, x: jax.Array, weight: jax.Array, groups: dict[str, np.ndarray], shared: dict[str, Any]
     ) -> jax.Array:
-        fill = xp.zeros(x.shape[1], x.dtype)
+        parts = []
         for name, places in groups.items():
             if name == "mean":
                 found = _means(x[:, places], weight)
             else:
                 ordered = shared.get(name) or Sorted.of(x[:, places])
                 found = ordered.quantiles(weight, (0.5,))[:, 0] if name == "median" else ordered.modes(weight)
-            fill = fill.at[places].set(found)
-        return fill
+            parts.append((places, found))
+        return _placed(parts, x)
 
     def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         return self._fit_replicate(None, key, sample)
 
-    def _fit_replicate(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
-        arrangement, weight = self._arrange(sample.described), sample.weight
-        x, gapped = arrangement.picked(sample.features), _with_gaps(arrangement.taken)
+    def _fit_replicate(self, state: _SharedOrder | None, key: jax.Array, sample: Sample) -> Fit:
+        arrangement = self._arrange(sample.described)
+        weight = sample.weight
+        x = arrangement.picked(sample.features)
+        incomplete = _with_missing(arrangement.taken)
         fill = self._fills(x, weight, self._groups(arrangement.taken, True), state.ordered if state else {})
         spare = self._fills(x, weight, self._groups(arrangement.taken, False), {})
-        missing, trains = xp.isnan(x[:, gapped]).astype(x.dtype), (weight > 0).astype(x.dtype)
-        gaps = xp.zeros_like(fill).at[gapped].set(dot(trains, missing))
+        missing = xp.isnan(x[:, incomplete]).astype(x.dtype)
+        trains = (weight > 0).astype(x.dtype)
+        gaps = _placed([(incomplete, dot(trains, missing))], x)
         model = Imputer(arrangement, fill, spare, gaps < trains.sum(), gaps > 0)
-        return Fit(model, self._predict(replace(model, _spare=0), sample.x) if len(gapped) else sample.features, {})
+        return Fit(model, self._predict(replace(model, _spare=0), sample.x) if len(incomplete) else sample.features, {})
 
     def _predict(self, model: Imputer, x: Tree) -> jax.Array:
         matrix = model._arrangement.matrix(x)
         chosen = model._arrangement.picked(matrix)
         filled = xp.where(model._is_seen, xp.where(xp.isnan(chosen), model.fill, chosen), 0)
-        return model._arrangement.arranged(matrix, model._with_indicators(filled, xp.isnan(chosen) & model._has_gaps))
+        return model._arrangement.arranged(
+            matrix, model._with_indicators(filled, xp.isnan(chosen) & model._has_missing)
+        )
 
-    def _lineage(self, state: _State | None, fit: Fit, sample: Sample) -> Lineage:
-        model, arrangement = fit.model, fit.model._arrangement
-        if not len(gapped := _with_gaps(arrangement.taken)):
+    def _lineage(self, state: _SharedOrder | None, fit: Fit, sample: Sample) -> Lineage:
+        model = fit.model
+        arrangement = fit.model._arrangement
+        if not len(incomplete := _with_missing(arrangement.taken)):
             return sample.lineage
         if state is None or (feature_map := map_of(state.feature_map, sample)) is None:
             return None
         blocks = [feature_map.blocks[place] for place in arrangement.chosen]
-        is_gap = np.zeros((len(feature_map.matrix), len(blocks)), bool)
-        is_gap[[cast(range, blocks[place])[-1] for place in gapped], gapped] = True
+        marks_missing = np.zeros((len(feature_map.matrix), len(blocks)), bool)
+        marks_missing[[cast(range, blocks[place])[-1] for place in incomplete], incomplete] = True
         offset = arrangement.picked(feature_map.offset)
-        matrix = xp.where(is_gap, model._fill - offset, arrangement.picked(feature_map.matrix))
-        matrix = model._with_indicators(matrix * model._is_seen, is_gap & model._has_gaps)
+        matrix = xp.where(marks_missing, model._fill - offset, arrangement.picked(feature_map.matrix))
+        matrix = model._with_indicators(matrix * model._is_seen, marks_missing & model._has_missing)
         offset = model._with_indicators(offset * model._is_seen, xp.zeros_like(offset))
-        made = [block for place, block in enumerate(blocks) for _ in range(1 + (self.indicator and place in gapped))]
+        made = [
+            block for place, block in enumerate(blocks) for _ in range(1 + (self.indicator and place in incomplete))
+        ]
         return arrangement.mixed(feature_map, matrix, offset, made)
 
 
-def impute(strategy: str = "median", *, columns: Chosen = None, indicator: bool = False) -> BaseLearner:
+def impute(
+    strategy: Literal["median", "mean", "most_frequent"] = "median", *, columns: Chosen = None, indicator: bool = False
+) -> BaseLearner:
     """Fill in missing values from the training rows. A column in which they have no value becomes 0 for all rows.
 
     Args:

@@ -39,7 +39,7 @@ class _Levels(NamedTuple):
 
     @staticmethod
     def of(chosen: Columns) -> "_Levels":
-        codes = [np.append(column.codes, [np.nan] * bool(column.gaps)) for column in chosen]
+        codes = [np.append(column.codes, [np.nan] * bool(column.missing)) for column in chosen]
         return _Levels(np.repeat(np.arange(len(codes)), list(map(len, codes))), np.concatenate([[], *codes]))
 
     @property
@@ -61,7 +61,7 @@ class Encoder(StepModel):
         return (marks[..., ~levels.is_first] if self._drop_first else marks) * self.kept
 
 
-class _State(NamedTuple):
+class _SharedLevels(NamedTuple):
     """After a linear step, the first only; else the others."""
 
     feature_map: FeatureMap | None
@@ -102,7 +102,7 @@ class OneHot(Step):
 
         def dummies(column: Column) -> Columns:
             gap = "(no value)" if "missing" in column.levels else "missing"
-            levels = [*column.levels, *[gap] * bool(column.gaps)][self.drop_first :]
+            levels = [*column.levels, *[gap] * bool(column.missing)][self.drop_first :]
             return tuple(Column(f"{column.label}={level}", "binary") for level in levels)
 
         return list(map(dummies, chosen))
@@ -119,25 +119,26 @@ class OneHot(Step):
         if not arrangement.chosen or effect == "general":
             return Shared()
         if effect == "linear":
-            return Shared(_State(first_map(sample)))
+            return Shared(_SharedLevels(first_map(sample)))
         all_rows = self._fit(key, sample)
         marks = _Levels.of(arrangement.taken).marks(arrangement.picked(sample.features))
-        return Shared(_State(None, marks, all_rows), all_rows)
+        return Shared(_SharedLevels(None, marks, all_rows), all_rows)
 
     def _marks_of_source(self, arrangement: Arrangement, feature_map: FeatureMap) -> jax.Array:
         """The levels that the source's marks stand for, now that gaps may have been filled."""
-        is_own, values = (
-            np.zeros((len(feature_map.matrix), len(arrangement.chosen)), bool),
-            feature_map.matrix + feature_map.offset,
-        )
+        is_own = np.zeros((len(feature_map.matrix), len(arrangement.chosen)), bool)
+        values = feature_map.matrix + feature_map.offset
         for place, column in zip(arrangement.chosen, arrangement.taken, strict=True):
             is_own[cast(range, feature_map.blocks[place]), arrangement.chosen.index(place)] = True
-            values = values.at[cast(range, feature_map.blocks[place])[-1], place].set(xp.nan) if column.gaps else values
+            values = (
+                values.at[cast(range, feature_map.blocks[place])[-1], place].set(xp.nan) if column.missing else values
+            )
         levels = _Levels.of(arrangement.taken)
         return levels.marks(arrangement.picked(values)) * is_own[:, levels.owner]
 
     def _encoder(self, arrangement: Arrangement, counts: jax.Array) -> Encoder:
-        levels, seen = _Levels.of(arrangement.taken), counts > 0
+        levels = _Levels.of(arrangement.taken)
+        seen = counts > 0
         if self.drop_first:
             before = xp.cumsum(seen) - seen
             seen = (seen & (before > before[levels.is_first][levels.owner]))[~levels.is_first]
@@ -146,8 +147,9 @@ class OneHot(Step):
     def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         return self._fit_replicate(None, key, sample)
 
-    def _fit_replicate(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
-        arrangement, trains = self._arrange(sample.described), (sample.weight > 0).astype(sample.weight.dtype)
+    def _fit_replicate(self, state: _SharedLevels | None, key: jax.Array, sample: Sample) -> Fit:
+        arrangement = self._arrange(sample.described)
+        trains = (sample.weight > 0).astype(sample.weight.dtype)
         levels = _Levels.of(arrangement.taken)
         if state is None:
             counts = dot(trains, levels.marks(arrangement.picked(sample.features)))
@@ -172,13 +174,15 @@ class OneHot(Step):
         marks = _Levels.of(arrangement.taken).marks(arrangement.picked(matrix))
         return arrangement.arranged(matrix, model._dummies(marks))
 
-    def _lineage(self, state: _State | None, fit: Fit, sample: Sample) -> Lineage:
-        model, arrangement = fit.model, fit.model._arrangement
+    def _lineage(self, state: _SharedLevels | None, fit: Fit, sample: Sample) -> Lineage:
+        model = fit.model
+        arrangement = fit.model._arrangement
         if not arrangement.chosen:
             return sample.lineage
         if state is None or (feature_map := map_of(state.feature_map, sample)) is None:
             return None
-        levels, matrix = _Levels.of(arrangement.taken), model._dummies(self._marks_of_source(arrangement, feature_map))
+        levels = _Levels.of(arrangement.taken)
+        matrix = model._dummies(self._marks_of_source(arrangement, feature_map))
         owner = levels.owner[~levels.is_first] if self.drop_first else levels.owner
         blocks = [feature_map.blocks[arrangement.chosen[place]] for place in owner]
         mixed = arrangement.mixed(feature_map, matrix, xp.zeros(len(owner), matrix.dtype), blocks)

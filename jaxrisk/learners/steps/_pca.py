@@ -46,7 +46,8 @@ def _differentiable(spectrum: _Spectrum, left: jax.Array, right: jax.Array) -> _
 def _differentiable_jvp(primals: Tree, tangents: Tree) -> tuple[_Spectrum, _Spectrum]:
     values, vectors = spectrum = _differentiable(*primals)
     moved = jax.jvp(lambda left, right: dot(left.T, dot(right, vectors)), primals[1:], tangents[1:])[1]
-    inner, least = dot(vectors.T, moved), jnp.finfo(values.dtype).eps ** 2 * values[0]
+    inner = dot(vectors.T, moved)
+    least = jnp.finfo(values.dtype).eps ** 2 * values[0]
 
     def inverse(gap: jax.Array) -> jax.Array:
         return ratio(jnp.ones_like(gap), jnp.where(jnp.abs(gap) > least, gap, 0), 0)
@@ -57,7 +58,7 @@ def _differentiable_jvp(primals: Tree, tangents: Tree) -> tuple[_Spectrum, _Spec
     return spectrum, _Spectrum(jnp.diagonal(inner), turned)
 
 
-class _State(NamedTuple):
+class _SharedProducts(NamedTuple):
     feature_map: FeatureMap | None
     products: Gram
     least_square: jax.Array
@@ -88,7 +89,7 @@ class Pca(Step):
         first = first_map(sample)
         if (feature_map := map_of(first, sample)) is None:
             return Shared()
-        return Shared(_State(first, Gram.of(feature_map.source), least_square(feature_map.source)))
+        return Shared(_SharedProducts(first, Gram.of(feature_map.source), least_square(feature_map.source)))
 
     def _of_rows(self, x: jax.Array, mass: jax.Array) -> tuple[jax.Array, jax.Array, _Spectrum, jax.Array]:
         """The mean, a unit, the spectrum in that unit, and whether rounding has blurred a component."""
@@ -108,15 +109,20 @@ class Pca(Step):
         return mean, unit, spectrum, jnp.any((real & (noise > PRECISE * sizes))[: self.k])
 
     def _of_products(
-        self, state: _State, matrix: jax.Array, source: jax.Array, mass: jax.Array
+        self, state: _SharedProducts, matrix: jax.Array, source: jax.Array, mass: jax.Array
     ) -> tuple[jax.Array, jax.Array, _Spectrum, jax.Array]:
         """The same for `source @ matrix`, but last whether the covariances had enough digits."""
         unit = nonzero(lax.stop_gradient(jnp.abs(matrix).max()))
-        products, mean, matrix = state.products(mass), dot(dot(mass, source), matrix), matrix / unit
+        products = state.products(mass)
+        mean = dot(dot(mass, source), matrix)
+        matrix = matrix / unit
         covariance = dot(matrix.T, dot(products, matrix)) - jnp.outer(mean / unit, mean / unit)
         values, vectors = eigh(covariance)
-        values, vectors, top = values[::-1], vectors[:, ::-1], jnp.max(dot(jnp.diagonal(products), matrix**2))
-        top, gaps = jnp.maximum(top, values[0]), -jnp.diff(values, append=0.0)[: self.k]
+        values = values[::-1]
+        vectors = vectors[:, ::-1]
+        top = jnp.max(dot(jnp.diagonal(products), matrix**2))
+        top = jnp.maximum(top, values[0])
+        gaps = -jnp.diff(values, append=0.0)[: self.k]
         exact = (
             (values[self.k - 1] > STABLE * top) & (gaps.min() > _APART * top) & (top > jnp.finfo(top.dtype).tiny ** 0.5)
         )
@@ -126,8 +132,9 @@ class Pca(Step):
     def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         return self._fit_replicate(None, key, sample)
 
-    def _fit_replicate(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
-        arrangement, mass = self._arrange(sample.described), sample.weight / sample.weight.sum()
+    def _fit_replicate(self, state: _SharedProducts | None, key: jax.Array, sample: Sample) -> Fit:
+        arrangement = self._arrange(sample.described)
+        mass = sample.weight / sample.weight.sum()
         exact = None
         imprecise = jnp.array(False)
         if state is None:
@@ -150,10 +157,11 @@ class Pca(Step):
             matrix, dot(model._arrangement.picked(matrix) - model.mean, model.components.T)
         )
 
-    def _lineage(self, state: _State | None, fit: Fit, sample: Sample) -> Lineage:
+    def _lineage(self, state: _SharedProducts | None, fit: Fit, sample: Sample) -> Lineage:
         if state is None or (feature_map := map_of(state.feature_map, sample)) is None:
             return None
-        arrangement, turn = fit.model._arrangement, fit.model.components.T
+        arrangement = fit.model._arrangement
+        turn = fit.model.components.T
         offset = dot(arrangement.picked(feature_map.offset) - fit.model.mean, turn)
         return arrangement.mixed(
             feature_map, dot(arrangement.picked(feature_map.matrix), turn), offset, [None] * self.k

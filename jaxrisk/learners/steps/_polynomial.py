@@ -57,8 +57,9 @@ class Polynomial(Step):
         return [(*own, *products)] + [()] * (len(chosen) - 1)
 
     def _fit(self, key: jax.Array, sample: Sample) -> Fit:
-        arrangement, has_powers = self._arrange(sample.described), None
-        if any(column.gaps is None for column in arrangement.taken):  # As under `jit`.
+        arrangement = self._arrange(sample.described)
+        has_powers = None
+        if any(column.missing is None for column in arrangement.taken):  # As under `jit`.
             x = arrangement.picked(sample.features)
             has_powers = xp.any((x != x.min(axis=0)) & (x != x.max(axis=0)), axis=0)
         model = Powers(arrangement, has_powers)

@@ -22,7 +22,7 @@ from jaxrisk.losses._survival import Timeline
 _ALL = -1  # In place of a number of classes: as many as `y` has.
 _KEPT = 0.03  # The share of a mean square that a variance must be, if it is found by subtracting.
 # The features less their anchor, their squares, the targets, and the `least_square` of features and of targets.
-_State = tuple[jax.Array, ...]
+_SharedSums = tuple[jax.Array, ...]
 
 
 def _normalised(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -71,15 +71,18 @@ class SelectFeatures(BaseLearner):
     def _explained(self, sample: Sample) -> jax.Array:
         """The share of each feature's variance that `y` explains, with which F rises. -1 for a constant feature."""
         x, y, weight = lax.stop_gradient((sample.features, self._targets(sample), sample.weight))
-        x, y = _normalised(x, weight), _normalised(y, weight) if self.ranks_classes is None else y
+        x = _normalised(x, weight)
+        y = _normalised(y, weight) if self.ranks_classes is None else y
         explained = ratio(dot(y.T * weight, x) ** 2, dot(weight, y**2)[:, None], 0).sum(axis=0)
         return jnp.where(x.any(axis=0), explained, -1)
 
-    def _from_sums(self, state: _State, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _from_sums(self, state: _SharedSums, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The same from products that a batch shares, and whether their differences kept enough digits."""
-        (x, squares, y, least, y_least), mass = state, lax.stop_gradient(weight / weight.sum())
+        x, squares, y, least, y_least = state
+        mass = lax.stop_gradient(weight / weight.sum())
         mean, square, y_mean, y_square = (dot(mass, values) for values in (x, squares, y, y**2))
-        variance, y_variance = square - mean**2, y_square - (y_mean**2 if self.ranks_classes is None else 0)
+        variance = square - mean**2
+        y_variance = y_square - (y_mean**2 if self.ranks_classes is None else 0)
         covariance = dot(y.T * mass, x) - y_mean[:, None] * mean
         explained = ratio(ratio(covariance, safe_sqrt(y_variance)[:, None], 0) ** 2, variance, 0).sum(axis=0)
         exact = jnp.all((square >= least) & (variance >= _KEPT * square))
@@ -89,7 +92,7 @@ class SelectFeatures(BaseLearner):
     def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         return self._fit_replicate(None, key, sample)
 
-    def _fit_replicate(self, state: _State | None, key: jax.Array, sample: Sample) -> Fit:
+    def _fit_replicate(self, state: _SharedSums | None, key: jax.Array, sample: Sample) -> Fit:
         if self.k > (d := sample.source.shape[1]):
             raise ValueError(f"select_features(k={self.k}) asks for more than the {d} features of x.")
         explained, exact = (self._explained(sample), None) if state is None else self._from_sums(state, sample.weight)

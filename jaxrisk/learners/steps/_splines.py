@@ -28,8 +28,10 @@ class Knots(StepModel):
 def _terms(x: jax.Array, knots: jax.Array) -> jax.Array:
     """Of one column: itself, then a curve for each knot but the last two. That of a repeated knot is 0."""
     span = nonzero(knots[-1] - knots[0])
-    place, knots = (x[:, None] - knots[0]) / span, (knots - knots[0]) / span
-    own, last = knots[:-2], knots[-1]
+    place = (x[:, None] - knots[0]) / span
+    knots = (knots - knots[0]) / span
+    own = knots[:-2]
+    last = knots[-1]
     before = xp.max(xp.where(knots < last, knots, 0))
     inside = xp.minimum(place, last)
     cubic = xp.maximum(inside - own, 0) ** 3 - xp.maximum(inside - before, 0) ** 3 * ratio(last - own, last - before, 0)

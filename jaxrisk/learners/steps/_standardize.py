@@ -34,7 +34,7 @@ class Scaler(NamedTuple):
         ]
 
 
-class _State(NamedTuple):
+class _SharedColumns(NamedTuple):
     """Columns whose weighted means give a replicate's: the features less an origin, or the source of their map."""
 
     origin: jax.Array | None
@@ -67,7 +67,7 @@ class Standardize(Step):
 
     def _made(self, chosen: Columns) -> list[Columns]:
         require_numbers(chosen, "standardize")
-        return [(Column(c.name, "binary" if c.kind == "binary" else "number", c.gaps and None),) for c in chosen]
+        return [(Column(c.name, "binary" if c.kind == "binary" else "number", c.missing and None),) for c in chosen]
 
     def _effect(self, sample: Sample) -> Effect:
         return "linear"
@@ -77,18 +77,18 @@ class Standardize(Step):
         if sample.lineage is None:
             origin = anchor(arrangement.picked(sample.features), sample.weight)
             rows = subtract(arrangement.picked(sample.features), origin)
-            return Shared(_State(origin, rows, rows**2, least_square(rows)))
+            return Shared(_SharedColumns(origin, rows, rows**2, least_square(rows)))
         if sample.feature_map is None or any(sample.feature_map.blocks[place] is None for place in arrangement.chosen):
             return Shared()
         rows = sample.feature_map.source
-        return Shared(_State(None, rows, rows**2, least_square(rows)))
+        return Shared(_SharedColumns(None, rows, rows**2, least_square(rows)))
 
     def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         arrangement = self._arrange(sample.described)
         deviations, mean = centred(arrangement.picked(sample.features), sample.weight)
         return self._with(mean, lengths(deviations, sample.weight / sample.weight.sum()), sample)
 
-    def _fit_replicate(self, state: _State, key: jax.Array, sample: Sample) -> Fit:
+    def _fit_replicate(self, state: _SharedColumns, key: jax.Array, sample: Sample) -> Fit:
         """Two matrix products for a whole batch, whose difference must keep enough digits."""
         shift, square = sample.weights.means(state.rows, state.squares)
         exact = xp.all(square >= state.least_square)

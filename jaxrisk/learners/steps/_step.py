@@ -36,7 +36,9 @@ def checked_columns(columns: Any) -> tuple[Hashable, ...] | None:
 
 def _places(wanted: tuple[Hashable, ...], columns: Columns, step: str) -> list[int]:
     """A position is that in the user's table, while any of its columns is left. A negative one counts back."""
-    names, positions, found = [c.name for c in columns], [c.position for c in columns], set[int]()
+    names = [c.name for c in columns]
+    positions = [c.position for c in columns]
+    found = set[int]()
     positions = list(range(len(columns))) if set(positions) == {None} else positions
     for entry in wanted:
         if entry in names or (isinstance(entry, int) and entry in positions):
@@ -57,7 +59,8 @@ def _named_apart(made: Sequence[Columns], given: Columns, chosen: Sequence[int])
     for place, group in zip(chosen, made, strict=True):
         replaced = Counter([given[place].name, *merged] if group else [])
         for column in group:
-            name, copies = column.name, itertools.count(2)
+            name = column.name
+            copies = itertools.count(2)
             replaced[name] -= 1
             while name in taken and replaced[column.name] < 0:
                 name = f"{column.name} ({next(copies)})"
@@ -106,7 +109,8 @@ class Arrangement(NamedTuple):
         self, feature_map: FeatureMap, matrix: jax.Array, offset: jax.Array, blocks: Iterable[range | None]
     ) -> FeatureMap:
         """`feature_map` with the made columns, which these parts describe, in place of the chosen ones."""
-        every, intact = (*feature_map.blocks, *blocks), ~self.picked(feature_map.redundant).any(axis=1, keepdims=True)
+        every = (*feature_map.blocks, *blocks)
+        intact = ~self.picked(feature_map.redundant).any(axis=1, keepdims=True)
         return replace(
             feature_map,
             matrix=self.arranged(feature_map.matrix, matrix),

@@ -39,28 +39,28 @@ class Transform(Step):
     def _gaps(self, chosen: Columns) -> list[bool]:
         """For each column that the function makes, whether these columns' gaps reach it, as a trial shows."""
         rows = np.random.default_rng(0).uniform(0.1, 0.9, (_TRIAL_ROWS, len(chosen))).astype(float_type())
-        with_gaps = np.where([bool(column.gaps) for column in chosen], np.nan, rows)
+        with_gaps = np.where([bool(column.missing) for column in chosen], np.nan, rows)
         width = jax.eval_shape(self._applied, rows).shape[1]
         with jax.ensure_compile_time_eval():
             results = [self._applied(jnp.asarray(part)) for part in (rows, rows[::-2], with_gaps)]
         if is_traced(results):
             return [False] * width
-        whole, part, gapped = map(np.asarray, results)
+        whole, part, incomplete = map(np.asarray, results)
         if not np.allclose(whole[::-2], part, 1e-3, 1e-6, equal_nan=True):
             raise ValueError(
                 "What transform's function makes of a row depends on the other rows, so test rows would leak into "
                 "training. Use a step that is fitted, such as standardize(), or a jaxrisk.Learner as the step."
             )
-        return (np.isnan(gapped) & ~np.isnan(whole)).any(axis=0).tolist()
+        return (np.isnan(incomplete) & ~np.isnan(whole)).any(axis=0).tolist()
 
     def _made(self, chosen: Columns) -> list[Columns]:
-        require_numbers(chosen, "transform", takes_gaps=True)
+        require_numbers(chosen, "transform", takes_missing=True)
         gaps = [found or None for found in self._gaps(chosen)]  # The function may make new ones.
         if len(gaps) == len(chosen):
             kinds = ["binary" if column.kind == "binary" else "number" for column in chosen]
             return [(Column(column.name, *rest),) for column, *rest in zip(chosen, kinds, gaps, strict=True)]  # type: ignore[arg-type]
         made = tuple(
-            Column(f"f({chosen[0].label}{', ...' * (len(chosen) > 1)})[{j}]", gaps=g) for j, g in enumerate(gaps)
+            Column(f"f({chosen[0].label}{', ...' * (len(chosen) > 1)})[{j}]", missing=g) for j, g in enumerate(gaps)
         )
         return [made] + [()] * (len(chosen) - 1)
 
@@ -69,7 +69,8 @@ class Transform(Step):
         return Fit(model, self._predict(model, sample.x), {})
 
     def _predict(self, model: StepModel, x: Tree) -> jax.Array:
-        matrix, arrangement = model._arrangement.matrix(x), model._arrangement
+        matrix = model._arrangement.matrix(x)
+        arrangement = model._arrangement
         return arrangement.arranged(matrix, self._applied(arrangement.picked(matrix))) if arrangement.chosen else matrix
 
 

@@ -57,15 +57,15 @@ class _Group(NamedTuple):
     @staticmethod
     def of(column: jax.Array, count: int, gaps: bool) -> tuple["_Group", jax.Array]:
         """Of one column, and its edges. With `gaps` the first is inf, and has all values that are present below it."""
-        n, column = len(column), jnp.where(jnp.isnan(column), jnp.inf, column)
+        n = len(column)
+        column = jnp.where(jnp.isnan(column), jnp.inf, column)
         order = jnp.argsort(column).astype(jnp.int32)
         edges = jnp.pad(_edges(column[order], count), (int(gaps), 0), constant_values=jnp.inf)
         chunk, row = jnp.divmod(jnp.searchsorted(column[order], edges).astype(jnp.int32), _CHUNK)
-        (block, inner), blocks = jnp.divmod(chunk, _CHUNK), -(-(n + _CHUNK) // _CHUNK**2)
-        order, steps = (
-            jnp.pad(order, (0, blocks * _CHUNK**2 - n), constant_values=n),
-            jnp.arange(_CHUNK - 1, dtype=jnp.int32)[:, None],
-        )
+        block, inner = jnp.divmod(chunk, _CHUNK)
+        blocks = -(-(n + _CHUNK) // _CHUNK**2)
+        order = jnp.pad(order, (0, blocks * _CHUNK**2 - n), constant_values=n)
+        steps = jnp.arange(_CHUNK - 1, dtype=jnp.int32)[:, None]
         group = _Group(
             order.reshape(blocks, _CHUNK, _CHUNK).T.reshape(_CHUNK, -1),
             (jnp.arange(blocks) < block[:, None]).astype(column.dtype),
@@ -125,11 +125,15 @@ class Bins:
 
     @staticmethod
     def of(x: jax.Array, columns: Columns, bins: int) -> "Bins":
-        x, groups, splits = lax.stop_gradient(x.T), [], []
-        kinds = [(1 if c.kind == "binary" else max(min(bins, x.shape[1]) - 1, 1), c.gaps is not False) for c in columns]
+        x = lax.stop_gradient(x.T)
+        groups = []
+        splits = []
+        kinds = [
+            (1 if c.kind == "binary" else max(min(bins, x.shape[1]) - 1, 1), c.missing is not False) for c in columns
+        ]
         for count, gaps in dict.fromkeys(kinds):
             places = np.flatnonzero([kind == (count, gaps) for kind in kinds]).astype(np.int32)
-            group, edges = lax.map(partial(_Group.of, count=count, gaps=gaps), x[places])
+            group, edges = lax.map(partial(_Group.of, count=count, missing=gaps), x[places])
             parts = jnp.broadcast_arrays(
                 places[:, None, None], edges[:, None], np.array([False, True])[: 1 + gaps, None]
             )
@@ -145,14 +149,13 @@ class Bins:
 
     def left_sums(self, terms: jax.Array, node: jax.Array, totals: jax.Array) -> jax.Array:
         """Of `terms` `(2, n)` in the first few nodes, whose `totals` are `(2, nodes)`: `(2, nodes, splits)`."""
-        terms, node = jnp.pad(terms.T, ((0, 1), (0, 0))), jnp.pad(node, (0, 1))
+        terms = jnp.pad(terms.T, ((0, 1), (0, 0)))
+        node = jnp.pad(node, (0, 1))
 
         def of_nodes(nodes: jax.Array) -> jax.Array:
-            values, parts = (
-                jnp.where((node[:, None] == nodes)[:, None], terms[:, :, None], 0).reshape(len(node), -1),
-                [],
-            )
-            for group, gaps in zip(self.groups, self.gaps, strict=True):
+            values = jnp.where((node[:, None] == nodes)[:, None], terms[:, :, None], 0).reshape(len(node), -1)
+            parts = []
+            for group, gaps in zip(self.groups, self.missing, strict=True):
                 left = _sums_below(values, group)
                 if gaps:
                     left = jnp.concatenate([left, left + (totals[:, nodes].ravel() - left[:, :1])], axis=1)

@@ -24,7 +24,8 @@ from jaxrisk.learners.trees._bins import Bins
 from jaxrisk.learners.trees._tree import Tree, grown, leaf_values
 from jaxrisk.losses import log_loss, squared
 
-_DEEPEST, _MOST_BINS = 10, 1024
+_DEEPEST = 10
+_MOST_BINS = 1024
 
 
 class Ensemble(NamedTuple):
@@ -72,7 +73,8 @@ class Boosting(BaseLearner):
 
     def _start(self, sample: Sample, weight: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
         """The best constant; and the targets, their unit and that constant as the trees see them."""
-        y, classes = responses(sample, self.classes.classes), self.classes.classes
+        y = responses(sample, self.classes.classes)
+        classes = self.classes.classes
         if classes is None:
             deviations, mean = centred(columns(y), weight)
             unit = nonzero(lax.stop_gradient(lengths(deviations, weight / weight.sum())))
@@ -86,7 +88,9 @@ class Boosting(BaseLearner):
 
     def _fit_replicate(self, state: Bins | None, key: jax.Array, sample: Sample) -> Fit:
         bins = state or Bins.of(sample.features, sample.described, self.bins)
-        weight, (split_key, rows_key), stopping = sample.weight, jax.random.split(key), self.early_stopping
+        weight = sample.weight
+        split_key, rows_key = jax.random.split(key)
+        stopping = self.early_stopping
         if stopping is not None:
             weight, held = (part * weight for part in stopping._split(split_key, sample)[1])
         start, y, unit, level = self._start(sample, weight)
@@ -116,7 +120,8 @@ class Boosting(BaseLearner):
                 (squared if self.classes.classes is None else log_loss)(predicted(progress.z), sample.y), held
             )
 
-        z, info = jnp.broadcast_to(level[:, None], y.shape), dict[str, Any]()
+        z = jnp.broadcast_to(level[:, None], y.shape)
+        info = dict[str, Any]()
         if stopping is None:
             z, trees = lax.scan(jax.checkpoint(boost), z, jnp.arange(self.trees))
         else:
@@ -174,7 +179,9 @@ def boosting(
     >>> jnp.round(learner.predict(learner.fit(0, x, [1, 5, 5, 1]), x)).tolist()
     [1.0, 5.0, 5.0, 1.0]
     """
-    depth, bins, subsample = whole_number(depth, "depth"), whole_number(bins, "bins", 2), share(subsample, "subsample")
+    depth = whole_number(depth, "depth")
+    bins = whole_number(bins, "bins", 2)
+    subsample = share(subsample, "subsample")
     if depth > _DEEPEST or bins > _MOST_BINS:
         raise ValueError(
             f"boosting takes a depth up to {_DEEPEST} and up to {_MOST_BINS:,} bins, but got {depth} and {bins}. For "

@@ -44,7 +44,8 @@ def _sums(terms: jax.Array, node: jax.Array, nodes: int) -> jax.Array:
 
 def _best(left: jax.Array, total: jax.Array, alpha: Number, least: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each node's best split, and whether it gains more than rounding would. Of nearly equal ones, the first."""
-    right, eps = total[..., None] - left, jnp.finfo(left.dtype).eps
+    right = total[..., None] - left
+    eps = jnp.finfo(left.dtype).eps
     worth = left[0] ** 2 / (left[1] + alpha) + right[0] ** 2 / (right[1] + alpha)
     worth = jnp.where((left[1] >= least) & (right[1] >= least), worth, -1)
     most = worth.max(axis=1)
@@ -63,7 +64,9 @@ def grown(bins: Bins, terms: jax.Array, depth: int, alpha: Number, min_child_wei
     least = jnp.maximum(
         lax.stop_gradient(min_child_weight) - jnp.minimum(noise, 1e-3), noise + jnp.finfo(terms.dtype).tiny
     )
-    node, totals, levels = jnp.zeros(terms.shape[1], jnp.int32), _sums(fixed, jnp.zeros(terms.shape[1]), 1), []
+    node = jnp.zeros(terms.shape[1], jnp.int32)
+    totals = _sums(fixed, jnp.zeros(terms.shape[1]), 1)
+    levels = []
     left = bins.left_sums(fixed, node, totals)
     for level in range(depth):
         if level:  # A right child's sums are its parent's less its sibling's.

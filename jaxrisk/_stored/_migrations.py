@@ -1,24 +1,35 @@
-"""Pickles of version 1: the old homes by which they name classes, and the fields that have since changed."""
+"""Pickles of versions 1 and 2: the old homes by which they name classes, and the fields that have since changed."""
 
 import importlib
+import pickle
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any, cast
 
 import numpy as np
-from jax.tree_util import Partial
 
 from jaxrisk import losses
 from jaxrisk._pytree import assign, replace
+from jaxrisk._stored._states import BUILT_IN, as_sample
 from jaxrisk.data._schema import Schema
+from jaxrisk.estimators._assess import PairedEvaluation
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
-from jaxrisk.learners import EarlyStopping, _hosting
+from jaxrisk.estimators._corrected import Corrected
+from jaxrisk.estimators._evaluate import Evaluation
+from jaxrisk.estimators._risk_interval import RiskInterval
+from jaxrisk.explain._importance import Importance
+from jaxrisk.inference._statistic import Statistic
+from jaxrisk.learners import EarlyStopping, _base, _hosting
+from jaxrisk.learners._sample import Sample
+from jaxrisk.learners.steps._impute import Imputer
 from jaxrisk.losses import _scores
-from jaxrisk.losses._measure import Loss, Measure, Score
+from jaxrisk.losses._measure import Loss, Score
 from jaxrisk.plans import Plan
 from jaxrisk.selection._assess import FIVE_FOLDS
 from jaxrisk.selection._averaged import Averaged
+from jaxrisk.selection._compare import Comparison
 from jaxrisk.selection._criteria import InformationCriteria
 from jaxrisk.selection._holdout import Holdout
 from jaxrisk.selection._select import Selection
@@ -63,14 +74,22 @@ def _as_plan(field: str, default: Plan) -> dict[str, Callable[[Plan], tuple[str,
     return {field: marked}
 
 
+def _renamed(**names: str) -> dict[str, Callable[[Any], tuple[str, Any]]]:
+    return {old: partial(lambda new, value: (new, value), new) for old, new in names.items()}
+
+
+_WITH_T_TESTS = Comparison, Corrected, Evaluation, Importance, PairedEvaluation, RiskInterval
 # For each old field, what gives today's field and its value.
 _REPLACED: dict[Any, dict[str, Callable[[Any], tuple[str, Any]]]] = {
     **{learner: _as_plan("plan", FIVE_FOLDS) for learner in (Averaged, GradientTuned, Tuned)},
+    **dict.fromkeys(_WITH_T_TESTS, _renamed(_freedom="_degrees_of_freedom")),
+    Imputer: _renamed(_has_gaps="_has_missing"),
     EarlyStopping: _as_plan("validation", EarlyStopping().validation),
     BootstrapRisk: {"_model_converged": _as_flags},
     Holdout: {"_healthy": _as_flags, "_labels": _as_schema},
     InformationCriteria: {"_converged": _as_flags},
     Selection: {"_labels": _as_schema},
+    Statistic: {"fn": lambda fn: ("fn", pickle.loads(fn) if isinstance(fn, bytes) else fn)},
     Tuning: {"_converged": _as_flags},
 }
 
@@ -87,9 +106,8 @@ class _OldMeasure:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fn = state["fn"]
-        known = [losses.huber(), losses.pinball(), *(getattr(losses, name) for name in losses.__all__)]
         own = Score(fn, state["higher_is_better"]) if "higher_is_better" in state else Loss(fn)
-        today = next((m for m in known if isinstance(m, Measure) and cast(Partial, m.fn).func is fn.func), own)
+        today = next((measure for measure in BUILT_IN.values() if measure.fn.func is fn.func), own)
         assign(self, **vars(replace(today, fn=fn)))
         self.__class__ = cast(Any, type(today))
 
@@ -102,7 +120,14 @@ class _OldHostData:
         self.__class__ = cast(Any, _hosting.StoredRows)
 
 
+def _restore_sample(sample: Sample, state: dict[str, Any]) -> None:
+    """A selection kept the sample that its fits were given, with all its fields side by side."""
+    assign(sample, **vars(as_sample(state)))
+
+
 def register_old_pickles() -> None:
+    assign(_base, Sample=Sample)
+    cast(Any, Sample).__setstate__ = _restore_sample
     assign(_hosting, HostData=_OldHostData)
     for kind in _REPLACED:
         kind.__setstate__ = _restore
