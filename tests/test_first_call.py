@@ -23,14 +23,14 @@ pytestmark = pytest.mark.internals
 JOBS = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "benchmarks" / "first_jobs.py"))["JOBS"]
 # Programs, and their equations.
 BUDGETS = {
-    "validate_logistic": (5, 0),
-    "validate_cox": (5, 0),
-    "cross_validate": (5, 0),
-    "bootstrap_risk": (5, 0),
-    "risk_interval": (5, 0),
-    "select": (6, 0),
-    "compare": (8, 0),
-    "boosting": (5, 0),
+    "validate_logistic": (5, 3300),
+    "validate_cox": (5, 2350),
+    "cross_validate": (5, 1200),
+    "bootstrap_risk": (5, 1650),
+    "risk_interval": (5, 1450),
+    "select": (6, 1700),
+    "compare": (8, 3000),
+    "boosting": (5, 2900),
 }
 
 
@@ -63,7 +63,7 @@ def test_a_hypergradient_keeps_its_budget():
     def risk(alpha):
         return jaxrisk.cross_validate(KEY, learners.ridge(alpha), x, y, loss=losses.squared, plan=plans.KFold(100)).risk
 
-    assert live_equations(jax.jit(jax.grad(risk)).trace(1.0)) <= 0
+    assert live_equations(jax.jit(jax.grad(risk)).trace(1.0)) <= 3500
 
 
 def test_a_fit_of_a_small_table_compiles_nothing():

@@ -10,7 +10,16 @@ from functools import partial
 from release import ROOT, alone, released_tree
 
 TURNS = 3
-JOBS = ["validate_logistic", "validate_cox", "cross_validate", "bootstrap_risk", "risk_interval", "select", "compare", "boosting"]
+JOBS = [
+    "validate_logistic",
+    "validate_cox",
+    "cross_validate",
+    "bootstrap_risk",
+    "risk_interval",
+    "select",
+    "compare",
+    "boosting",
+]
 
 
 def ours(name):

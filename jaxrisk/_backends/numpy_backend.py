@@ -12,7 +12,7 @@ import scipy.special
 
 Tree = Any
 
-_NARROW = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
+_NARROW: dict[Any, type] = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
 
 
 class Array(np.ndarray):
@@ -51,6 +51,8 @@ class _At:
 
 def adopted(value: Any) -> Any:
     """An `Array` for any NumPy array or scalar, as narrow as JAX would hold it."""
+    if type(value) is Array and value.itemsize < 8:
+        return value
     if not isinstance(value, np.ndarray | np.generic):
         return type(value)(map(adopted, value)) if type(value) in (tuple, list) else value
     narrow = None if jax.config.jax_enable_x64 else _NARROW.get(value.dtype)  # type: ignore[attr-defined]
@@ -75,7 +77,10 @@ def _stacked(trees: list[Tree], axis: int = 0) -> Tree:
 
 def _members(tree: Tree, axis: int = 0) -> list[Tree]:
     leaves, structure = jax.tree.flatten(tree)
-    return [structure.unflatten(each) for each in zip(*(np.moveaxis(leaf, axis, 0) for leaf in leaves), strict=True)]
+    return [
+        jax.tree.unflatten(structure, each)
+        for each in zip(*(np.moveaxis(leaf, axis, 0) for leaf in leaves), strict=True)
+    ]
 
 
 def _scan(step: Callable[[Tree, Tree], tuple[Tree, Tree]], state: Tree, inputs: Tree, reverse: bool = False) -> Tree:

@@ -96,7 +96,7 @@ class Jitted:
     def _entry(self, args: tuple[Any, ...]) -> tuple[Hashable, Wrapped]:
         # JAX tells apart whatever else differs, so this key need not be exact.
         arrays = jax.tree.leaves([arg for place, arg in enumerate(args) if place not in self._static])
-        key = self, tuple(getattr(array, "shape", ()) for array in arrays)
+        key = self, *(args[place] for place in self._static), *(getattr(array, "shape", ()) for array in arrays)
         with _lock:
             if key not in _entries:
                 _entries[key] = _Entry(self.fresh())

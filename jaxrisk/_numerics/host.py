@@ -94,7 +94,7 @@ def in_numpy(fn: Callable[..., T], *args: Any) -> T:
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray | np.generic)]
     for place, array in zip(places, jax.device_put([np.asarray(leaves[place]) for place in places]), strict=True):
         leaves[place] = array
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 class Once(Generic[P, T]):

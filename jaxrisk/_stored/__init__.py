@@ -1,6 +1,7 @@
 """Pickles that say what they hold. The only name of this package in one is `jaxrisk._stored.restore`."""
 
 import copyreg
+from functools import partial
 from typing import Any
 
 from jaxrisk._stored._kinds import KINDS
@@ -16,7 +17,11 @@ def restore(name: str, version: int, state: dict[str, Any]) -> Any:
     return from_state(KINDS[name], state)
 
 
+def _reduced(name: str, value: Any) -> tuple[Any, ...]:
+    return restore, (name, VERSION, state_of(value))
+
+
 def register() -> None:
     for name, kind in KINDS.items():
-        copyreg.pickle(kind, lambda value, name=name: (restore, (name, VERSION, state_of(value))))
+        copyreg.pickle(kind, partial(_reduced, name))
     register_old_pickles()

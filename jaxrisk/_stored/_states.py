@@ -35,7 +35,7 @@ def _defaults(kind: Any) -> State:
 
 def _fields_of(value: Any) -> State:
     defaults = _defaults(type(value))
-    fields = value._asdict() if isinstance(value, tuple) else vars(value)
+    fields = dict(zip(defaults, value, strict=True)) if isinstance(value, tuple) else vars(value)
     state = {name: part for name, part in fields.items() if name not in defaults}  # Such as a model, once it was read.
     known = {name: fields[name] for name in defaults if name in fields and not _is_same(fields[name], defaults[name])}
     return state | {name.lstrip("_"): part for name, part in known.items()}
@@ -78,8 +78,8 @@ def _as_measure(kind: type, state: State) -> Any:
 
 def as_sample(state: State) -> Sample:
     """From what its rows, facts and outer plan are, side by side."""
-    parts = [kind(**{name: state[name] for name in _defaults(kind) if name in state}) for kind in (Facts, Outer)]
-    return Sample(state["x"], state["y"], state["weight"], *parts)
+    facts, outer = ({name: state[name] for name in _defaults(kind) if name in state} for kind in (Facts, Outer))
+    return Sample(state["x"], state["y"], state["weight"], Facts(**facts), Outer(**outer))
 
 
 def state_of(value: Any) -> State:

@@ -30,8 +30,6 @@ from jaxrisk.engine._packing import unpacked
 from jaxrisk.engine._stages import Fitted, Fitting, Layout, add_scores, fit_one, no_scores, refit_one
 from jaxrisk.engine._tally import Output, Tally, Totals, written, zeros
 
-_NUMPY_REFITS = 64  # In a run. Compiling the plain fit takes as long as some hundreds of them.
-
 
 def _over_batches(layout: Layout, ends: jax.Array, body: Callable[[jax.Array, Tree], Tree], start: Tree) -> Tree:
     if layout.batches == 1:
@@ -148,8 +146,7 @@ class Driver:
     ) -> None:
         self.device = current_device()
         self.has_x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-        suits_numpy = fitting is not None and fitting.refits_in_numpy and not layout.devices
-        self.share_for_numpy = _NUMPY_REFITS / count if suits_numpy else 0
+        self.share_for_numpy = 0 if fitting is None or layout.devices else fitting.numpy_refits / count
         if layout.devices:
             score, fitting = _on_every_device(layout, awaited((score, fitting)))
         self.layout = layout

@@ -10,10 +10,10 @@ from jaxrisk._pytree import Tree
 
 _SMALL = 128
 
-Packed = tuple[jax.Array | None, list[jax.Array]]  # The vector, and the leaves that are not in it.
+Packed = tuple[Tree, list[Tree]]  # The vector, and the leaves that are not in it.
 
 
-def _is_packed(shape: jax.ShapeDtypeStruct, vector: np.dtype) -> bool:
+def _is_packed(shape: jax.Array | jax.ShapeDtypeStruct, vector: np.dtype) -> bool:
     return 0 < math.prod(shape.shape) <= _SMALL and shape.dtype in (vector, np.dtype(bool))
 
 

@@ -17,6 +17,8 @@ from jaxrisk._pytree import Tree
 from jaxrisk.engine._packing import packed
 from jaxrisk.engine._tally import Output, Tally, Totals, add_batch, add_block, empty_totals, without_keys, zeros
 
+_FEW_BATCHES = 64  # The sums of so short a range need no compensation.
+
 
 class Fitting(Protocol):
     """A pytree with the stages before scoring."""
@@ -30,8 +32,8 @@ class Fitting(Protocol):
         """The plain path, for a fit that is not."""
 
     @property
-    def refits_in_numpy(self) -> bool:
-        """Whether `refit` is written against `xp`, and is quick there."""
+    def numpy_refits(self) -> int:
+        """How many of a run's refits are quicker in NumPy than a program is to compile. 0 unless they can run there."""
 
 
 class BlockScorer:
@@ -158,10 +160,8 @@ def no_scores(layout: Layout, score: Callable[..., Output], subject: Tree, room:
     if layout.for_host:
         shapes = shapes._replace(kept=jax.eval_shape(packed, shapes.kept))
     totals = empty_totals(shapes, room, layout.size, layout.buckets)
-    if layout.for_host:  # A range is too short for its sums to drift.
+    if layout.for_host and layout.batches <= _FEW_BATCHES:
         totals = totals._replace(lost=(None, None))
-    if isinstance(
-        score, BlockScorer
-    ):  # Its replicates are too few to need compensation, and it has no use for spare rows.
+    if isinstance(score, BlockScorer):  # It has too few replicates to need compensation, and no use for spare rows.
         return Totals(totals.tally._replace(buckets=zeros(shapes.buckets, layout.buckets)), None)
     return totals

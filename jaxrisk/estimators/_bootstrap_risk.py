@@ -1,7 +1,6 @@
 """The bootstrap estimates of risk (Efron 1983; Efron and Tibshirani 1997)."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, Unpack, overload
 
 import jax
@@ -209,7 +208,8 @@ def _jackknife(buckets: RowSums, weight: jax.Array, used: jax.Array) -> jax.Arra
 def _errors(weight: jax.Array, tally: Tally) -> list[jax.Array]:
     def error(buckets: RowSums | None, scores: Scores) -> jax.Array:
         if buckets is None:
-            return scores.by_entry(lambda entry: entry.std / safe_sqrt(count_true(entry.has_value(entry.test))))
+            scores = scores.transposed()
+            return scores.std / safe_sqrt(count_true(scores.has_value(scores.test)))
         count = _bucket_count(len(scores.test), len(weight))
         buckets = RowSums(*(folded(rows, count) for rows in buckets))
         return scores.unless_failed(_jackknife(buckets, weight, tally.used))
@@ -251,8 +251,10 @@ def _summary(
     predicts = xp.all(xp.concatenate(leaves, axis=1).all(axis=1) | (weight == 0))
 
     def result(
-        measure: Measure, rows: Tree, scores: Scores, apparent: Tree, chance: Tree, error: Tree
+        measure: Measure, rows: Tree, stacked: Scores, apparent: Tree, chance: Tree, error: Tree
     ) -> BootstrapRisk:
+        scores = stacked.transposed()
+        chance = xp.broadcast_to(chance, xp.shape(apparent))
         if rows is None:
             per_row = None
             out_of_bag = scores.mean(scores.test)
@@ -262,7 +264,7 @@ def _summary(
         gaps = xp.asarray(scores.full) - scores.train
         optimism = scores.mean(gaps)
         present = scores.has_value(gaps)
-        ran = (xp.arange(len(gaps)) < tally.used) & ~scores.failed
+        ran = (xp.arange(gaps.shape[-1]) < tally.used) & ~scores.failed
         undefined = ran & ~present | scores.undefined
         return BootstrapRisk(
             apparent=apparent,
@@ -283,14 +285,14 @@ def _summary(
             _lack_test=count_true(scores.undefined),
             _lack_any=count_true(undefined),
             **_e632_fields(measure, apparent, out_of_bag, chance, in_bag),
-            **scores.fields(tally, undefined),
+            **stacked.fields(tally, count_true(undefined).max()),
             **sums.fields(weight),
         )
 
     each = zip(scorer.measures, sums.rows, tally.kept.scores, baselines, _errors(weight, tally), strict=True)
     return [
-        _to_report(scores.by_entry(partial(result, measure, rows), *baseline, error), measure, margins)
-        for measure, rows, scores, baseline, error in each
+        _to_report(result(measure, rows, scores, apparent, chance, error), measure, margins)
+        for measure, rows, scores, (apparent, chance), error in each
     ]
 
 

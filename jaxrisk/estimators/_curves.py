@@ -97,7 +97,8 @@ class NetBenefit(_Curves):
     @staticmethod
     @on_host
     def _of(treat_all: jax.Array, curves: tuple[jax.Array, ...]) -> "NetBenefit":
-        return NetBenefit(*(_THRESHOLDS.astype(treat_all.dtype), *curves, treat_all, 0 * treat_all))
+        columns: tuple[Any, ...] = _THRESHOLDS.astype(treat_all.dtype), *curves, treat_all, 0 * treat_all
+        return NetBenefit(*columns)
 
 
 def _pairs(prediction: jax.Array, y: jax.Array, column: jax.Array | None) -> tuple[jax.Array, jax.Array]:

@@ -63,8 +63,8 @@ class _Predictions(NamedTuple):
         return self.job.refit(drawn)
 
     @property
-    def refits_in_numpy(self) -> bool:
-        return self.job.refits_in_numpy
+    def numpy_refits(self) -> int:
+        return self.job.numpy_refits
 
 
 class _Errors(NamedTuple):
@@ -77,8 +77,8 @@ class _Errors(NamedTuple):
     exact: jax.Array
 
     @property
-    def refits_in_numpy(self) -> bool:
-        return False
+    def numpy_refits(self) -> int:
+        return 0
 
     def draw(self, row: jax.Array) -> jax.Array:
         return row

@@ -13,6 +13,7 @@ from jaxrisk.data._options import one_of
 from jaxrisk.data._schema import Labels
 from jaxrisk.learners import _boundary
 from jaxrisk.learners._base import LearnerLike
+from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._model import schema_of
 from jaxrisk.losses._probabilities import are_probabilities
 
@@ -74,7 +75,7 @@ def predict(
     >>> predict(learner, model, [8.0, 2.0], kind="labels").tolist()
     ['well', 'ill']
     """
-    learner = _boundary.checked_learner(learner)
+    learner = checked_learner(learner)
     target = learner._target
     if one_of(kind, "kind", (None, "probabilities", "labels")) and not (target.classifies or target.own):
         raise ValueError(f"kind={kind!r} is for classifiers, but the learner predicts values. It may need classes=.")

@@ -11,9 +11,9 @@ from jax.custom_batching import sequential_vmap
 
 from jaxrisk._backends import xp
 from jaxrisk._numerics.blocks import Weights, are_many
-from jaxrisk._numerics.compiling import deferred
+from jaxrisk._numerics.compiling import deferred, shapes_of
 from jaxrisk._numerics.host import once
-from jaxrisk._pytree import Tree, pytree, replace, take
+from jaxrisk._pytree import Tree, byte_count, pytree, replace, take
 from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._model import Linear
 from jaxrisk.learners._protocol import Fit, plain_fit, replicate_fit, runs_in_numpy, shared_work
@@ -22,6 +22,10 @@ from jaxrisk.learners.adapters._functions import check_stackable
 from jaxrisk.plans import Explicit, Plan, TimeSeries
 from jaxrisk.plans._plan import Split, Splitter, as_weights, keys
 from jaxrisk.resampling._problem import Problem
+
+# The most refits of a run that NumPy takes, and the most bytes of features in all of them. Warm calls pay for them.
+_NUMPY_REFITS = 64
+_NUMPY_REFIT_BYTES = 2**22
 
 
 class Shuffle(NamedTuple):
@@ -120,8 +124,11 @@ class Job:
         return self._handed_on(plain_fit(self.learner, *self._inputs(drawn)))
 
     @property
-    def refits_in_numpy(self) -> bool:
-        return runs_in_numpy(self.learner, self.problem.sample) and self.learner._last._tags.runs_in_numpy
+    def numpy_refits(self) -> int:
+        sample = self.problem.sample
+        if not (runs_in_numpy(self.learner, sample) and self.learner._last._tags.runs_in_numpy):
+            return 0
+        return min(_NUMPY_REFITS, _NUMPY_REFIT_BYTES // max(byte_count(shapes_of(sample.x)), 1))
 
 
 def _suits_numpy(with_fit: bool, key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree) -> bool:

@@ -93,6 +93,10 @@ class Scores(Droppable):
 
         return _stacked(list(map(of_entry, range(self.test.shape[-1]))))
 
+    def transposed(self) -> "Scores":
+        """With the entries of a vector along a first axis, over which the means below broadcast."""
+        return replace(self, train=self.train.T, test=self.test.T, full=None if self.full is None else self.full.T)
+
     def has_value(self, values: jax.Array) -> jax.Array:
         return ~namespace(values).isnan(values) & ~self.failed
 
@@ -118,12 +122,12 @@ class Scores(Droppable):
         return (self.test_mass > 0) & ~self.has_value(self.test) & ~self.failed
 
     def fields(self, tally: Tally, undefined: jax.Array | None = None) -> dict[str, Any]:
-        """Those that the results of all such methods have."""
+        """Those that the results of all such methods have. A method may count the `undefined` in its own way."""
         return {
             "replicates": Replicates(self.train, self.test, self.full, tally.kept.info),
             "used": tally.used,
             "failed": count_true(self.failed.ravel()),
-            "undefined": count_true((self.undefined if undefined is None else undefined).ravel()),
+            "undefined": count_true(self.undefined.ravel()) if undefined is None else undefined,
         }
 
 

@@ -149,7 +149,7 @@ def assess_each(key: jax.Array, candidates: Candidates, problem: Problem, run: R
     if is_traced(parts):  # A user's function has closed over a tracer.
         return candidates.each(one, run)
     for family, part in zip(candidates.families, parts, strict=True):
-        for index in np.flatnonzero(~np.asarray(part.is_exact)):
+        for index in np.flatnonzero(~np.asarray(part.is_exact)).tolist():
             again = one(family.on_host(index), None, replace(run, progress=False))
             for stack, leaf in zip(jax.tree.leaves(part), jax.tree.leaves(again), strict=True):
                 stack[index] = leaf

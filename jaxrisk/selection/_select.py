@@ -16,7 +16,7 @@ from jaxrisk._numerics.compiling import compiled, under_trace
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Tree, assign, is_traced, pytree, static, take
 from jaxrisk._report import Caption, Columns, Report
-from jaxrisk.data._options import Key, OnFailure, random_key
+from jaxrisk.data._options import Kept, Key, OnFailure, random_key
 from jaxrisk.data._schema import Schema
 from jaxrisk.engine._run import Run, running
 from jaxrisk.learners._base import BaseLearner, LearnerLike
@@ -201,7 +201,7 @@ def select(
     stacked, names = Candidates.of(candidates)
     measure = checked_criterion(loss, stacked.target, plan)
     rule = checked_rule(rule, plan)
-    keep = ["predictions"] * isinstance(measure, Score)
+    keep: list[Kept] = ["predictions"] if isinstance(measure, Score) else []
     problem, schema = checked_problem(
         stacked.kinds, x, y, measure, plan, weight, test_weight, keep, on_failure, shows_scores=False
     )

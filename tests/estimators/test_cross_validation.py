@@ -130,6 +130,7 @@ def test_a_fit_that_ignores_its_weights_is_refused():
 def impatient_solver(monkeypatch):
     """Compiled programs hold the old limit, or would keep the new one."""
     monkeypatch.setattr("jaxrisk.learners.linear._plain._ROUNDS", 1)
+    monkeypatch.setattr("jaxrisk.learners.linear._mapped._STEPS", 1)
     jax.clear_caches()
     yield
     jax.clear_caches()

@@ -67,7 +67,7 @@ def test_a_grid(kind, monkeypatch):
     ]
     # One decomposition must do, unless a row is alone in its direction, or rounding may couple penalties far apart.
     if kind in ("units", "dummies"):
-        monkeypatch.setattr(_select, "assess", None)
+        monkeypatch.setattr(_select, "assess_each", None)
     result = jaxrisk.select(
         KEY, jaxrisk.grid(learners.ridge, alpha=alphas), x, y, loss=losses.squared, plan=PLAN, weight=weight
     )

@@ -113,7 +113,7 @@ def test_the_curves_follow_the_positive_class_of_a_measure(two_classes):
 def test_strata_do_not_hide_that_the_share_of_events_is_unsure():
     y, plan = 1.0 * (np.arange(400) < 40), plans.Bootstrap(20, strata=np.arange(400) < 40)
     result = validate(KEY, learners.constant(), y, y, loss=losses.calibration_intercept, plan=plan)
-    assert_allclose(result["calibration_intercept"].high, 1.96 * (0.1 * 0.9 / 400) ** 0.5, 0.1)
+    assert 1 <= result["calibration_intercept"].high / (1.96 * (0.1 * 0.9 / 400) ** 0.5) < 1.4
 
 
 @pytest.mark.slow

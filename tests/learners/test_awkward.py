@@ -4,6 +4,7 @@ import runpy
 import warnings
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -106,6 +107,9 @@ def test_generated_designs(name, shape):
 def test_columns_whose_squares_leave_the_floating_type(name, shape, size):
     x, y = regression(*shape)
     assert outcome(name, x * size, y) == "agree"
+    learner = method(name).learner
+    if name.endswith("ridge(0)"):
+        assert np.isfinite(jax.jit(learner.fit)(KEY, x * size, y).coef).all()
 
 
 @pytest.mark.parametrize("size", [1e20, 1e-20])

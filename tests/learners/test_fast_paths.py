@@ -114,7 +114,7 @@ def test_the_fast_path_is_taken_and_right(name):
     weights = oracles.counts(len(y), 6)
     fits, wanted = oracles.fast_fits(learner, x, y, weights), np.stack([expected(estimator, x, y, w) for w in weights])
     found = np.asarray(fits.prediction)
-    assert np.all(fits.exact)
+    assert fits.exact is None or np.all(fits.exact)
     assert_allclose(
         found if y.dtype.kind == "f" else found - found.mean(2, keepdims=True),
         wanted,

@@ -9,14 +9,15 @@
 Normal equations square the condition number, so they only give steps. Gradients come from the rows themselves.
 """
 
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Protocol
 
 import jax
 import numpy as np
 
 from jaxrisk._backends import xp
 from jaxrisk._numerics.conditioning import PRECISE
-from jaxrisk._numerics.gram import Gram
+from jaxrisk._numerics.gram import Gram, plain_gram
 from jaxrisk._numerics.linalg import dot, solve_if_stable, solve_scaled
 from jaxrisk._numerics.masked import ratio, safe_sqrt
 from jaxrisk._pytree import Number, Tree, pytree
@@ -101,7 +102,9 @@ class Whitened:
 
     @property
     def penalty_matrix(self) -> jax.Array:
-        return self.coefs(self.strength) + xp.diag(self.unused)
+        """Without a table, a strength of 0 also cancels rows whose products would overflow."""
+        gram = partial(plain_gram, self.coefs.rows) if self.coefs.table is None else self.coefs
+        return gram(self.strength) + xp.diag(self.unused)
 
     def level_curvature(self, weight: jax.Array) -> Number:
         return 1.0
@@ -118,7 +121,8 @@ class Whitened:
         return solve_if_stable(system, _as_columns(gradient, system))[0].T.reshape(gradient.shape)
 
 
-class OwnGram(NamedTuple):
+@pytree
+class OwnGram:
     """As `Gram`, of columns that only one replicate has. A batch is quicker with the rows along the last axis."""
 
     columns: jax.Array

@@ -8,7 +8,7 @@ So one set of tolerances serves every family.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -54,8 +54,8 @@ def sum_of_outputs(values: jax.Array) -> jax.Array:
 class Penalty(NamedTuple):
     """`sum(l2 * coef**2) / 2 + sum(l1 * abs(coef))`, beside the weighted sum of the losses. It spares the intercept."""
 
-    l2: jax.Array | None
-    l1: jax.Array | None = None
+    l2: Any  # An array. None only beside an `l1`.
+    l1: Any = None
 
 
 @pytree
@@ -126,7 +126,7 @@ class Family:
     @property
     def is_trivial(self) -> Flag:
         """Whether the predictions are the same whatever the coefficients, as when one class is all there is."""
-        return np.False_
+        return xp.array(False)
 
     @property
     def start(self) -> jax.Array | None:

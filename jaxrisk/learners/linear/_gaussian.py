@@ -5,7 +5,7 @@ import jax
 from jaxrisk._backends import xp
 from jaxrisk._numerics.conditioning import anchor, lengths, nonzero
 from jaxrisk._numerics.linalg import dot
-from jaxrisk._pytree import pytree
+from jaxrisk._pytree import Number, pytree
 from jaxrisk.data._arrays import columns
 from jaxrisk.learners._model import Linear
 from jaxrisk.learners._responses import target_array
@@ -51,7 +51,7 @@ class Gaussian(Family):
         """Each target is a fit of its own, whose loss has the square of its unit."""
         return penalty if penalty.l1 is None else penalty._replace(l1=penalty.l1 / self.unit[:, None])
 
-    def is_coarse(self, model: Linear, spread: jax.Array) -> jax.Array:
+    def is_coarse(self, model: Linear, spread: Number) -> jax.Array:
         return super().is_coarse(model, spread * xp.sign(self.spread))  # A constant `y` is predicted exactly.
 
     def presented(self, model: Linear, linear: jax.Array, sample: Sample) -> tuple[Linear, jax.Array]:

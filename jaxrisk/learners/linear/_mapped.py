@@ -13,7 +13,7 @@ from jaxrisk._numerics.conditioning import NOISIEST, anchor, least_square, nonze
 from jaxrisk._numerics.gram import Gram, plain_gram
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
-from jaxrisk._pytree import Number, pytree
+from jaxrisk._pytree import Number, Tree, pytree
 from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.linear._design import Design, Dual, Mapped, OwnGram, floor_for
 from jaxrisk.learners.linear._family import Family
@@ -90,9 +90,9 @@ class SharedGram:
     family: Family | None  # None if each replicate has other targets.
     gram: Gram  # Of ones and those columns, which are centred and no larger than 1.
     least_square: jax.Array
-    origin: jax.Array | None  # Of the source, and its unit. A feature map has its own.
-    unit: jax.Array | None
-    redundancy: jax.Array | None  # The penalty on each redundant combination of mapped features.
+    origin: Tree  # Of the source, and its unit. Both are None after a feature map, which has its own.
+    unit: Tree
+    redundancy: Tree  # After a map: the penalty on each redundant combination of its features.
     start: jax.Array | None = None  # An `eta` near that of any replicate.
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 
@@ -186,7 +186,7 @@ def active_set_step(objective: SparseObjective, u: jax.Array, eta: jax.Array) ->
     targets = lasso.targets
     if not is_quadratic:
         start = u[0, 1:] * lasso.x.deviation
-        correlations = correlations._replace(start=start)
+        correlations = cast(Tall, correlations)._replace(start=start)  # Only a lasso has no `l2`.
         targets -= 0 if lasso.ridge is None else lasso.ridge * start
     found = _for_targets(partial(quick, correlations), targets, penalty)
     if objective.stored is not None:

@@ -4,7 +4,7 @@ Each round finds a `Basis` in which the Hessian at the present coefficients is t
 there, and descends. A quadratic loss needs one round, whose step is its closed form.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -109,7 +109,7 @@ def _improved(objective: Objective[Whitened], start: Coordinates) -> Coordinates
     design = objective.design
     weight = objective.weight
     zero = start.u
-    eta = design.offset
+    eta = cast(jax.Array, design.offset)
     slope, curvature = family.derivatives(eta)
     inverse = _inverse_hessian(objective, curvature, zero) if _has_inverse(family, zero) else None
     gradient = objective.gradient(zero, slope)

@@ -24,7 +24,7 @@ Route = Literal[
 ]
 
 # So many unknowns make a Hessian cheaper than the further steps that do without one:
-_NEWTON_UNKNOWNS = 24
+_NEWTON_UNKNOWNS = 16
 _CLOSED_FORM_UNKNOWNS = 64  # for a quadratic loss, which needs but one,
 _CLOSED_FORM_ON_MANY_ROWS = 16  # and on many rows, whose replicates lie a step or two from the fit on all.
 _COUPLED_UNKNOWNS = 128  # With more, a coupled Hessian for each step costs more than the plain fit.

@@ -31,7 +31,7 @@ _FREE_MOVE = 15  # Of `eta` in one damped step, whatever its size.
 
 class Iterate(NamedTuple):
     u: jax.Array
-    eta: jax.Array | None
+    eta: Tree  # None under a rule that keeps nothing for each row.
     memory: Tree  # What the rule keeps from one step to the next.
     iteration: jax.Array
     converged: jax.Array
@@ -72,7 +72,8 @@ def minimise(objective: Objective, rule: Rule, u: jax.Array, steps: int) -> Iter
             now.stable & (step.stable | ~going),
         )
 
-    first = Iterate(u, *rule.first(objective, u), xp.int32(0), xp.array(False), xp.array(True))
+    eta, memory = rule.first(objective, u)
+    first = Iterate(u, eta, memory, xp.int32(0), xp.array(False), xp.array(True))
     return xp.while_loop(
         lambda now: any_in_batch(~now.converged & now.stable) & (now.iteration < steps), advance, first
     )
@@ -197,12 +198,13 @@ class Secant:
     least_gain: Number
 
     def first(self, objective: Objective, u: jax.Array) -> tuple[None, Tree]:
+        """The first gradient is taken here, where a batch shares its `eta`."""
         inverse = xp.eye(u.size, dtype=u.dtype) if self.inverse is None else self.inverse
-        return None, (xp.zeros(u.size, u.dtype), xp.zeros(u.size, u.dtype), inverse)
+        return None, (xp.zeros(u.size, u.dtype), objective.gradient_at(u).ravel(), inverse)
 
     def step(self, objective: Objective, now: Iterate) -> Step:
         move, old_gradient, inverse = now.memory
-        gradient = objective.gradient_at(now.u).ravel()
+        gradient = xp.cond(now.iteration == 0, lambda: old_gradient, lambda: objective.gradient_at(now.u).ravel())
         change = gradient - old_gradient
         secant_curvature = dot(move, change)
         mapped = dot(inverse, change)

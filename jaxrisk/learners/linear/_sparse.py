@@ -146,7 +146,8 @@ def sparse_solution(
     l1 = xp.broadcast_to(penalty.l1 * scale, (family.outputs, len(scale)))
     l2 = None if penalty.l2 is None else penalty.l2 * scale**2
     stored = sample.source if is_plain else None
-    objective = SparseObjective(family, rows, sample.weights, l1, l2, shared and shared.sums, stored)
+    sums = None if shared is None else shared.sums
+    objective = SparseObjective(family, rows, sample.weights, l1, l2, sums, stored)
     found = _minimise(xp.stop_gradient(objective), route)
     exact = None if is_plain else found.solved & found.kept_digits
     u = _at_minimum(objective, found.u if is_plain else xp.where(exact, found.u, 0))

@@ -16,7 +16,7 @@ from jaxrisk._numerics.gram import Gram
 from jaxrisk._numerics.linalg import dot, is_stable, solve_if_stable
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.span import stability_floor
-from jaxrisk._pytree import Flag, Tree, pytree, replace, static
+from jaxrisk._pytree import Number, Tree, pytree, replace, static
 from jaxrisk.learners.linear import _objective
 from jaxrisk.learners.linear._design import Whitened
 from jaxrisk.learners.linear._family import Family
@@ -51,7 +51,7 @@ class SharedBasis:
     shareable: jax.Array
     method: Method = static()
     with_targets: Gram | None = None  # For the closed form: the design and `y`, whose Gram matrix is both its sides.
-    size: jax.Array | None = None  # Of the all-rows objective.
+    size: Number = 0.0  # Of the all-rows objective.
     differs: jax.Array | None = None  # 1 where a feature is not at its anchor.
     squares: jax.Array | None = None  # Of the features and of the design,
     diagonal: jax.Array | None = None  # and the all-rows Hessian's diagonal along them.
@@ -122,7 +122,7 @@ class SharedBasis:
 
         return holds_for_rows(test, objective.rows, objective.weights) if eta is None else test(None, objective.weights)
 
-    def _iterated(self, objective: Objective[Whitened]) -> tuple[jax.Array, jax.Array, Flag]:
+    def _iterated(self, objective: Objective[Whitened]) -> tuple[jax.Array, jax.Array, jax.Array]:
         rule: Rule = Newton()
         if self.method != "newton":
             least = xp.where(self.shareable, least_gain(self.size), xp.inf)

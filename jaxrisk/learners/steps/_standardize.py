@@ -92,7 +92,7 @@ class Standardize(Step):
         """Two matrix products for a whole batch, whose difference must keep enough digits."""
         shift, square = sample.weights.means(state.rows, state.squares)
         exact = xp.all(square >= state.least_square)
-        origin = state.origin
+        origin: Tree = state.origin
         unit: Number = 1
         if sample.feature_map is not None:  # In any row, only one column of a feature's block is not 0.
             arrangement = self._arrange(sample.described)

@@ -55,12 +55,12 @@ class _Group(NamedTuple):
     rows: jax.Array  # Likewise.
 
     @staticmethod
-    def of(column: jax.Array, count: int, gaps: bool) -> tuple["_Group", jax.Array]:
-        """Of one column, and its edges. With `gaps` the first is inf, and has all values that are present below it."""
+    def of(column: jax.Array, count: int, missing: bool) -> tuple["_Group", jax.Array]:
+        """Of one column, and its edges. With `missing` the first is inf, and every value present is below it."""
         n = len(column)
         column = jnp.where(jnp.isnan(column), jnp.inf, column)
         order = jnp.argsort(column).astype(jnp.int32)
-        edges = jnp.pad(_edges(column[order], count), (int(gaps), 0), constant_values=jnp.inf)
+        edges = jnp.pad(_edges(column[order], count), (int(missing), 0), constant_values=jnp.inf)
         chunk, row = jnp.divmod(jnp.searchsorted(column[order], edges).astype(jnp.int32), _CHUNK)
         block, inner = jnp.divmod(chunk, _CHUNK)
         blocks = -(-(n + _CHUNK) // _CHUNK**2)
@@ -121,7 +121,7 @@ class Bins:
     columns: jax.Array  # The features, transposed.
     splits: Splits
     groups: tuple[_Group, ...]
-    gaps: tuple[bool, ...] = static()  # For each group: whether every edge makes two splits, one for each side.
+    missing: tuple[bool, ...] = static()  # For each group: whether every edge makes two splits, one for each side.
 
     @staticmethod
     def of(x: jax.Array, columns: Columns, bins: int) -> "Bins":
@@ -131,16 +131,16 @@ class Bins:
         kinds = [
             (1 if c.kind == "binary" else max(min(bins, x.shape[1]) - 1, 1), c.missing is not False) for c in columns
         ]
-        for count, gaps in dict.fromkeys(kinds):
-            places = np.flatnonzero([kind == (count, gaps) for kind in kinds]).astype(np.int32)
-            group, edges = lax.map(partial(_Group.of, count=count, missing=gaps), x[places])
+        for count, missing in dict.fromkeys(kinds):
+            places = np.flatnonzero([kind == (count, missing) for kind in kinds]).astype(np.int32)
+            group, edges = lax.map(partial(_Group.of, count=count, missing=missing), x[places])
             parts = jnp.broadcast_arrays(
-                places[:, None, None], edges[:, None], np.array([False, True])[: 1 + gaps, None]
+                places[:, None, None], edges[:, None], np.array([False, True])[: 1 + missing, None]
             )
             groups.append(group)
             splits.append(Splits(*map(jnp.ravel, parts)))
         joined = jax.tree.map(lambda *parts: jnp.concatenate(parts), *splits)
-        return Bins(x, joined, tuple(groups), tuple(gaps for _, gaps in dict.fromkeys(kinds)))
+        return Bins(x, joined, tuple(groups), tuple(missing for _, missing in dict.fromkeys(kinds)))
 
     def split(self, index: jax.Array, wanted: jax.Array) -> Splits:
         """Where it is not `wanted`, one that sends every row left."""
@@ -155,9 +155,9 @@ class Bins:
         def of_nodes(nodes: jax.Array) -> jax.Array:
             values = jnp.where((node[:, None] == nodes)[:, None], terms[:, :, None], 0).reshape(len(node), -1)
             parts = []
-            for group, gaps in zip(self.groups, self.missing, strict=True):
+            for group, missing in zip(self.groups, self.missing, strict=True):
                 left = _sums_below(values, group)
-                if gaps:
+                if missing:
                     left = jnp.concatenate([left, left + (totals[:, nodes].ravel() - left[:, :1])], axis=1)
                 parts.append(left.reshape(-1, 2, len(nodes)))
             return jnp.moveaxis(jnp.concatenate(parts), 0, -1)
