@@ -45,7 +45,7 @@ benchmark-release: $(VENV)/.has-benchmark
 
 # It installs nothing, so that it runs on a machine without a network.
 gpu-check:
-	PYTHONPATH=. $(PYTHON) examples/benchmarks/gpu_check.py
+	PYTHONPATH=. $(PYTHON) examples/benchmarks/gpu_check.py $(CASES)
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

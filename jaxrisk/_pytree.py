@@ -84,7 +84,7 @@ def row_count(tree: Tree) -> int:
     return jax.tree.leaves(tree)[0].shape[0]
 
 
-def take(tree: Tree, index: Count) -> Tree:
+def take(tree: Tree, index: Count | slice) -> Tree:
     return jax.tree.map(lambda leaf: xp.asarray(leaf)[index], tree)
 
 

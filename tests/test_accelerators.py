@@ -1,12 +1,14 @@
 """What can be known of a GPU without one: the programs lowered for CUDA, and its sizes and solvers run on the CPU."""
 
+import json
 import math
 import os
 import re
 import runpy
 import subprocess
 import sys
-from contextlib import contextmanager
+import warnings
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,6 +24,7 @@ from sklearn.linear_model import LinearRegression
 import jaxrisk
 from jaxrisk import learners, losses, plans
 from jaxrisk._numerics import householder, memory, modes
+from jaxrisk._numerics.host import to_host
 from jaxrisk.engine._driver import Driver
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._stages import Layout, score_one
@@ -30,7 +33,8 @@ from jaxrisk.learners import pipeline, select_features, standardize
 from tests.helpers import KEY, regression, sklearn_fits
 
 ROOT = Path(__file__).parent.parent
-CHECK = runpy.run_path(str(ROOT / "examples" / "benchmarks" / "gpu_check.py"))
+CHECK_PATH = str(ROOT / "examples" / "benchmarks" / "gpu_check.py")
+CHECK = runpy.run_path(CHECK_PATH)
 
 
 @contextmanager
@@ -83,6 +87,8 @@ REALISTIC = {
     "glm": (learners.glm(), 1000, 20),
     "cox": (learners.cox(), 1000, 20),
     "bagged boosting": (learners.bagged(learners.boosting(), plans.Bootstrap(4)), 569, 30),
+    "boosting 100000x500": (learners.boosting(), 100_000, 500),
+    "pca 30x1000": (pipeline(learners.pca(5), learners.ridge()), 30, 1000),
     "gradient_descent": (CHECK["descent"](), 1797, 64),
 }
 
@@ -102,11 +108,74 @@ def test_the_cuda_program_neither_loops_over_replicates_nor_outgrows_the_card(na
     with accelerator():
         traced = jax.jit(risk).trace(jax.ShapeDtypeStruct((n, d), np.float32))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert not LOOPING.search(text)
+    assert not LOOPING.search(text) or "pca" in name  # A card takes its decompositions one after another.
     assert "lapack" not in text and "callback" not in text
     sizes = [math.prod(map(int, shape.split("x"))) for shape in set(re.findall(r"tensor<([\dx]+)xf32>", text))]
     assert 4 * max(sizes) <= 2**31
     assert max(scans(traced.jaxpr.jaxpr), default=0) <= 1000
+
+
+def waits(jaxpr, in_loop=False):
+    """What makes a card wait for the host at every step: a loop that tests after each, or a branch inside a loop.
+
+    Branches that a run takes only for its inexact fits are not entered.
+    """
+    for equation in jaxpr.eqns:
+        name, inners = equation.primitive.name, list(jaxprs_in_params(equation.params))
+        if name == "cond" and not equation.params.get("branches_platforms"):
+            yield from ["a branch in a loop"] * in_loop
+            continue
+        if name == "while" and not any(each.primitive.name == "scan" for each in inners[-1].eqns):
+            yield "a test at every step"
+        for inner in inners[-1:]:
+            yield from waits(inner, in_loop or name == "while")
+
+
+@pytest.mark.parametrize("name", ["ridge", "lasso", "logistic", "svm", "glm", "tabular", "boosting"])
+def test_a_replicates_solver_does_not_wait_for_the_host_at_every_step(name, monkeypatch):
+    learner, shape, loss = next(case for own, case in CHECK["LEARNERS"].items() if own.startswith(name))
+    traces = []
+
+    def stop(layout, one, fitting):
+        traces.append(one.jaxpr.jaxpr)
+        raise InterruptedError
+
+    monkeypatch.setattr("jaxrisk.engine._replicate.fit_program", stop)
+    for machine in (accelerator, nullcontext):
+        with machine(), pytest.raises(InterruptedError):
+            CHECK["risks"](learner, shape, loss)
+    on_card, on_cpu = traces
+    assert not list(waits(on_card))
+    assert name in ("ridge", "boosting") or list(waits(on_cpu))
+
+
+def test_a_draw_has_no_branch():
+    with accelerator():
+        text = jax.jit(plans.Bootstrap(9).splits, static_argnums=1).trace(KEY, 50).lower(lowering_platforms=("cuda",))
+    assert "stablehlo.case" not in text.as_text() and "stablehlo.scatter" in text.as_text()
+
+
+@pytest.mark.parametrize("count", [120_001, 1_000_000])
+def test_the_host_gets_no_more_of_a_long_run_than_its_sums(count, monkeypatch):
+    sizes = []
+
+    def counted(tree):
+        sizes.extend(leaf.size for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+        return to_host(tree)
+
+    def estimate():
+        return jaxrisk.bootstrap_risk(KEY, learners.constant(), y, y, loss=losses.squared, plan=plans.Bootstrap(count))
+
+    y = regression(20)[1]
+    expected = estimate()
+    for module in ("engine._driver", "_numerics.host"):
+        monkeypatch.setattr(f"jaxrisk.{module}.to_host", counted)
+    with accelerator():
+        found = estimate()
+    assert 0 < sum(sizes) < 20_000
+    assert_allclose(found.replicates.test, expected.replicates.test, rtol=1e-5)
+    for field in ("risk", "optimism", "per_row", "monte_carlo_error"):
+        assert_allclose(getattr(found, field), getattr(expected, field), rtol=0.02 if "error" in field else 1e-4)
 
 
 @pytest.mark.parametrize("factorise", [jnp.linalg.qr, jnp.linalg.svd])
@@ -119,16 +188,27 @@ def test_every_learner_is_lowered_and_checked():
     for names in (REALISTIC, CHECK["CASES"]):
         words = {word.strip(",") for name in names for word in name.split()}
         others = {"BaseLearner", "EarlyStopping", "early_stop", "pipeline", "standardize", "select_features"}
-        # A card takes the decompositions of pca one after another.
-        assert set(learners.__all__) - others <= words | ({"pca"} if names is REALISTIC else set())
+        assert set(learners.__all__) - others <= words
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ridge, many rows", "lda, from scratch", "knn, scaled", "svm, classes"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ridge, many rows",
+        "lda, from scratch",
+        "knn, scaled",
+        "svm, classes",
+        "boosting",
+        "lasso",
+        "glm",
+        "transform, polynomial, pca, splines",
+    ],
+)
 def test_an_accelerators_sizes_and_solvers_give_the_cpus_results(name):
-    expected = CHECK["risks"](name, "cpu")
+    expected = CHECK["numbers"](name)
     with accelerator():
-        assert_allclose(CHECK["risks"](name, "cpu"), expected, rtol=0.02 if "svm" in name else 2e-3)
+        assert_allclose(CHECK["numbers"](name), expected, rtol=0.02 if "svm" in name else 2e-3)
 
 
 @pytest.mark.slow
@@ -193,10 +273,25 @@ def test_counters_reach_the_last_replicate():
 def test_the_gpu_check_needs_no_other_package(tmp_path):
     for name in ("narwhals", "tqdm", "sklearn", "pandas", "matplotlib"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('It is not on that machine.')")
-    path = os.pathsep.join(map(str, (tmp_path, ROOT, ROOT / "examples" / "benchmarks")))
-    code = "import gpu_check; gpu_check.main('cpu', ['lasso'], 100)"
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert "lasso: agrees" in done.stdout and "logistic, 100 replicates" in done.stdout
+    path, out = os.pathsep.join(map(str, (tmp_path, ROOT))), tmp_path / "found.jsonl"
+    command = [sys.executable, CHECK_PATH, "lasso", "million r", "--platform=cpu", "--replicates=100", f"--out={out}"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    timing, agreement = map(json.loads, out.read_text().splitlines())
+    assert timing["case"] == "million ridge" and 0 < timing["warm"] < timing["first"]
+    assert agreement["case"] == "lasso" and agreement["gap"] < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["validate", "select", "gradient", "network", "callback"])
+def test_the_gpu_checks_methods_run(name):
+    found = CHECK["numbers"](name)
+    assert len(found) > 4 and np.isfinite(found).all()
+
+
+def test_the_gpu_check_outlives_a_warning_and_an_error():
+    def check():
+        warnings.warn("Odd.", jaxrisk.RiskWarning, stacklevel=1)
+        raise MemoryError
+
+    assert CHECK["outcome"](check) == {"passed": False, "error": "MemoryError()", "warnings": ["Odd."]}

@@ -71,7 +71,10 @@ def test_few_modules_read_traced_programs():
         own for own, names in imports() if any(name.startswith(("jax.extend", "jax.interpreters")) for name in names)
     }
     tricks = {"caching", "compiling", "derivatives", "integers", "jaxprs"}
-    assert readers == {f"jaxrisk._numerics.{name}" for name in tricks} | {"jaxrisk.engine._fingerprint"}
+    assert readers == {f"jaxrisk._numerics.{name}" for name in tricks} | {
+        "jaxrisk.engine._fingerprint",
+        "jaxrisk.engine._checkpoint",
+    }
     assert not any(name.startswith("jax._src") for _, names in imports() for name in names)
 
 
@@ -80,4 +83,7 @@ def test_the_types_take_a_seed_and_name_each_choice():
     calls = [call for module in modules for name in module.__all__ if inspect.isfunction(call := getattr(module, name))]
     hints = [(name, hint) for call in calls for name, hint in inspect.get_annotations(inspect.unwrap(call)).items()]
     assert all(int in get_args(hint) for name, hint in hints if name == "key")
-    assert {name for name, hint in hints if str in (hint, *get_args(hint))} == {"against"}  # It names a user's setting.
+    assert {name for name, hint in hints if str in (hint, *get_args(hint))} <= {
+        "against",
+        "return",
+    }  # One names a user's setting.

@@ -62,11 +62,6 @@ def test_a_backtest_keeps_its_size_on_dependent_rows():
     assert 0.02 < rates("compare", "backtest, autocorrelation 0.7", 500) < 0.08
 
 
-def test_sharing_bin_edges_hardly_moves_a_risk():
-    found = runpy.run_path(str(STUDIES / "bin_edges.py"))["main"](samples=10, sizes=[50], bins=[8], trees=5)
-    assert all(0 < abs(shared - own) < 4 * error for shared, own, error in found.values())
-
-
 def test_the_bounds_lie_well_above_the_estimates():
     pairs = runpy.run_path(str(STUDIES / "bounds.py"))["main"]()
     assert len(pairs) == 3 and all(bound > 1.3 * estimate > 0 for estimate, bound in pairs)

@@ -33,9 +33,12 @@ def ours(name):
 def peer(name, jobs):
     import first_jobs
     import first_peers
+    from joblib.externals.loky import get_reusable_executor
 
     data = first_jobs.DATA[getattr(first_jobs, name)]()
-    return getattr(first_peers, name)(*data, jobs)
+    found = getattr(first_peers, name)(*data, jobs)
+    get_reusable_executor(reuse=True).shutdown()  # Or this process would wait minutes for joblib's idle workers.
+    return found
 
 
 def row(released, name):

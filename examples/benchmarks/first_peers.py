@@ -19,7 +19,7 @@ PASSES = model_selection.RepeatedKFold(n_splits=10, n_repeats=20, random_state=0
 FOLDS = model_selection.KFold(10, shuffle=True, random_state=0)
 RMS = """
 suppressMessages(library(rms)); table <- read.csv(commandArgs(TRUE)[1]); began <- Sys.time()
-fit <- {}; found <- validate(fit, B = 1000)
+fit <- {}; found <- suppressWarnings(validate(fit, B = 1000))
 cat(as.numeric(Sys.time() - began, units = "secs"), found["Dxy", "index.corrected"] / 2 + 0.5)
 """
 
@@ -48,7 +48,8 @@ def validate_logistic(x, y, jobs):
 
 
 def validate_cox(x, y, jobs):
-    return by_rms("cph(Surv(V0, V1) ~ ., table, method = 'breslow', x = TRUE, y = TRUE)", np.c_[y, x])
+    terms = " + ".join(f"V{2 + j}" for j in range(x.shape[1]))
+    return by_rms(f"cph(Surv(V0, V1) ~ {terms}, table, method = 'breslow', x = TRUE, y = TRUE)", np.c_[y, x])
 
 
 def mean_score(estimator, x, y, scoring, plan, jobs):

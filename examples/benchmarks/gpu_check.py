@@ -1,13 +1,19 @@
-"""Every learner on a GPU against the CPU, and the time of a million replicates: `make gpu-check`.
+"""The time of a million replicates on a GPU, and then its results against the CPU's: `make gpu-check`.
 
-It needs JAX, optax, NumPy and SciPy alone, and no network. A second process works out the CPU's results meanwhile.
+It needs JAX, optax, NumPy and SciPy alone, and no network. Other processes work out the CPU's results meanwhile.
+The most telling cases come first, and each is written out as it ends, so a run that is cut short still counts.
 """
 
+import argparse
+import json
 import multiprocessing
+import os
 import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +49,7 @@ def descent():
 
 
 # The learner, the arguments of `table`, and the loss.
-CASES = {
+LEARNERS = {
     "constant": (learners.constant(3), (400, 10, 3), losses.brier),
     "ridge": (learners.ridge(), (442, 10), losses.squared),
     "ridge, wide": (pipeline(standardize(), learners.ridge()), (60, 500), losses.squared),
@@ -76,67 +82,137 @@ CASES = {
     "bagged": (learners.bagged(learners.ridge(), plans.Bootstrap(5)), (400, 10), losses.squared),
 }
 TIMED = {  # With the goal on an H100, in seconds.
-    "ridge": (learners.ridge(), (442, 10), losses.squared, 0.05),
-    "logistic": (learners.logistic(), (569, 30, 2), losses.zero_one, 1.0),
+    "million ridge": (learners.ridge(), (442, 10), losses.squared, 0.05),
+    "million logistic": (learners.logistic(), (569, 30, 2), losses.zero_one, 1.0),
 }
+QUIET = jaxrisk.Run(progress=False)
 
 
-def estimate(device, learner, data, loss, count):
-    run = jaxrisk.Run(progress=False, devices=[device] if device.platform == "cpu" else None)
-    with jax.default_device(device), warnings.catch_warnings():
-        warnings.simplefilter("error", jaxrisk.RiskWarning)
-        plan = plans.Bootstrap(count)
-        return jax.block_until_ready(
-            jaxrisk.bootstrap_risk(jax.random.key(0), learner, *data, loss=loss, plan=plan, run=run)
+def estimate(learner, data, loss, count):
+    return jaxrisk.bootstrap_risk(0, learner, *data, loss=loss, plan=plans.Bootstrap(count), run=QUIET)
+
+
+def risks(learner, shape, loss):
+    result = estimate(learner, table(*shape), loss, 40)
+    return np.append(result.replicates.test, [result.apparent, result.out_of_bag])
+
+
+def validated():
+    result = jaxrisk.validate(0, learners.tabular(learners.logistic()), *table(600, 10, 2, "gaps"), run=QUIET)
+    return np.append([measure.corrected for _, measure in result.items()], result.calibration.corrected)
+
+
+def selected():
+    candidates = jaxrisk.grid(learners.logistic, C=np.logspace(-3, 2, 20))
+    result = jaxrisk.select(0, candidates, *table(569, 30, 2), loss=losses.log_loss, run=QUIET)
+    return np.array(list(result.risks.values()))
+
+
+def gradient():
+    def risk(alphas):
+        return estimate(learners.ridge(alphas), table(442, 10), losses.squared, 1000).out_of_bag
+
+    return jax.jit(jax.grad(risk))(jnp.full(10, 30.0))
+
+
+def network():
+    learner = learners.mlp(32, classes=3, activation=jnp.tanh, epochs=20, early_stopping=learners.EarlyStopping())
+    return jaxrisk.cross_validate(0, learner, *table(900, 20, 3), loss=losses.log_loss, run=QUIET).replicates.test
+
+
+def called_back():
+    def on_host(prediction, y):
+        return jax.pure_callback(
+            np.abs, jax.ShapeDtypeStruct(y.shape, y.dtype), prediction - y, vmap_method="expand_dims"
         )
+
+    return risks(learners.ridge(), (100, 5), on_host)
+
+
+# Each gives numbers that both devices must agree on.
+CASES = {"validate": validated, "select": selected, "gradient": gradient, "network": network, "callback": called_back}
+CASES |= {name: partial(risks, *case) for name, case in LEARNERS.items()}
 
 
 def leave_the_card():
     jax.config.update("jax_platforms", "cpu")
 
 
-def risks(name, platform):
-    learner, shape, loss = CASES[name]
-    result = estimate(jax.devices(platform)[0], learner, table(*shape), loss, 40)
-    return np.append(result.replicates.test, [result.apparent, result.out_of_bag])
+def numbers(name):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", jaxrisk.RiskWarning)
+        return np.asarray(CASES[name]())
 
 
-def agrees(name, platform, expected):
+def timed(call):
     start = time.perf_counter()
-    try:
-        found = risks(name, platform)
-    except Exception as error:  # The other learners are still worth checking.
-        print(f"{name}: FAILED with {error!r}", flush=True)
-        return False
-    gap = np.max(np.abs(found - expected.result())) / found.mean()
-    passed = gap < (0.02 if CASES[name][2] is losses.zero_one else 0.003)  # One row can change its side.
-    print(f"{name}: {'agrees' if passed else 'DIFFERS'}, by {gap:.1e}; {time.perf_counter() - start:.1f} s", flush=True)
-    return passed
+    value = jax.block_until_ready(call())
+    return value, round(time.perf_counter() - start, 4)
 
 
-def time_replicates(name, device, count):
+def speed(name, count):
     learner, shape, loss, goal = TIMED[name]
-    data, seconds = table(*shape), []
-    for _ in range(4):
-        start = time.perf_counter()
-        estimate(device, learner, data, loss, count)
-        seconds.append(time.perf_counter() - start)
-    warm = np.median(seconds[1:])
-    print(f"{name}, {count:,} replicates: {warm:.3f} s (goal on an H100: {goal} s); compile {seconds[0] - warm:.1f} s")
+    call = partial(estimate, learner, table(*shape), loss, count)
+    first, *later = (timed(call)[1] for _ in range(4))
+    return {"passed": True, "replicates": count, "first": first, "warm": np.median(later), "goal": goal}
 
 
-def main(platform="gpu", names=tuple(CASES), count=1_000_000):
-    if jax.default_backend() != platform:
-        sys.exit(f"JAX finds no {platform}, only {jax.devices()}.")
-    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), leave_the_card) as pool:
-        expected = {name: pool.submit(risks, name, "cpu") for name in names}
-        failed = [name for name in names if not agrees(name, platform, expected[name])]
-    for name in TIMED:
-        time_replicates(name, jax.devices()[0], count)
+def agreement(name, expected):
+    found, first = timed(CASES[name])
+    gap = float(np.max(np.abs(found - expected.result())) / np.abs(found).mean())
+    flips = name in LEARNERS and LEARNERS[name][2] is losses.zero_one  # One row can change its side.
+    return {"passed": gap < (0.02 if flips else 0.003), "gap": gap, "first": first}
+
+
+def outcome(check):
+    """Neither an error nor a warning keeps the other cases from running."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", jaxrisk.RiskWarning)
+        try:
+            found = check()
+        except Exception as error:
+            found = {"passed": False, "error": repr(error)}
+    return found | ({"warnings": sorted({str(each.message) for each in caught})} if caught else {})
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of cases, or their first words: {'; '.join([*TIMED, *CASES])}")
+    parser.add_argument("--out", type=Path, default=Path("build/gpu-check.jsonl"), help="gets a line for each case")
+    parser.add_argument("--seconds", type=float, default=540, help="after which no case is begun")
+    parser.add_argument("--replicates", type=int, default=1_000_000)
+    parser.add_argument("--platform", default="gpu")
+    options = parser.parse_args(arguments)
+    deadline = time.monotonic() + options.seconds
+    names = [name for name in (*TIMED, *CASES) if name.startswith(tuple(options.names or [""]))]
+    if unknown := [word for word in options.names if not any(name.startswith(word) for name in names)]:
+        parser.error(f"no case begins with {unknown[0]!r}")
+    if jax.default_backend() != options.platform:
+        sys.exit(f"JAX finds no {options.platform}, only {jax.devices()}.")
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    device = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
+    workers = max(os.cpu_count() // 4, 1)
+    failed = []
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), leave_the_card) as pool:
+        expected = {}
+        for name in names:
+            if time.monotonic() > deadline:
+                print(f"Out of time before: {'; '.join(names[names.index(name) :])}")
+                break
+            if name in CASES and not expected:  # Only now, so that the timings had the host to themselves.
+                expected = {each: pool.submit(numbers, each) for each in names if each in CASES}
+            check = (
+                partial(speed, name, options.replicates) if name in TIMED else partial(agreement, name, expected[name])
+            )
+            found = {"case": name} | outcome(check)
+            print(json.dumps(found), flush=True)
+            with options.out.open("a") as file:
+                print(json.dumps(found | device), file=file)
+            failed += [] if found["passed"] else [name]
+        pool.shutdown(cancel_futures=True)
     if failed:
-        sys.exit(f"These do not agree with the CPU: {', '.join(failed)}.")
+        sys.exit(f"These failed: {'; '.join(failed)}.")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:2])
+    main()

@@ -35,11 +35,33 @@ def any_in_batch(flag: jax.Array) -> jax.Array:
     return xp.any(flag) if xp.in_numpy() else _any(flag)
 
 
+@custom_vmap
+def most_in_batch(count: jax.Array) -> jax.Array:
+    """The largest of any member of any enclosing `vmap`. Likewise it is never batched."""
+    return jnp.max(count)
+
+
+@most_in_batch.def_vmap
+def _most_batched(size: int, batched: Tree, count: jax.Array) -> tuple[jax.Array, bool]:
+    return most_in_batch(count), False
+
+
 def when(flag: jax.Array, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` where `flag` holds. It costs nothing if no member of the batch needs it."""
     if xp.in_numpy():
         return compute() if flag else otherwise
     return lax.cond(any_in_batch(flag), lambda: choose(flag, compute(), otherwise), lambda: otherwise)
+
+
+def repeated(goes_on: Callable[[T], jax.Array], step: Callable[[T], T], state: T, stride: int) -> T:
+    """`while_loop`. An accelerator waits for the host at each test, so it takes `stride` steps between two."""
+    if xp.in_numpy() or on_cpu():
+        return xp.while_loop(goes_on, step, state)
+
+    def guarded(_: jax.Array, state: T) -> T:
+        return choose(goes_on(state), step(state), state)
+
+    return lax.while_loop(goes_on, lambda state: lax.fori_loop(0, stride, guarded, state), state)
 
 
 def unfused(compute: Callable[[], T], counts: jax.Array) -> T:

@@ -40,6 +40,7 @@ _QUICK = {"xla_backend_optimization_level": 1}
 _LITTLE_WORK = 2**27
 _UNOPTIMISED = {"xla_backend_optimization_level": 0}  # It compiles in a quarter of the time, and runs slowly.
 _HARDLY_ANY_WORK = 2**19
+_FOLDED = 64  # The most numbers in a constant that XLA may work on while it compiles.
 _MUCH_WORK = 2**32  # Some tenths of a second.
 
 _compiler = ThreadPoolExecutor(thread_name_prefix="jaxrisk-compiler")
@@ -127,6 +128,16 @@ def under_trace(tree: Tree) -> bool:
     return is_traced((tree, checkpoint_name(np.int32(0), "probe")))
 
 
+def opaque(tree: T) -> T:
+    """Under a trace, with its large constants hidden from XLA, which would take minutes to sort one as it compiles."""
+
+    def hidden(leaf: Any) -> Any:
+        is_large = isinstance(leaf, jax.Array | np.ndarray) and not is_traced(leaf) and leaf.size > _FOLDED
+        return jax.lax.optimization_barrier(leaf) if is_large else leaf
+
+    return jax.tree.map(hidden, tree)
+
+
 def closes_over_tracers(traced: Any) -> bool:
     """Whether a traced function reads tracers that are none of its arguments."""
     return is_traced(traced.jaxpr.consts) or len(traced.jaxpr.in_avals) > traced.in_tree.num_leaves
@@ -171,7 +182,7 @@ def deferred(fn: Callable[P, T], static_argnums: int | tuple[int, ...] = ()) -> 
         args = plain_arrays(args)
         abstract = shapes_of(args)
         if under_trace(args) or closes_over_tracers(traced := jitted.trace(*abstract)):
-            return jitted(*awaited(args))
+            return jitted(*(arg if place in fixed else opaque(awaited(arg)) for place, arg in enumerate(args)))
         program = program_of(traced, abstract)
         args = tuple(arg for place, arg in enumerate(args) if place not in fixed)
         if program.executable.done():

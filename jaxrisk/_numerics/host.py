@@ -18,12 +18,14 @@ from jaxrisk._numerics.blas import one_blas_thread
 from jaxrisk._numerics.blocks import are_many
 from jaxrisk._numerics.caching import Jitted
 from jaxrisk._numerics.compiling import awaited, deferred, shapes_of, under_trace
+from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._pytree import Tree, is_key, is_traced
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _SMALL = 2**17  # On more numbers than this, a warm call would notice that NumPy fuses nothing.
+HOST_SIZE = 2**16  # An array of more numbers than this is better summed up on the accelerator that holds it.
 
 
 class NeedsJax(ValueError, TypeError):
@@ -61,14 +63,21 @@ def to_host(tree: T) -> T:
     return jax.tree.map(lambda leaf: leaf if isinstance(leaf, str) or is_key(leaf) else np.asarray(leaf), tree)
 
 
+def _is_large(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and leaf.size > HOST_SIZE
+
+
 def on_host(fn: Callable[P, T], static_argnums: int | tuple[int, ...] = ()) -> Callable[P, T]:
-    """Run `fn`, which is written against `namespace`, in NumPy; under a trace, in JAX. It gives JAX arrays."""
+    """Run `fn`, which is written against `namespace`, in NumPy. It gives JAX arrays.
+
+    It runs in JAX under a trace, and for an accelerator's large arrays.
+    """
     jitted = Jitted(fn, static_argnums)
 
     @wraps(fn)
     def call(*args: Any) -> Any:
         args = awaited(args)
-        if under_trace(args):
+        if under_trace(args) or (not on_cpu() and any(map(_is_large, jax.tree.leaves(args)))):
             return jitted(*args)
         with np.errstate(all="ignore"):
             return jax.device_put(cast(Any, fn)(*to_host(args)))

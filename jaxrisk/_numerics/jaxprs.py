@@ -9,6 +9,7 @@ import jax
 from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._pytree import byte_count
 
 _EXTERNAL = {"cholesky", "eig", "eigh", "geqp3", "geqrf", "lu", "qr", "svd", "triangular_solve", "ffi_call"}
@@ -71,9 +72,10 @@ def _cost(jaxpr: Jaxpr, inputs: list[bool]) -> Cost:
             part = _cost(inner, marks)
             work += part.work * (_TURNS if name == "while" else equation.params.get("length") or 1)
             shared = max(shared, part.shared)
-            if not name.startswith("custom_vmap"):  # It has its own way to batch.
+            has_own_batching = name.startswith("custom_vmap")
+            if not (has_own_batching and on_cpu()):  # There its members take turns.
                 largest = max(largest, part.largest)
-                calls_out = calls_out or part.calls_out
+            calls_out |= part.calls_out and not has_own_batching
     return Cost(largest, shared, work, calls_out)
 
 

@@ -16,7 +16,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxrisk._backends import xp
 from jaxrisk._numerics import householder
-from jaxrisk._numerics.branching import any_in_batch
+from jaxrisk._numerics.branching import any_in_batch, repeated
 from jaxrisk._numerics.derivatives import with_derivative_rule
 from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._pytree import Count, Number, Tree
@@ -84,8 +84,19 @@ def _inverse_root(triangle: Callable[[jax.Array], jax.Array], a: jax.Array) -> j
 
 qr_triangle = _batchable(_triangle, elsewhere=householder.triangle)
 qr_orthonormal = _batchable(lambda a: xp.qr(a)[0], elsewhere=householder.orthonormal)
+
+
+def _left_vectors(a: jax.Array) -> jax.Array:
+    return xp.svd(a, full_matrices=False)[0]
+
+
+def _left_vectors_of_triangle(a: jax.Array) -> jax.Array:
+    """A GPU's SVD has no economy mode: of a tall matrix, it would hold a square of the longer side."""
+    return dot(householder.orthonormal(a), _left_vectors(householder.triangle(a)))
+
+
 # A GPU loops over a batch of these two, once a side exceeds 32.
-svd = _batchable(lambda a: tuple(xp.svd(a, full_matrices=False)))
+left_singular_vectors = _batchable(_left_vectors, elsewhere=_left_vectors_of_triangle)
 eigh = _batchable(lambda a: tuple(xp.eigh(a)))
 # The upper triangular `T` for which `a @ T` has orthonormal columns.
 inverse_root = _batchable(partial(_inverse_root, _triangle), elsewhere=partial(_inverse_root, householder.triangle))
@@ -174,10 +185,11 @@ def is_stable(
     rhs = probe(like)
     one = xp.ones((), like.dtype)
     first = apply_matrix(inverse, rhs)
-    residual, excess, *_ = xp.while_loop(
+    residual, excess, *_ = repeated(
         lambda s: (xp.sum(s[0] ** 2) > _UNSEEN**2) & (floor * s[1] < 1) & (s[2] < steps),
         step,
         (rhs, 0 * one, xp.int32(0), first, xp.sum(rhs * first), one),
+        stride=4,
     )
     return (xp.sum(residual**2) <= _UNSEEN**2) & (floor * excess < 1)
 
@@ -285,9 +297,8 @@ def conjugate_gradients(
     b /= unit
     direction, size = measured(b)
     goal = size * (10 * xp.finfo(b.dtype).eps * slack) ** 2
-    x, _, _, size, _ = xp.while_loop(
-        lambda s: any_in_batch((s[3] > goal) & (s[4] < steps)), step, (0 * direction, b, direction, size, xp.int32(0))
-    )
+    first = 0 * direction, b, direction, size, xp.int32(0)
+    x, _, _, size, _ = repeated(lambda s: any_in_batch((s[3] > goal) & (s[4] < steps)), step, first, stride=4)
     return unit * x, xp.all(size <= goal)
 
 

@@ -24,7 +24,7 @@ from jaxrisk.inference._statistic import Statistic
 from jaxrisk.learners._averaging import Members
 from jaxrisk.learners._check import LearnerCheck
 from jaxrisk.learners._early_stopping import EarlyStopping
-from jaxrisk.learners._hosting import StoredRows
+from jaxrisk.learners._hosting import StoredRows, Unfitted
 from jaxrisk.learners._model import Anchor, Linear, Model
 from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.adapters._functions import Learner
@@ -80,6 +80,7 @@ from jaxrisk.selection._holdout import Holdout
 from jaxrisk.selection._select import Selection
 from jaxrisk.selection._tune import Descended, GradientTuned, Tuning
 from jaxrisk.selection._tuned import Choice, Tuned
+from jaxrisk.statistics import _Quantile, _Sorted
 
 KINDS: dict[str, type] = {
     # Results.
@@ -114,6 +115,9 @@ KINDS: dict[str, type] = {
     "header": Header,
     "schema": Schema,
     "statistic": Statistic,
+    "quantile": _Quantile,
+    "sorted_rows": _Sorted,
+    "unfitted": Unfitted,
     "host_rows": StoredRows,
     "data": Sample,
     "Split": Split,

@@ -34,7 +34,7 @@ class Target(NamedTuple):
     neighbours: int = 0  # It takes rows until their weights sum to this, so the scale of the weights matters.
     picks_columns: bool = False  # It reads columns by number, and would not notice that `x` has others.
     reads_columns: bool = False  # It may take text or missing values, so the boundary describes them and lets it judge.
-    bins_all_rows: bool = False  # The `x` of a row of weight 0 may move the edges of its bins.
+    bins_all_rows: bool = False  # Nothing reads it. Pickles of version 2 give these fields by their places.
     hosted: bool = False  # A scikit-learn estimator is part of it.
     reads_rows: bool = False  # That takes the user's own rows.
     reads_arrays: bool = True  # Some part takes `x` as arrays.

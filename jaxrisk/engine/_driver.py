@@ -28,7 +28,7 @@ from jaxrisk._numerics.modes import current_device, lenient
 from jaxrisk._pytree import Tree, is_key
 from jaxrisk.engine._packing import unpacked
 from jaxrisk.engine._stages import Fitted, Fitting, Layout, add_scores, fit_one, no_scores, refit_one
-from jaxrisk.engine._tally import Output, Tally, Totals, written, zeros
+from jaxrisk.engine._tally import Output, Tally, Totals, folded, written, zeros
 
 
 def _over_batches(layout: Layout, ends: jax.Array, body: Callable[[jax.Array, Tree], Tree], start: Tree) -> Tree:
@@ -98,7 +98,10 @@ def _score_range(layout: Layout, score: Callable[..., Output], ends: jax.Array, 
 
     one = np.int32(0) if fitted is None else jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0, 0], fitted))
     empty = no_scores(layout, score, one, layout.batches * size)
-    return layout.sharded(_over_batches(layout, ends, body, empty).tally)
+    tally = _over_batches(layout, ends, body, empty).tally
+    if size > layout.buckets:  # Or the host would get the spare rows, of which a batch may leave one for each member.
+        tally = tally._replace(buckets=jax.tree.map(lambda rows: folded(rows, layout.buckets), tally.buckets))
+    return layout.sharded(tally)
 
 
 @jit(static_argnums=0)
@@ -169,8 +172,9 @@ class Driver:
         self.tasks = deque[Future[Tally]]()
 
     def _scored(self, ends: np.ndarray, fitted: Fitted | None) -> Tally:
-        tally = to_host(self.score_range(self.score, ends, fitted))
-        return tally._replace(kept=unpacked(tally.kept, self.kept_shapes))
+        tally = self.score_range(self.score, ends, fitted)
+        kept = unpacked(to_host(tally.kept), self.kept_shapes) if self.layout.for_host else tally.kept
+        return to_host(tally._replace(kept=()))._replace(kept=kept)
 
     @lenient()
     def _tally_of(self, ends: np.ndarray) -> Tally:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import cache, reduce
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.stages import Traced
@@ -13,8 +14,10 @@ from jaxrisk._host_call import check_call
 from jaxrisk._numerics import memory
 from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.compiling import awaited, closes_over_tracers, program_of, shapes_of, tracing, under_trace
+from jaxrisk._numerics.host import HOST_SIZE
 from jaxrisk._numerics.jaxprs import Cost, cost
-from jaxrisk._pytree import Tree, byte_count
+from jaxrisk._numerics.modes import on_cpu
+from jaxrisk._pytree import Tree, byte_count, take
 from jaxrisk.engine._checkpoint import NO_CHECKPOINT_IN_TRACE, Section
 from jaxrisk.engine._driver import Driver, fit_program
 from jaxrisk.engine._run import Run, progress_bar
@@ -36,11 +39,18 @@ def _is_inside_trace(run: Run, inputs: Tree, traces: list[Traced]) -> bool:
     return inside
 
 
-def _layout(run: Run, count: int, size: int, threads: int, buckets: int, first: Cost, held: int) -> Layout:
+def _keeps_on_host(run: Run, count: int, until: Until | None) -> bool:
+    """A long run on an accelerator leaves what it keeps there, unless a checkpoint or a tolerance has to read it."""
+    return on_cpu() or count <= HOST_SIZE or until is not None or run._open is not None or bool(run.devices)
+
+
+def _layout(
+    run: Run, count: int, size: int, threads: int, buckets: int, first: Cost, held: int, for_host: bool
+) -> Layout:
     """Outside a trace. `first` is the cost of the first stage, which leaves `held` bytes for each replicate."""
     batches = batches_in_range(size, first.work, held)
     batches = min(batches, -(-count // (size * threads))) if count < MANY else batches
-    return Layout(size, batches, buckets, tuple(run.devices or ()), for_host=True)
+    return Layout(size, batches, buckets, tuple(run.devices or ()), for_host)
 
 
 def replicate(
@@ -54,10 +64,11 @@ def replicate(
 ) -> Tally:
     """The tally of `score(drawn, fit)`, or without `fitting` of `score(b)`, for replicates `b` in `0..count-1`.
 
-    `score` is a callable pytree, as the stages of `fitting` are. Outside a trace the tally holds NumPy arrays.
+    `score` is a callable pytree, as the stages of `fitting` are. Outside a trace the sums are NumPy arrays.
     """
     if count >= 2**31:
         raise ValueError(f"A run can have 2**31 - 1 replicates, but this one has {count:,}.")
+    for_host = _keeps_on_host(run, count, until)
     with tracing():
         traces = [] if fitting is None else [fit_one.trace(shapes_of(fitting), np.int32(0))]
         costs = [cost(trace.jaxpr.jaxpr, len(trace.jaxpr.in_avals) - 1) for trace in traces]
@@ -67,7 +78,8 @@ def replicate(
             # The score stage seldom changes the layout, so the fits can compile while that is traced.
             threads = thread_count(run, costs)
             size = batch_size(run, count, costs, threads, inside)
-            fit_program(_layout(run, count, size, threads, buckets, costs[0], byte_count(subject)), traces[0], fitting)
+            layout = _layout(run, count, size, threads, buckets, costs[0], byte_count(subject), for_host)
+            fit_program(layout, traces[0], fitting)
         traces.append(score_one.trace(shapes_of(score), subject))
     shapes = traces[-1].out_info
     costs.append(cost(traces[-1].jaxpr.jaxpr, len(traces[-1].jaxpr.in_avals) - len(jax.tree.leaves(subject))))
@@ -86,7 +98,9 @@ def replicate(
     @cache
     def driver_of(size: int) -> tuple[Driver, int]:
         """Also the most batches that it is given at once."""
-        layout = _layout(run, count, size, threads, buckets, costs[0], byte_count(subject) if fitting else kept)
+        layout = _layout(
+            run, count, size, threads, buckets, costs[0], byte_count(subject) if fitting else kept, for_host
+        )
         with tracing():
             driver = Driver(layout, threads, count, traces, score, fitting)
         drivers.enter_context(driver.working())
@@ -98,7 +112,8 @@ def replicate(
         check_call(stop)
         return fresh.kept
 
-    tally = host_tally(shapes, count, buckets)
+    tally = host_tally(shapes if for_host else shapes._replace(kept=()), count, buckets)
+    on_device = []
     with ExitStack() as drivers:
         if section := _section(run, traces):
             tally = tally._replace(used=section.restore(tally[:2], tally.kept, count, again))
@@ -107,13 +122,16 @@ def replicate(
             driver, most = driver_of(size if until is None else size_until(run, size, stop - first))
             for part in driver.tallies(first, tally.used, stop, most):
                 check_call(tally.used + int(part.used))
-                tally = add_range(tally, part)
+                if not for_host:
+                    on_device.append(take(part.kept, slice(int(part.used))))
+                tally = add_range(tally, part if for_host else part._replace(kept=()))
                 if section:
                     section.save(tally[:2], tally.kept, tally.used)
                 advance(int(part.used))
             if until is not None and tally.used == stop and until.reached(tally):
                 break
-    return tally._replace(kept=with_keys(tally.kept), used=np.int32(tally.used))
+    kept = tally.kept if for_host else jax.tree.map(lambda *parts: jnp.concatenate(parts), *on_device)
+    return tally._replace(kept=with_keys(kept), used=np.int32(tally.used))
 
 
 @jit()

@@ -134,7 +134,7 @@ def check_learner(learner: LearnerLike, x: Tree, y: Tree) -> LearnerCheck:
     if np.isnan(plain).any() or not np.isfinite(plain).any(axis=1).all():
         raise ValueError("The predictions are not finite when some rows have weight 0. Does fit divide by it?")
     altered = [
-        (x if learner._target.bins_all_rows else new_x, new_y)
+        (new_x, new_y)
         for new_x, new_y, valid in _altered(x, y, held)
         if valid or not np.isnan(fit(False, new_x, new_y)[1]).any()
     ]

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -90,11 +91,9 @@ class EstimatorHandle:
     moved: tuple[jax.Array, jax.Array] | None = None  # It is to predict as if this column had these rows' values.
 
 
+@dataclass(frozen=True)
 class Unfitted:
     """In a model, in the place of an estimator that lost a selection or failed."""
-
-    def __repr__(self) -> str:
-        return "Unfitted()"
 
 
 def _is_handle(node: object) -> bool:

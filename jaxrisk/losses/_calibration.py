@@ -9,7 +9,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxrisk._backends import xp
-from jaxrisk._numerics.branching import any_in_batch
+from jaxrisk._numerics.branching import any_in_batch, repeated
 from jaxrisk._numerics.conditioning import nonzero
 from jaxrisk._numerics.derivatives import with_derivative_rule
 from jaxrisk._numerics.masked import any_weighted, ratio, safe_sqrt, weighted_mean
@@ -55,7 +55,7 @@ def _minimum(step: Step, data: Tree, start: Point, exists: jax.Array) -> Point:
         )
 
     first = start, tuple(map(xp.zeros_like, start)), xp.where(exists, 0, -xp.ones_like(start[0])), xp.int32(0)
-    point, _, descent, _ = xp.while_loop(lambda s: any_in_batch(s[2] >= 0) & (s[3] < _STEPS), advance, first)
+    point, _, descent, _ = repeated(lambda s: any_in_batch(s[2] >= 0) & (s[3] < _STEPS), advance, first, stride=3)
     return tuple(xp.where(exists & (descent < 0), each, xp.nan) for each in point)
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
 from jaxrisk._numerics.blocks import are_many
+from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._pytree import Tree, assign, pytree, static
 from jaxrisk.data._labels import Ids
 from jaxrisk.data._options import whole_number
@@ -19,13 +20,12 @@ def _histogram(values: jax.Array) -> jax.Array:
     rows, n = values.shape
     slots = values + n * jnp.arange(rows, dtype=jnp.int32)[:, None]
     counts = jnp.zeros(rows * n, jnp.uint8 if are_many(n) else jnp.int32)  # Bytes stay in the cache for longer.
-    # The branch is always taken. It keeps XLA from drawing the values inside the scatter's scalar loop.
-    counts = jax.lax.cond(
-        slots[0, 0] >= 0,
-        lambda: counts.at[slots].add(1, mode="promise_in_bounds", wrap_negative_indices=False),
-        lambda: counts,
-    )
-    return counts.reshape(rows, n)
+
+    def added() -> jax.Array:
+        return counts.at[slots].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    # The branch is always taken. On CPU it keeps XLA from drawing the values inside the scatter's scalar loop.
+    return (jax.lax.cond(slots[0, 0] >= 0, added, lambda: counts) if on_cpu() else added()).reshape(rows, n)
 
 
 @_histogram.def_vmap

@@ -35,7 +35,6 @@ class Case(NamedTuple):
     splits_rows: bool = False  # It draws splits of its own, which tell a weight of 2 from two copies.
     pickles: bool = True
     gaps: bool = False
-    bins_all_rows: bool = False
     step: float = 0.01  # Of the finite difference, which must not reach across a change of a split.
 
 
@@ -93,7 +92,7 @@ CASES = {
     "glm": Case(learners.glm(alpha=0.1), _ranks / 9, losses.poisson_deviance),
     "glm of a function": Case(learners.glm(log_cosh, 0.1)),
     "standardize cox": Case(pipeline(standardize(), learners.cox(1.0)), TIMES, against_time),
-    "boosting": Case(learners.boosting(3, 1, 0.5), bins_all_rows=True, step=0.001),
+    "boosting": Case(learners.boosting(3, 1, 0.5), step=0.001),
     "bagged": Case(learners.bagged(learners.ridge(), plans.Bootstrap(3)), splits_rows=True),
     "averaged": Case(jaxrisk.averaged({"ridge": learners.ridge(), "mean": learners.constant()}, weights=[2, 1])),
 }
@@ -161,7 +160,7 @@ def test_the_fast_path_equals_the_plain_one(case, rare):
 @pytest.mark.parametrize("value", [2.0, 99999.0])
 def test_test_rows_do_not_leak_into_a_fit(case, value):
     x, y, held = X.copy(), case.y.copy(), np.flatnonzero(TRAIN[0] == 0)[:3]
-    x[held] = x[held] if case.bins_all_rows else value
+    x[held] = value
     y[held] = [value, 1] if y.ndim == 2 else value if y.dtype.kind == "f" else (y[held] + 1) % (y.max() + 1)
     before, after = (predictions(case, result.models) for result in (estimate(case), estimate(case, x, y)))
     assert_same_predictions(after[0], before[0])
@@ -191,11 +190,11 @@ def test_jit_vmap_and_grad(case):
     def risk(distance):
         return estimate(case, weight=WEIGHT + distance * direction).corrected
 
-    risks, slopes = jax.jit(jax.vmap(jax.value_and_grad(risk)))(jnp.array([-step, 0, step]))
-    assert_allclose(risks[1], risk(0.0), rtol=1e-3)
+    risks, slopes = jax.jit(jax.vmap(jax.value_and_grad(risk)))(jnp.linspace(-step, step, 21))
+    assert_allclose(risks[10], risk(0.0), rtol=1e-3)
     secant = (float(risk(step)) - float(risk(-step))) / (2 * step)
     assert abs(secant) > 1e-3
-    assert_allclose(np.average(slopes, weights=[1, 4, 1]), secant, rtol=0.05)
+    assert_allclose(np.trapezoid(slopes) / 20, secant, rtol=0.05)  # A kink may lie between the ends.
 
 
 def test_results_models_and_learners_pickle(case):

@@ -7,6 +7,7 @@ import scipy.special
 import xgboost
 from numpy.testing import assert_allclose
 from sklearn.linear_model import Ridge
+from sklearn.metrics import r2_score
 
 import jaxrisk
 from jaxrisk import learners, losses, plans
@@ -99,6 +100,32 @@ def test_a_column_that_is_mostly_one_value_can_be_split_next_to_it():
     x = np.r_[np.zeros(400), np.arange(1.0, 101)]
     learner = learners.boosting(1, 1, 1.0, bins=5, alpha=0.0)
     assert_allclose(learner.predict(learner.fit(KEY, x, 1.0 * (x > 0)), [0.0, 1.0, 50.0]), [0, 1, 1], atol=1e-5)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_ties_waste_no_bins(sign):
+    values = np.r_[1:101, np.zeros(7900)]
+    learner = learners.boosting()
+    found = learner.predict(learner.fit(KEY, sign * values, values), sign * values)
+    assert r2_score(values, found) > 0.9995
+
+
+def test_a_common_value_among_rare_ones_has_a_bin_to_itself():
+    x = np.r_[np.linspace(-1, 1, 334), np.full(500, 0.1234)]
+    learner = learners.boosting(1, 2, 1.0, bins=8, alpha=0.0)
+    assert_allclose(learner.predict(learner.fit(KEY, x, 1.0 * (x == 0.1234)), x), x == 0.1234, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_that_do_not_train_move_no_edge(seed):
+    rng = np.random.default_rng(seed)
+    x = np.c_[rng.normal(size=300), rng.poisson(0.3, 300) * rng.random(300), rng.random(300) < 0.5]
+    y, weight = x.sum(axis=1) + rng.normal(size=300), rng.poisson(size=300) * rng.uniform(0.5, 2, 300)
+    other = np.where(weight[:, None] > 0, x, np.where(rng.random(x.shape) < 0.1, np.nan, 3 * rng.normal(size=x.shape)))
+    learner = learners.boosting(5, 4, bins=8)
+    before, after = (learner.predict(learner.fit(KEY, table, y, weight), x) for table in (x, other))
+    assert_allclose(after, before, atol=1e-6)
+    assert np.ptp(before) > 0.5
 
 
 def test_text_and_great_depth_are_refused():

@@ -24,6 +24,7 @@ CORRECTED = {
     ),
 }
 SIGNATURES["jaxrisk.compare"][8][2] = "None"  # The default of 25 `repeats` left the answer to the key.
+SIGNATURES["jaxrisk.plot.distribution"][2][2] = "None"  # BCa does not suit every plan.
 
 
 def assert_reads_as_recorded(name, value, corrected=()):

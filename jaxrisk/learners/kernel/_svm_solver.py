@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrisk._numerics.branching import any_in_batch
+from jaxrisk._numerics.branching import any_in_batch, repeated
 from jaxrisk._numerics.derivatives import with_derivative_of
 from jaxrisk._numerics.linalg import at_root, dot, inverted
 from jaxrisk._numerics.masked import ratio
@@ -111,18 +111,18 @@ def minimise(dual: Dual, start: jax.Array) -> tuple[jax.Array, jax.Array, jax.Ar
         going = is_open(a, residual, jnp.where(ambitious, _AIM, 1))
         return _Pairs(a, residual - jnp.where(going, (top + bottom) / 2, 0), going, steps)
 
-    def while_going(step: Callable[[_Pairs], _Pairs], first: _Pairs, turns: int) -> _Pairs:
+    def while_going(step: Callable[[_Pairs], _Pairs], first: _Pairs, turns: int, stride: int) -> _Pairs:
         def counted(state: tuple[_Pairs, jax.Array]) -> tuple[_Pairs, jax.Array]:
             return step(state[0]), state[1] + 1
 
-        return lax.while_loop(lambda s: any_in_batch(s[0].going) & (s[1] < turns), counted, (first, jnp.int32(0)))[0]
+        return repeated(lambda s: any_in_batch(s[0].going) & (s[1] < turns), counted, (first, jnp.int32(0)), stride)[0]
 
     def one_round(state: _Pairs) -> _Pairs:
         """Updates let the residuals drift, so each round ends by computing them anew."""
-        state = while_going(partial(_pair_step, dual, tolerance), state, length)
+        state = while_going(partial(_pair_step, dual, tolerance), state, length, stride=32)
         return fresh(state.a, state.steps, state.going & (state.steps < _ROUNDS // 2 * length))
 
-    a, residual, _, steps = while_going(one_round, fresh(start, jnp.int32(0), jnp.array(True)), _ROUNDS)
+    a, residual, _, steps = while_going(one_round, fresh(start, jnp.int32(0), jnp.array(True)), _ROUNDS, stride=1)
     return a, ~is_open(a, residual, 1) & (noise(a) <= _COARSEST) & ~jnp.isnan(residual).any(), steps
 
 
@@ -188,8 +188,8 @@ class Admm(NamedTuple):
             return state[0] + _RELAXATION * move, move, state[2] + 1
 
         first = a + (dual.sign - margin) / self.rho, jnp.ones_like(a) / self.rho, jnp.int32(0)
-        point = lax.while_loop(
-            lambda s: any_in_batch(dot(s[1], s[1]) * self.rho**2 > _SETTLED**2) & (s[2] < _ADMM_STEPS), step, first
+        point = repeated(
+            lambda s: any_in_batch(dot(s[1], s[1]) * self.rho**2 > _SETTLED**2) & (s[2] < _ADMM_STEPS), step, first, 8
         )[0]
         a = jnp.clip(jnp.where(jnp.isfinite(point).all(), point, 0), low, high)
         # Restore the zero sum with the free coefficients if they can, since each one moved off a bound costs a step.

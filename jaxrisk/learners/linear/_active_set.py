@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxrisk._backends import xp
-from jaxrisk._numerics.branching import any_in_batch
+from jaxrisk._numerics.branching import any_in_batch, repeated
 from jaxrisk._numerics.conditioning import PRECISE, STABLE
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import dot, solve_if_stable
@@ -134,7 +134,7 @@ def _all_at_once(features: Tall, target: jax.Array, penalty: jax.Array) -> jax.A
 
     zero = xp.zeros_like(target)
     first = Momentum(zero, zero, zero[0]), zero[0] + 1, xp.int32(0)
-    return xp.while_loop(lambda state: (state[1] > tolerance) & (state[2] < most), step, first)[0].u
+    return repeated(lambda state: (state[1] > tolerance) & (state[2] < most), step, first, stride=32)[0].u
 
 
 class _Active(NamedTuple):
@@ -192,10 +192,11 @@ def _one_by_one(features: Correlations, target: jax.Array, penalty: jax.Array) -
 
     zero = xp.zeros(len(slots), penalty.dtype)
     first = _Active(0 * slots, zero, zero, zero > 0, xp.outer(zero, zero), xp.array(True))
-    end = xp.while_loop(
+    end = repeated(
         lambda s: any_in_batch(s[1].going) & (s[0] < _ITERATIONS * (len(slots) + 1)),
         lambda s: (s[0] + 1, iteration(s[1])),
         (xp.int32(0), first),
+        stride=8,
     )[1]
     kkt_residual = (
         features.slope(target, spread(end, end.coef))[end.place] - penalty[end.place] * end.sign

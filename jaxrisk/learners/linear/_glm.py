@@ -171,5 +171,5 @@ def glm(
     """
     alpha = hyperparameter(alpha, "alpha", vector=True)
     if callable(family):
-        return OwnGlm(alpha, as_partial(family.fn if isinstance(family, Loss) else family))
+        return OwnGlm(alpha, family if isinstance(family, Loss) else as_partial(family))
     return Glm(alpha, one_of(family, "family", ("poisson", "gamma")))

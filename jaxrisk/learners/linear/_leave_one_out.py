@@ -10,7 +10,7 @@ from jaxrisk._backends import xp
 from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.conditioning import PRECISE, STABLE, anchor
 from jaxrisk._numerics.gram import plain_gram
-from jaxrisk._numerics.linalg import dot, solve, svd
+from jaxrisk._numerics.linalg import dot, left_singular_vectors, solve
 from jaxrisk._numerics.span import stability_floor
 from jaxrisk._pytree import replace
 from jaxrisk.data._arrays import columns
@@ -61,10 +61,9 @@ def ridge_path(alphas: jax.Array, sample: Sample) -> Path:
     y_origin = anchor(y, weight)
     basis = Basis.of(features.x, weight, features.penalty(sample, weakest), features.span)
     y = y - y_origin
-    rotation = svd(basis.coefs[1:])[0]
-    rotation = dot(
-        rotation, svd(dot(rotation.T, basis.coefs[1:]))[0]
-    )  # A second pass gets the digits of the small values.
+    rotation = left_singular_vectors(basis.coefs[1:])
+    # A second pass gets the digits of the small values.
+    rotation = dot(rotation, left_singular_vectors(dot(rotation.T, basis.coefs[1:])))
     rotation = xp.block_diag(1, rotation).astype(y.dtype)
     design = dot(basis.design(features.x, weight), rotation)
     coefs = dot(rotation.T, basis.coefs)

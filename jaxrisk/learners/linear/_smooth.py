@@ -17,10 +17,11 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from jaxrisk._backends import xp
-from jaxrisk._numerics.branching import any_in_batch, when
+from jaxrisk._numerics.branching import any_in_batch, repeated, when
 from jaxrisk._numerics.conditioning import STABLE
 from jaxrisk._numerics.derivatives import with_derivative_of, with_derivative_rule
 from jaxrisk._numerics.linalg import apply_matrix, dot, iterate
+from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._pytree import Flag, Number, Tree, pytree
 from jaxrisk.learners.linear._design import Whitened
 from jaxrisk.learners.linear._objective import SETTLED, Objective, largest_move, value
@@ -74,8 +75,8 @@ def minimise(objective: Objective, rule: Rule, u: jax.Array, steps: int) -> Iter
 
     eta, memory = rule.first(objective, u)
     first = Iterate(u, eta, memory, xp.int32(0), xp.array(False), xp.array(True))
-    return xp.while_loop(
-        lambda now: any_in_batch(~now.converged & now.stable) & (now.iteration < steps), advance, first
+    return repeated(
+        lambda now: any_in_batch(~now.converged & now.stable) & (now.iteration < steps), advance, first, stride=2
     )
 
 
@@ -125,7 +126,8 @@ class Newton:
             slope -= xp.where(is_first, curvature.times(now.eta), 0)
         is_quadratic = objective.family.is_quadratic
         is_stale = is_first if is_quadratic else (drift > _NEAR) & ~now.converged & now.stable
-        system = when(is_stale, partial(self._system, objective, curvature), system)
+        formed = partial(self._system, objective, curvature)
+        system = when(is_stale, formed, system) if xp.in_numpy() or on_cpu() else formed()  # A branch would wait.
         # One step solves a quadratic problem that is well conditioned, and fails another without harm.
         is_direct = is_first & is_quadratic
         floor = xp.maximum(objective.design.floor, is_direct * STABLE)

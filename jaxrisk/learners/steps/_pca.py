@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxrisk._numerics.conditioning import PRECISE, STABLE, centred, compressed, least_square, nonzero
 from jaxrisk._numerics.gram import Gram
-from jaxrisk._numerics.linalg import dot, eigh, svd
+from jaxrisk._numerics.linalg import dot, eigh, left_singular_vectors
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._pytree import Tree, pytree, static
 from jaxrisk.data._columns import Column, Columns, require_numbers
@@ -101,7 +101,7 @@ class Pca(Step):
         rows = jnp.pad(rows, ((0, max(self.k - len(rows), 0)), (0, 0)))
         # With the longest columns first, the small components keep their digits whatever the columns' units.
         order = jnp.argsort(-(norms := jnp.linalg.norm(rows, axis=0)))
-        vectors = jnp.zeros((x.shape[1], len(rows)), x.dtype).at[order].set(svd(rows[:, order].T)[0])
+        vectors = jnp.zeros((x.shape[1], len(rows)), x.dtype).at[order].set(left_singular_vectors(rows[:, order].T))
         sizes = jnp.linalg.norm(dot(rows, vectors), axis=0)
         noise = jnp.finfo(x.dtype).eps * (dot(norms, jnp.abs(vectors)) + jnp.finfo(x.dtype).eps * norms.max())
         real = sizes > 10 * noise

@@ -20,7 +20,7 @@ from jaxrisk.learners._model import nan_where
 from jaxrisk.learners._protocol import Fit, Shared, Tags
 from jaxrisk.learners._responses import as_prediction, responses
 from jaxrisk.learners._sample import Sample
-from jaxrisk.learners.trees._bins import Bins
+from jaxrisk.learners.trees._bins import Bins, Ranked
 from jaxrisk.learners.trees._tree import Tree, grown, leaf_values
 from jaxrisk.losses import log_loss, squared
 
@@ -56,10 +56,10 @@ class Boosting(BaseLearner):
 
     @property
     def _target(self) -> Target:
-        return self.classes._replace(picks_columns=True, reads_columns=True, bins_all_rows=True)
+        return self.classes._replace(picks_columns=True, reads_columns=True)
 
     def _share(self, key: jax.Array, sample: Sample) -> Shared:
-        return Shared(Bins.of(sample.features, sample.described, self.bins))
+        return Shared(Ranked.of(sample.features))
 
     def _terms(self, z: jax.Array, y: jax.Array) -> jax.Array:
         """Each row's gradient and curvature, of shape `(outputs, 2, n)`."""
@@ -86,13 +86,14 @@ class Boosting(BaseLearner):
     def _fit(self, key: jax.Array, sample: Sample) -> Fit:
         return self._fit_replicate(None, key, sample)
 
-    def _fit_replicate(self, state: Bins | None, key: jax.Array, sample: Sample) -> Fit:
-        bins = state or Bins.of(sample.features, sample.described, self.bins)
+    def _fit_replicate(self, state: Ranked | None, key: jax.Array, sample: Sample) -> Fit:
         weight = sample.weight
         split_key, rows_key = jax.random.split(key)
         stopping = self.early_stopping
         if stopping is not None:
             weight, held = (part * weight for part in stopping._split(split_key, sample)[1])
+        x = sample.features
+        bins = Bins.of(state or Ranked.of(x), x, sample.described, weight, self.bins)
         start, y, unit, level = self._start(sample, weight)
 
         def predicted(z: jax.Array) -> jax.Array:
@@ -154,8 +155,6 @@ def boosting(
     early_stopping: EarlyStopping | None = None,
 ) -> BaseLearner:
     """Gradient-boosted trees on squared loss, or with `classes` on log loss. A missing value takes the better side.
-
-    The bins' edges come from the `x` of all rows, test rows too, and never from `y`.
 
     Args:
         trees: the number of rounds. With more than two classes, each round grows a tree for each class.
