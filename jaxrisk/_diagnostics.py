@@ -21,6 +21,7 @@ class _Trouble(NamedTuple):
     healthy: bool  # What is assumed of a fit that does not say.
     what: str
     advice: str
+    severity: Literal["warning", "error"] = "warning"
 
 
 _TROUBLES = {
@@ -35,6 +36,17 @@ _TROUBLES = {
         False,
         "needed more digits than the floating type has",
         "Standardise the features, use a stronger penalty, or turn on x64.",
+    ),
+    "not_finite": _Trouble(
+        False,
+        "could not start, since the objective or its gradient is not finite at the parameters that init gives",
+        "Look at what init returns, and at loss, objective and penalty: a log or a root of 0 is the usual cause.",
+    ),
+    "not_convex": _Trouble(
+        False,
+        "met an objective that is not convex, though convex=True says so",
+        "Leave convex=False, or the test rows would choose each replicate's minimum.",
+        "error",
     ),
 }
 HEALTHY = {name: trouble.healthy for name, trouble in _TROUBLES.items()}
@@ -83,8 +95,10 @@ def _troubled(info: Mapping[str, Any], name: str) -> np.ndarray:
 def _of_troubles(subject: str, test: Callable[..., Any], sentence: str) -> dict[str, "Diagnostic"]:
     """A kind for each flag. `test(r, name)` looks for it, and the sentence has a place for `what` went wrong."""
     return {
-        f"{subject}_{name}": Diagnostic(partial(test, name=name), f"{sentence.replace('{what}', what)} {advice}")
-        for name, (_, what, advice) in _TROUBLES.items()
+        f"{subject}_{name}": Diagnostic(
+            partial(test, name=name), f"{sentence.replace('{what}', what)} {advice}", severity
+        )
+        for name, (_, what, advice, severity) in _TROUBLES.items()
     }
 
 

@@ -86,6 +86,8 @@ REALISTIC = {
     "elastic_net": (learners.elastic_net(), 100, 2000),
     "glm": (learners.glm(), 1000, 20),
     "cox": (learners.cox(), 1000, 20),
+    "ordinal": (learners.ordinal(classes=4), 1000, 20),
+    "minimize": (CHECK["robust"](), 1000, 20),
     "bagged boosting": (learners.bagged(learners.boosting(), plans.Bootstrap(4)), 569, 30),
     "boosting 100000x500": (learners.boosting(), 100_000, 500),
     "pca 30x1000": (pipeline(learners.pca(5), learners.ridge()), 30, 1000),

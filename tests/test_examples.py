@@ -55,3 +55,13 @@ def test_a_risk_trains_an_encoder():
 def test_weight_decay_is_tuned_through_early_stopping():
     risks = run("weight_decay", rows=90, hidden=8, epochs=20, steps=6)
     assert risks["tuned"] < risks["start"]
+
+
+def test_vae():
+    result, independent = run("vae", epochs=40)
+    assert 15 < result.risk < 0.92 * independent
+
+
+def test_deep_kernel():
+    risks = run("deep_kernel")
+    assert risks["deep"] < risks["rbf"] / 4

@@ -44,7 +44,7 @@ def test_no_family_of_learners_imports_from_another():
         if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxrisk.learners.")
     }
     assert {pair for pair in imported if pair[1] in families} == {
-        (name, name) for name in ("adapters", "linear", "kernel", "neural", "steps", "trees")
+        (name, name) for name in ("adapters", "linear", "kernel", "neural", "objectives", "steps", "trees")
     }
 
 

@@ -65,3 +65,8 @@ def test_a_backtest_keeps_its_size_on_dependent_rows():
 def test_the_bounds_lie_well_above_the_estimates():
     pairs = runpy.run_path(str(STUDIES / "bounds.py"))["main"]()
     assert len(pairs) == 3 and all(bound > 1.3 * estimate > 0 for estimate, bound in pairs)
+
+
+def test_approximate_leave_one_out_is_within_a_hundredth_on_real_tables():
+    gaps = runpy.run_path(str(STUDIES / "approximate_leave_one_out.py"))["main"](["logistic", "--tables", "10"])
+    assert 0 < gaps["logistic"].max() < 0.01

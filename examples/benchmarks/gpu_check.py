@@ -48,6 +48,10 @@ def descent():
     return learners.gradient_descent(lambda key, x: jnp.zeros(x.shape[1]), line, **options)
 
 
+def robust():
+    return learners.minimize(lambda key, x: jnp.zeros(x.shape[1]), line, loss=losses.huber(), convex=True)
+
+
 # The learner, the arguments of `table`, and the loss.
 LEARNERS = {
     "constant": (learners.constant(3), (400, 10, 3), losses.brier),
@@ -78,6 +82,8 @@ LEARNERS = {
     "elastic_net": (learners.elastic_net(0.3), (60, 200), losses.squared),
     "glm": (learners.glm(alpha=0.01), (400, 10, None, "counts"), losses.poisson_deviance),
     "cox": (learners.cox(), (400, 10, None, "times"), losses.concordance),
+    "ordinal": (learners.ordinal(classes=4), (400, 10, 4), losses.log_loss),
+    "minimize": (robust(), (400, 10), losses.squared),
     "boosting": (learners.boosting(10, 2, classes=2), (400, 10, 2, "gaps"), losses.log_loss),
     "bagged": (learners.bagged(learners.ridge(), plans.Bootstrap(5)), (400, 10), losses.squared),
 }

@@ -134,6 +134,18 @@ def joblib_loop(loss, estimator, x, y, samples):
     return _out_of_bag(samples, joblib.Parallel(CORES)(tasks)[:-1])
 
 
+def statsmodels_loop(model, x, y, replicates, rng):
+    """Each fit starts from that on all rows. Returns the out-of-bag mean of the linear predictor."""
+    from statsmodels.discrete import discrete_model
+
+    kind, design, found = getattr(discrete_model, model), np.c_[np.ones(len(y)), x], []
+    start = kind(y, design).fit(disp=0).params
+    for rows in rng.integers(0, len(y), (replicates, len(y))):
+        coef = kind(y[rows], design[rows]).fit(start, disp=0, skip_hessian=True).params[: design.shape[1]]
+        found.append(np.delete(design @ coef, rows).mean())
+    return np.mean(found)
+
+
 def statsmodels_cox(x, y):
     from statsmodels.duration.hazard_regression import PHReg
 

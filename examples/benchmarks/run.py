@@ -19,6 +19,7 @@ def here(name=None):
     import methods
     import models
     import networks
+    import own
     import scale
     import speed
 
@@ -27,6 +28,7 @@ def here(name=None):
         "everyday": everyday.ROWS,
         "models": models.ROWS,
         "methods": methods.ROWS | networks.ROWS,
+        "own": own.ROWS,
         "large": scale.ROWS,
         "growth": growth.ROWS,
     }

@@ -153,6 +153,7 @@ _OF_TREES: dict[str, Callable[..., Any]] = {
     "while_loop": _while_loop,
 }
 _OF_ARRAYS: dict[str, Callable[..., Any]] = {
+    "append": lambda *parts: np.concatenate(parts, axis=None),
     "argsort": partial(np.argsort, stable=True),
     "bitcast_convert_type": lambda values, dtype: adopted(values).view(dtype),
     "block_diag": scipy.linalg.block_diag,

@@ -22,7 +22,7 @@ from jaxrisk._numerics import memory
 from jaxrisk._numerics.blocks import are_many
 from jaxrisk._numerics.caching import Jitted, charge
 from jaxrisk._numerics.interrupts import interruptible
-from jaxrisk._numerics.jaxprs import cost
+from jaxrisk._numerics.jaxprs import calls_any, cost
 from jaxrisk._numerics.modes import current_device
 from jaxrisk._pytree import Tree, byte_count, is_traced
 
@@ -33,7 +33,8 @@ CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_coun
 
 # Each of these cuts the time to compile for CPU by an eighth or more, and the code runs as fast.
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": CORES, "xla_backend_optimization_level": 2}
-# So does this, which later jaxlibs lack, except that it slows a scatter over many rows.
+# So does this, which later jaxlibs lack. But it slows a scatter over many rows, and these functions fivefold.
+_SPECIAL = {"erf", "erfc"}
 _FEW_ROWS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # This cuts a further quarter, but a gather can take ten times as long. So it is for little `work` that is done once.
 _QUICK = {"xla_backend_optimization_level": 1}
@@ -67,7 +68,8 @@ class Program:
         work = cost(traced.jaxpr.jaxpr).work if runs_once else math.inf
         self.is_long = work > _MUCH_WORK
         options = _CPU_OPTIONS | (_UNOPTIMISED if work < _HARDLY_ANY_WORK else _QUICK if work < _LITTLE_WORK else {})
-        if not any(are_many(length) for aval in traced.jaxpr.in_avals for length in aval.shape):
+        has_many_rows = any(are_many(length) for aval in traced.jaxpr.in_avals for length in aval.shape)
+        if not has_many_rows and (runs_once or not calls_any(traced.jaxpr.jaxpr, _SPECIAL)):
             options |= _FEW_ROWS
         # Lowered here, because JAX's settings belong to this thread.
         self.executable = _compiler.submit(

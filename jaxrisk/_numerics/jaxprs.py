@@ -40,6 +40,14 @@ def depends(jaxpr: Jaxpr, inputs: list[bool]) -> list[bool]:
     return [isinstance(v, Var) and v in marked for v in jaxpr.outvars]
 
 
+def calls_any(jaxpr: Jaxpr, primitives: set[str]) -> bool:
+    return any(
+        equation.primitive.name in primitives
+        or any(calls_any(inner, primitives) for inner in jaxprs_in_params(equation.params))
+        for equation in jaxpr.eqns
+    )
+
+
 class Cost(NamedTuple):
     """Of the part of a program that a `vmap` would multiply."""
 

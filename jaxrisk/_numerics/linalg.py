@@ -133,34 +133,66 @@ def probe(like: jax.Array) -> jax.Array:
     return xp.asarray(np.random.default_rng(0).standard_normal(like.shape), like.dtype)
 
 
+def _linear_solve(a: jax.Array, b: jax.Array, bound: Number = 0, otherwise: float = 0) -> jax.Array:
+    """Linear in `b` as far as JAX can see, so it may stand in a derivative. The pivots must exceed `bound`."""
+
+    def solved(_: Any, rhs: jax.Array) -> jax.Array:
+        x, least = _solve(a, rhs)
+        return xp.where(least > bound, x, otherwise)
+
+    return xp.custom_linear_solve(partial(dot, a), b, solved, symmetric=True)
+
+
+@with_derivative_rule(nondiff_argnums=(0,))
+def _guarded(probes: bool, a: jax.Array, b: jax.Array, bound: Number) -> tuple[jax.Array, jax.Array]:
+    """The solution, or 0 unless the second result exceeds `bound`: about the least eigenvalue, or pivot."""
+    if probes:  # The pivots of a singular matrix can all be large, since rounding errors grow from one to the next.
+        x, least = _solve(a, xp.concatenate([b, probe(b[:, :1])], axis=1))
+        least = xp.minimum(least, 10 / xp.abs(x[:, -1]).max())
+        x = x[:, :-1]
+    else:
+        x, least = _solve(a, b)
+    return xp.where(least > bound, x, 0), least
+
+
+@_guarded.defjvp
+def _guarded_jvp(probes: bool, primals: Tree, tangents: Tree) -> Tree:
+    a, _, bound = primals
+    x, least = _guarded(probes, *primals)
+
+    move = _linear_solve(a, tangents[1] - dot(tangents[0], x), bound=jnp.where(least > bound, 0, jnp.inf))
+    return (x, least), (move, jnp.zeros_like(least))
+
+
 def solve_if_stable(a: jax.Array, b: jax.Array, floor: Number | None = None) -> tuple[jax.Array, jax.Array]:
     """Solve `a @ x = b` for a matrix `b`; also say whether `a` is positive definite.
 
     With `floor`, its eigenvalues must also be above about that share of its scale. If not, `x` and its derivatives
     are 0, so that a caller who discards it meets no NaN.
     """
-    bound = 0 if floor is None else xp.stop_gradient(floor * xp.max(xp.diagonal(a)))
-
-    def guarded(_: Any, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
-        if floor is None:
-            x, least = _solve(a, rhs)
-        else:  # The pivots of a singular matrix can all be large, since rounding errors grow from one to the next.
-            x, least = _solve(a, xp.concatenate([rhs, probe(rhs[:, :1])], axis=1))
-            least = xp.minimum(least, 10 / xp.abs(x[:, -1]).max())
-            x = x[:, :-1]
-        return xp.where(least > bound, x, 0), least
-
-    x, least = xp.custom_linear_solve(partial(dot, a), b, guarded, symmetric=True, has_aux=True)
+    bound = 0.0 if floor is None else xp.stop_gradient(floor * xp.max(xp.diagonal(a)))
+    x, least = _guarded(floor is not None, a, b, bound)
     return x, least > bound
 
 
-def solve_scaled(a: jax.Array, b: jax.Array, floor: Number | None) -> tuple[jax.Array, jax.Array]:
-    """`solve_if_stable` in units that make the diagonal 1. An unknown whose diagonal entry is 0 stays 0."""
+def _scaled(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """In units that make the diagonal 1, and those units. An unknown whose diagonal entry is 0 stays 0."""
     diagonal = xp.stop_gradient(xp.diagonal(a))
     unit = xp.where(diagonal == 0, 0, xp.rsqrt(diagonal))[:, None]
-    scaled = xp.where(xp.eye(len(a), dtype=bool) & (diagonal == 0), 1, unit * a * unit.T)
+    return xp.where(xp.eye(len(a), dtype=bool) & (diagonal == 0), 1, unit * a * unit.T), unit
+
+
+def solve_scaled(a: jax.Array, b: jax.Array, floor: Number | None) -> tuple[jax.Array, jax.Array]:
+    """`solve_if_stable`, whatever the units of the unknowns."""
+    scaled, unit = _scaled(a)
     x, stable = solve_if_stable(scaled, unit * b, floor)
     return unit * x, stable
+
+
+def solve_tangent(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The solution of `solve_scaled` inside a derivative rule, where it must be transposed."""
+    scaled, unit = _scaled(a)
+    return unit * _linear_solve(scaled, unit * b)
 
 
 def is_stable(
@@ -213,8 +245,7 @@ def solve(a: jax.Array, b: jax.Array) -> jax.Array:
     dtype = jnp.result_type(a, b, float)
     a = xp.asarray(a, dtype)
     b = xp.asarray(b, dtype)
-    x, stable = solve_if_stable(a, b.reshape(len(b), -1))
-    return (x * xp.where(stable, 1, xp.nan)).reshape(b.shape)
+    return _linear_solve(a, b.reshape(len(b), -1), otherwise=np.nan).reshape(b.shape)
 
 
 def inverted(a: jax.Array) -> jax.Array:

@@ -25,7 +25,8 @@ from jaxrisk.learners._averaging import Members
 from jaxrisk.learners._check import LearnerCheck
 from jaxrisk.learners._early_stopping import EarlyStopping
 from jaxrisk.learners._hosting import StoredRows, Unfitted
-from jaxrisk.learners._model import Anchor, Linear, Model
+from jaxrisk.learners._model import Anchor, Linear, Model, Rates
+from jaxrisk.learners._parameters import _Parted
 from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.adapters._functions import Learner
 from jaxrisk.learners.adapters._host import Host
@@ -37,6 +38,7 @@ from jaxrisk.learners.kernel._knn import Knn, Neighbours
 from jaxrisk.learners.kernel._svm import Svm
 from jaxrisk.learners.linear._constant import Constant
 from jaxrisk.learners.linear._cox import Cox
+from jaxrisk.learners.linear._exposure import Exposed
 from jaxrisk.learners.linear._glm import Glm, OwnGlm
 from jaxrisk.learners.linear._lasso import ElasticNet, Lasso
 from jaxrisk.learners.linear._lda import Lda
@@ -45,7 +47,8 @@ from jaxrisk.learners.linear._ridge import Ridge
 from jaxrisk.learners.neural._gradient_descent import GradientDescent
 from jaxrisk.learners.neural._mlp import MLP, Network
 from jaxrisk.learners.neural._optimizer import Optimizer
-from jaxrisk.learners.neural._parameters import _Parted
+from jaxrisk.learners.objectives._minimize import Minimize
+from jaxrisk.learners.objectives._ordinal import Ordered, Ordinal
 from jaxrisk.learners.steps._impute import Impute, Imputer
 from jaxrisk.learners.steps._one_hot import Encoder, OneHot
 from jaxrisk.learners.steps._pca import Components, Pca
@@ -133,6 +136,8 @@ KINDS: dict[str, type] = {
     "Model": Model,
     "linear_model": Linear,
     "anchor": Anchor,
+    "model_of_rates": Rates,
+    "ordinal_model": Ordered,
     "members": Members,
     "kernel_model": Expansion,
     "knn_model": Neighbours,
@@ -174,6 +179,9 @@ KINDS: dict[str, type] = {
     "logistic_with_l1": SparseLogistic,
     "ridge": Ridge,
     "gradient_descent": GradientDescent,
+    "minimize": Minimize,
+    "ordinal": Ordinal,
+    "with_exposure": Exposed,
     "mlp": MLP,
     "optimizer": Optimizer,
     "impute": Impute,

@@ -46,6 +46,7 @@ _MOVED = {
     "estimators._statistic": "inference._statistic",
     "learners.linear._elastic_net": "learners.linear._lasso",
     "learners.linear._sparse_logistic": "learners.linear._logistic",
+    "learners.neural._parameters": "learners._parameters",
     "learners._linear": "learners._model",
     "learners._own": "learners.adapters._functions",
     "learners._pipeline": "learners.compose._pipeline",

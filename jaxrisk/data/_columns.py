@@ -53,6 +53,24 @@ def numbered(width: int) -> Columns:
     return tuple(Column(place, missing=None, position=place) for place in range(width))
 
 
+def places_of(wanted: tuple[Hashable, ...], columns: Columns, user: str) -> list[int]:
+    """A position is that in the user's table, while any of its columns is left. A negative one counts back."""
+    names = [c.name for c in columns]
+    positions = [c.position for c in columns]
+    found = set[int]()
+    positions = list(range(len(columns))) if set(positions) == {None} else positions
+    for entry in wanted:
+        if entry in names or (isinstance(entry, int) and entry in positions):
+            found.update(place for place, key in enumerate(names if entry in names else positions) if key == entry)
+        elif isinstance(entry, int) and -len(names) <= entry < 0:
+            found.add(entry % len(names))
+        else:
+            raise ValueError(
+                f"{user} was given the column {entry!r}, but the {len(names)} it gets are {listed(names)}."
+            )
+    return sorted(found)
+
+
 def refuse_categories(names: Sequence[Hashable]) -> None:
     """For categorical columns of three or more numeric levels, which are about to enter a model as they are."""
     if names:

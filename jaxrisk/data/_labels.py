@@ -39,7 +39,9 @@ class Target(NamedTuple):
     reads_rows: bool = False  # That takes the user's own rows.
     reads_arrays: bool = True  # Some part takes `x` as arrays.
     counts_classes: bool = False  # It is a classifier with as many classes as `y` has.
-    outcome: Literal["", "counts", "positive", "survival"] = ""  # What `y` must hold, if not just any numbers.
+    outcome: Literal["", "counts", "positive", "survival", "ordered"] = (
+        ""  # What `y` must hold, if not just any numbers.
+    )
     logits: bool = False  # A user's network trains on a loss that takes logits.
 
     @property
@@ -168,6 +170,11 @@ def _labels_to_fit(found: Labels, y: Any, rows: int, target: Target) -> Labels:
             raise ValueError(f"The learner has classes={count:,}, but y has {len(found):,} labels in {rows:,} rows.")
     if declared := declared_order(y):
         return _in_declared_order(found, declared, target)
+    if target.outcome == "ordered" and target.labels is None and isinstance(found[0], str):
+        raise ValueError(
+            f"y holds text ({listed(found)}) with no order. Name the labels from the lowest to the highest, as "
+            "classes=(...), or give y an ordered categorical type."
+        )
     if target.labels is None and count is not None and set(found) <= set(range(count)):
         return (False, True) if isinstance(found[0], bool) else tuple(range(count))
     return target.labels or found

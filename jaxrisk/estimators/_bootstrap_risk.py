@@ -337,18 +337,18 @@ def check_samples(plan: plans.Plan, method: str) -> None:
 
 @overload
 def bootstrap_risk(
-    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[PlanOptions]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree = None, *, loss: LossFunction, **options: Unpack[PlanOptions]
 ) -> BootstrapRisk: ...
 @overload
 def bootstrap_risk(
-    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[PlanOptions]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree = None, *, loss: Losses, **options: Unpack[PlanOptions]
 ) -> dict[Any, BootstrapRisk]: ...
 @public
 def bootstrap_risk(
     key: Key,
     learner: LearnerLike,
     x: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
     loss: LossFunction | Losses,
     plan: plans.Plan = plans.Bootstrap(1000),
@@ -365,7 +365,7 @@ def bootstrap_risk(
         key: a JAX key, or an integer seed.
         learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
         plan: a `Bootstrap`, which may have groups and strata, a `BlockBootstrap`, or an `Explicit` plan of samples.
         keep: "predictions" adds each row's mean held-out prediction, and "models" the stacked models.

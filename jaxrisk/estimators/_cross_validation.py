@@ -21,11 +21,12 @@ from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Tally
 from jaxrisk.engine._until import Until
-from jaxrisk.estimators._leave_one_out import left_out_tally, takes_one_fit
+from jaxrisk.estimators._leave_one_out import as_scored, left_out_tally, takes_one_fit
 from jaxrisk.learners._base import BaseLearner, LearnerLike
 from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._model import with_schema
 from jaxrisk.resampling._job import job_of
+from jaxrisk.resampling._left_out import is_approximate, stepped
 from jaxrisk.resampling._many_rows import stages
 from jaxrisk.resampling._problem import (
     Losses,
@@ -136,6 +137,8 @@ def cross_validated(
     """`cross_validate` behind the input boundary: one result for each measure."""
     if takes_one_fit(learner, problem):
         tally = left_out_tally(key, learner, problem, run)
+    elif is_approximate(problem.plan) and (found := stepped(key, learner, problem, run)):
+        tally = as_scored(problem, found[1])
     else:
         score, job = stages(job_of(key, learner, problem.for_fitting(), state), problem)
         until = Until.of(Partial(_errors, problem.plan), tolerance)
@@ -145,18 +148,18 @@ def cross_validated(
 
 @overload
 def cross_validate(
-    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[PlanOptions]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree = None, *, loss: LossFunction, **options: Unpack[PlanOptions]
 ) -> CrossValidation: ...
 @overload
 def cross_validate(
-    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[PlanOptions]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree = None, *, loss: Losses, **options: Unpack[PlanOptions]
 ) -> dict[Any, CrossValidation]: ...
 @public
 def cross_validate(
     key: Key,
     learner: LearnerLike,
     x: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
     loss: LossFunction | Losses,
     plan: plans.Plan = plans.KFold(10),
@@ -176,7 +179,7 @@ def cross_validate(
         key: a JAX key, or an integer seed.
         learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
         plan: who trains and who tests: one of `jaxrisk.plans`.
         keep: "predictions" adds each row's mean held-out prediction, and "models" the stacked models.

@@ -238,25 +238,25 @@ def _coding(target: Target, model: Tree, y: Tree) -> Target:
         labels = tuple(range(target.classes))
     if labels is None and target.counts_classes:
         raise ValueError(f"The model must be a fitted classifier, or come from jaxrisk.fit, but it is {model!r}.")
-    if labels is None and target.own and schema_of(model).y is None and is_text_column(y):
+    if labels is None and target.own and schema_of(model).y is None and y is not None and is_text_column(y):
         raise ValueError("y holds text, but the model carries no labels. Fit it with jaxrisk.fit, or code y.")
     return target._replace(labels=labels)
 
 
 @overload
 def evaluate(
-    learner: LearnerLike, model: Tree, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+    learner: LearnerLike, model: Tree, x: Tree, y: Tree = None, *, loss: LossFunction, **options: Unpack[_Options]
 ) -> Evaluation: ...
 @overload
 def evaluate(
-    learner: LearnerLike, model: Tree, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+    learner: LearnerLike, model: Tree, x: Tree, y: Tree = None, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, Evaluation]: ...
 @public
 def evaluate(
     learner: LearnerLike,
     model: Tree,
     x: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
     loss: LossFunction | Losses,
     groups: Ids = None,
@@ -272,7 +272,7 @@ def evaluate(
         learner: the learner that was fitted.
         model: what `fit` gave, or the `.model` of a result.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss, a score, or a dict of them, which gives a dict of results. A score's standard error is a
             jackknife's.
         groups: `(n,)` ids of rows that belong together. The variance is then taken over groups.

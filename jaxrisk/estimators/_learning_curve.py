@@ -137,18 +137,18 @@ def _checked_fractions(fractions: object) -> tuple[float, ...]:
 
 @overload
 def learning_curve(
-    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree = None, *, loss: LossFunction, **options: Unpack[_Options]
 ) -> LearningCurve: ...
 @overload
 def learning_curve(
-    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree = None, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, LearningCurve]: ...
 @public
 def learning_curve(
     key: Key,
     learner: LearnerLike,
     x: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
     loss: LossFunction | Losses,
     fractions: Iterable[float] = (0.2, 0.4, 0.6, 0.8, 1.0),
@@ -167,7 +167,7 @@ def learning_curve(
         key: a JAX key, or an integer seed.
         learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
         fractions: shares of a replicate's training rows or groups, which are rounded up.
         plan: who trains and who tests: one of `jaxrisk.plans`.

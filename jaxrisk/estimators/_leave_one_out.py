@@ -15,29 +15,20 @@ from jaxrisk._numerics.host import namespace, on_host, once
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._pytree import take
-from jaxrisk.data._arrays import columns
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
-from jaxrisk.engine._tally import Output, Tally
+from jaxrisk.engine._tally import Tally
 from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._protocol import Fit, Unshared, runs_in_numpy
 from jaxrisk.learners._sample import Sample
 from jaxrisk.learners._smoother import HasSmoother, Smoother
 from jaxrisk.losses._measure import Loss
 from jaxrisk.resampling._job import Draw, Job, job_of
+from jaxrisk.resampling._left_out import Errors, kept_errors
 from jaxrisk.resampling._problem import Problem
 from jaxrisk.resampling._scoring import Kept, RowSums, Scorer, Scores, Sums
 
 _NEGLIGIBLE = 1e-5  # A fit's mean squared change, next to the square of the mean residual, if first order is to do.
-
-
-class Errors(NamedTuple):
-    """All that the scores of a fit need."""
-
-    held_out: jax.Array  # The left-out row's residual.
-    tests: list[jax.Array]  # For each loss: that row's, and the other rows' weighted sum.
-    training_sums: list[jax.Array]
-    info: dict[str, jax.Array]
 
 
 def takes_one_fit(learner: BaseLearner, problem: Problem) -> bool:
@@ -93,7 +84,7 @@ class _Errors(NamedTuple):
         fit = when(~exact, lambda: self.predictions.refit(drawn), fit)
         values = [loss(fit.prediction, y) for loss in self.measures]
         sums = [dot(self.weight.at[row].set(0), each) for each in values]
-        return Errors(columns(y - fit.prediction)[row], [each[row] for each in values], sums, fit.info)
+        return Errors(fit.prediction[row], [each[row] for each in values], sums, fit.info)
 
 
 @once(runs_in_numpy)
@@ -102,7 +93,9 @@ def _smoother_of(learner: BaseLearner, sample: Sample) -> Smoother:
 
 
 @deferred
-def _errors(smoother: Smoother, measures: tuple[Loss, ...], weight: jax.Array) -> tuple[Errors, jax.Array]:
+def _errors(
+    smoother: Smoother, y: jax.Array, measures: tuple[Loss, ...], weight: jax.Array
+) -> tuple[Errors, jax.Array]:
     """Squared loss is exact to second order. For the others, leaving out one of many rows changes next to nothing."""
     zero = jnp.zeros_like(smoother.residual)
     changes = smoother.squared_changes(weight)
@@ -116,19 +109,14 @@ def _errors(smoother: Smoother, measures: tuple[Loss, ...], weight: jax.Array) -
     if not all(loss._traits.quadratic for loss in measures):
         exact &= changes * weight.sum() <= _NEGLIGIBLE * dot(weight, jnp.abs(smoother.residual)).min() ** 2
     tests = [loss(zero, smoother.held_out) for loss in measures]
-    return Errors(smoother.held_out, tests, list(map(training_sums, measures)), {}), exact
-
-
-def _keep_errors(row: jax.Array, errors: Errors) -> Output:
-    return Output(kept=errors)
+    return Errors(y - smoother.held_out.reshape(y.shape), tests, list(map(training_sums, measures)), {}), exact
 
 
 @on_host
 def as_scored(problem: Problem, errors: Errors) -> Tally:
     """What `Scorer` would have made of these errors."""
-    y = problem.sample.y
     weight = problem.test_weight
-    xp = namespace(errors.held_out)
+    xp = namespace(*errors.tests)
     ones = xp.ones_like(weight)
     rest = weight.sum() - weight
     scores = []
@@ -139,8 +127,10 @@ def as_scored(problem: Problem, errors: Errors) -> Tally:
         scores.append(Scores(ratio(others, rest), shown, None, failed, rest, weight, problem.drop))
         times = ones * ~failed if problem.drop else ones
         rows.append(RowSums(xp.where(times > 0, test, 0), times))
-    held_out = (y - errors.held_out.reshape(y.shape), ones) if problem.keeps_predictions else None
-    return Tally(Sums(tuple(rows), ones, held_out), (), Kept(tuple(scores), errors.info), xp.int32(len(weight)))
+    held_out = (errors.prediction, ones) if problem.keeps_predictions else None
+    return Tally(
+        Sums(tuple(rows), ones, held_out), (), Kept(tuple(scores), errors.info, errors.model), xp.int32(len(weight))
+    )
 
 
 def left_out_tally(key: jax.Array, learner: BaseLearner, problem: Problem, run: Run) -> Tally:
@@ -153,5 +143,5 @@ def left_out_tally(key: jax.Array, learner: BaseLearner, problem: Problem, run: 
         return replicate(Scorer.of(problem), problem.count, run, fits)
     measures = cast(tuple[Loss, ...], problem.measures)
     weight = problem.test_weight
-    stages = _Errors(fits, measures, weight, *_errors(fits.smoother, measures, weight))
-    return as_scored(problem, replicate(Partial(_keep_errors), problem.count, run, stages).kept)
+    stages = _Errors(fits, measures, weight, *_errors(fits.smoother, problem.sample.y, measures, weight))
+    return as_scored(problem, replicate(Partial(kept_errors), problem.count, run, stages).kept)

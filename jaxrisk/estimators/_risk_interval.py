@@ -250,18 +250,18 @@ def _planned(problem: Problem, method: Method, repeats: int | None) -> Problem:
 
 @overload
 def risk_interval(
-    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree = None, *, loss: LossFunction, **options: Unpack[_Options]
 ) -> RiskInterval: ...
 @overload
 def risk_interval(
-    key: Key, learner: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+    key: Key, learner: LearnerLike, x: Tree, y: Tree = None, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, RiskInterval]: ...
 @public
 def risk_interval(
     key: Key,
     learner: LearnerLike,
     x: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
     loss: LossFunction | Losses,
     method: Method | None = None,
@@ -282,7 +282,7 @@ def risk_interval(
         key: a JAX key, or an integer seed.
         learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
         method: the default, "repeated_cv" (200 fits), is for the risk of the model fitted on all `n` rows. So is
             "nested_cv" (1,500 fits), which is wider. "corrected_t" (200 fits) and the wider "conservative_z" (1,200

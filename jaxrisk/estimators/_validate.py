@@ -235,7 +235,7 @@ def validate(
     key: Key,
     learner: LearnerLike,
     x: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
     loss: LossFunction | Losses | Sequence[LossFunction] | None = None,
     plan: plans.Plan = plans.Bootstrap(1000),
@@ -256,7 +256,7 @@ def validate(
         key: a JAX key, or an integer seed.
         learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a measure, a list or a dict of them. None takes the usual ones for the task: for two classes `auc`,
             `brier`, `log_loss`, `calibration_slope` and `calibration_intercept`.
         plan: a `Bootstrap`, which may have groups and strata, a `BlockBootstrap`, or an `Explicit` plan of samples.

@@ -183,7 +183,7 @@ def attribution(
     key: Key,
     learner: LearnerLike,
     x: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
     loss: LossFunction,
     plan: plans.Plan = plans.MonteCarlo(10_000, test=0.3),
@@ -199,7 +199,7 @@ def attribution(
         key: a JAX key, or an integer seed.
         learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss for each row.
         plan: many random splits. With groups, a row's value is that of its whole group.
         at: `(x, y)`, the rows whose loss gives the value. By default it is that of the other held-out rows.

@@ -212,7 +212,7 @@ def importance(
     key: Key,
     learner: LearnerLike,
     x: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
     loss: LossFunction,
     plan: plans.Plan = plans.KFold(5, repeats=10),
@@ -228,7 +228,7 @@ def importance(
         key: a JAX key, or an integer seed.
         learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss or a score, such as those in `jaxrisk.losses`.
         plan: who trains and who tests: one of `jaxrisk.plans`.
         method: "permute" shuffles the column among the test rows (with groups, among all), and shows what the fitted

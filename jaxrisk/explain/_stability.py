@@ -65,7 +65,7 @@ def stability(
     key: Key,
     learner: LearnerLike,
     x: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
     loss: LossFunction | Losses,
     plan: plans.Plan = plans.Bootstrap(200),
@@ -82,7 +82,7 @@ def stability(
         key: a JAX key, or an integer seed.
         learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
         plan: the samples to refit on.
         seeds: the number of fits of each split, each with its own key. With two or more, a one-way analysis of variance

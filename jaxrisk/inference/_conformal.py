@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
@@ -24,7 +25,7 @@ from jaxrisk.data._options import Key, fraction, random_key
 from jaxrisk.data._schema import Labels, Schema
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
-from jaxrisk.engine._tally import Output
+from jaxrisk.engine._tally import Output, Tally
 from jaxrisk.learners._base import BaseLearner, LearnerLike
 from jaxrisk.learners._boundary import features_for, ready_model
 from jaxrisk.learners._fit import checked_learner
@@ -36,6 +37,7 @@ from jaxrisk.plans._units import dense
 from jaxrisk.resampling._forms import Kind, averageable, kind_of
 from jaxrisk.resampling._intervals import Interval
 from jaxrisk.resampling._job import Draw, job_of
+from jaxrisk.resampling._left_out import is_approximate, stepped
 from jaxrisk.resampling._moments import unit_sums
 from jaxrisk.resampling._problem import Problem, checked_problem
 from jaxrisk.resampling._scoring import Kept, Replicates
@@ -240,8 +242,13 @@ def conformal(
     if (kind := kind_of(learner, problem)) in ("labels", "hazards"):
         raise ValueError("conformal needs predictions shaped like y, or scores of shape (rows, classes).")
     with running(run, "conformal", key=key, learner=learner, **problem.parts()) as run:
-        job = job_of(key, learner, problem.for_fitting())
-        tally = replicate(_HeldOut(kind), problem.count, run, job)
+        if is_approximate(plan) and (found := stepped(key, learner, replace(problem, measures=()), run)):
+            job, each = found
+            sums = _scores(jnp.asarray(each.prediction), kind), np.ones(problem.count, np.float32)
+            tally = Tally(sums, (), Kept((), each.info, jax.device_put(each.model)), np.int32(problem.count))
+        else:
+            job = job_of(key, learner, problem.for_fitting())
+            tally = replicate(_HeldOut(kind), problem.count, run, job)
     errors, mass = _errors(kind, problem, *tally.sums)
     replicates: Any = Replicates(None, None, None, tally.kept.info)  # type: ignore[arg-type]
     result = Conformal(

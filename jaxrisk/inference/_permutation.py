@@ -187,6 +187,8 @@ def permutation_test(
     >>> round(float(permutation_test(0, learners.knn(1), x, x, loss=losses.squared, permutations=99).p_value), 3)
     0.01
     """
+    if y is None:
+        raise ValueError("permutation_test shuffles the targets, so it needs y.")
     key = random_key(key)
     learner = checked_learner(learner)
     count = 1 + whole_number(permutations, "permutations")

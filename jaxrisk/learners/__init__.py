@@ -17,6 +17,8 @@ from jaxrisk.learners.linear._logistic import logistic
 from jaxrisk.learners.linear._ridge import ridge
 from jaxrisk.learners.neural._gradient_descent import gradient_descent
 from jaxrisk.learners.neural._mlp import mlp
+from jaxrisk.learners.objectives._minimize import minimize
+from jaxrisk.learners.objectives._ordinal import ordinal
 from jaxrisk.learners.steps._impute import impute
 from jaxrisk.learners.steps._one_hot import one_hot
 from jaxrisk.learners.steps._pca import pca
@@ -44,8 +46,10 @@ __all__ = [
     "lasso",
     "lda",
     "logistic",
+    "minimize",
     "mlp",
     "one_hot",
+    "ordinal",
     "pca",
     "pipeline",
     "polynomial",

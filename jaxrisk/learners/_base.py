@@ -15,13 +15,13 @@ class BaseLearner(Fitter):
     """The type of every learner. For one of your own, use `jaxrisk.Learner`."""
 
     @public
-    def fit(self, key: Key, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
+    def fit(self, key: Key, x: Tree, y: Tree = None, weight: ArrayLike | None = None) -> Tree:
         """Fit once, as `jaxrisk.fit` does.
 
         Args:
             key: a JAX key, or an integer seed.
             x: the features: an array, a frame or a tree of them, with `n` rows.
-            y: the targets or class labels, one for each row.
+            y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
             weight: `(n,)` weights. A row of weight 0 is absent, and one of weight 2 is there twice.
 
         Returns:

@@ -17,7 +17,7 @@ from jaxrisk._numerics.host import once
 from jaxrisk._numerics.integers import check_integers
 from jaxrisk._pytree import Tree, is_traced, replace, row_count
 from jaxrisk.data._arrays import weights
-from jaxrisk.data._columns import Columns, LevelsUnknown
+from jaxrisk.data._columns import Columns, LevelsUnknown, places_of
 from jaxrisk.data._labels import Target, targets
 from jaxrisk.data._options import Key, random_key
 from jaxrisk.data._rounding import check_residuals
@@ -123,6 +123,33 @@ def _averages(learners: Tree) -> bool:
     return any(map(does, jax.tree.leaves(learners, does)))
 
 
+def _learns_from_y(learner: Fitter) -> bool:
+    """Of built-in learners. A user's own may do with `x` in its place what it likes."""
+    last = learner._last
+    return (
+        any(map(_learns_from_y, last._members)) if last._members else last._tags.learns_from_y and not last._target.own
+    )
+
+
+def _check_without_targets(learners: Sequence[Fitter], target: Target) -> None:
+    if target.hosted or any(map(_learns_from_y, learners)):
+        raise ValueError(
+            "y is missing. Only steps and learners of your own can do without targets: a Learner, minimize or "
+            "gradient_descent."
+        )
+
+
+def _check_exposure(learners: Sequence[Fitter], matrix: Tree, header: Header | None) -> None:
+    wanted = tuple(column for learner in learners for column in learner._spared)
+    if wanted and header and header.columns and not is_traced(matrix):
+        for place in places_of(wanted, header.columns, "exposure"):
+            if (bad := ~(np.asarray(matrix)[:, place] > 0)).any():
+                raise ValueError(
+                    f"The exposure {header.columns[place].name!r} is {matrix[bad.argmax(), place]:g} in row "
+                    f"{bad.argmax()}, but it must be positive. Drop the rows that have none."
+                )
+
+
 def checked_sample(
     learners: Sequence[Fitter],
     x: Tree,
@@ -137,14 +164,22 @@ def checked_sample(
     `others` are the pandas indexes of the call's other arguments. `target` stands in for the learners' own.
     """
     target = target or common_target(learners)
-    arrays, schema = targets(y, target, fitted)
+    if y is None:
+        _check_without_targets(learners, target)
+        features, header = _features(learners, target, x, None, fitted)
+        arrays = features
+        schema = Schema()
+    else:
+        arrays, schema = targets(y, target, fitted)
+        features, header = _features(learners, target, x, row_count(arrays), fitted)
     n = row_count(arrays)
-    features, header = _features(learners, target, x, n, fitted)
+    _check_exposure(learners, features, header)
     sample = Sample(features, arrays, weights(weight, "weight", n)).told(sizes=(n,) if weight is None else None)
     check_order({**indexes(x=x, y=y, weight=weight), **others})
     if target.neighbours and weight is not None and fitted is None and not is_traced(sample.weight):
         _check_counts(np.asarray(sample.weight), target.neighbours)
-    if schema.labels is None and not target.outcome and any(learner._tags.learns_from_x for learner in learners):
+    is_regression = y is not None and schema.labels is None and not target.outcome
+    if is_regression and any(learner._tags.learns_from_x for learner in learners):
         check_residuals(x, y, features, arrays)
     if target.margins and (target.classes or 0) > 2 and not is_traced(arrays):
         largest = int(np.sort(np.bincount(arrays))[-2:].sum())
@@ -211,7 +246,9 @@ def new_rows(learner: Fitter, schema: Schema, x: Tree) -> Tree:
 
 def features_for(learner: Fitter, schema: Schema, x: Tree) -> Tree:
     check_order(indexes(x=x))
-    return _features([learner], learner._target, x, None, schema)[0]
+    features, header = _features([learner], learner._target, x, None, schema)
+    _check_exposure([learner], features, header)
+    return features
 
 
 def predict(learner: Fitter, model: Tree, x: Tree, decides: bool = False) -> Tree:

@@ -87,7 +87,7 @@ def _altered(x: Tree, y: Tree, held: np.ndarray) -> Iterator[tuple[Tree, Tree, b
 
 
 @public
-def check_learner(learner: LearnerLike, x: Tree, y: Tree) -> LearnerCheck:
+def check_learner(learner: LearnerLike, x: Tree, y: Tree = None) -> LearnerCheck:
     """Fit with a third of the rows at weight 0, alter those rows, and raise `ValueError` if anything moves.
 
     It also raises if one row's prediction or training loss depends on other rows. It takes a few fits, on concrete
@@ -96,7 +96,7 @@ def check_learner(learner: LearnerLike, x: Tree, y: Tree) -> LearnerCheck:
     Args:
         learner: your own `Learner`.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
 
     Returns:
         A `LearnerCheck`.

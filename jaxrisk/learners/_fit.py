@@ -23,14 +23,14 @@ def checked_learner(learner: object, name: str = "learner") -> BaseLearner:
 
 
 @public
-def fit(key: Key, learner: LearnerLike, x: Tree, y: Tree, weight: ArrayLike | None = None) -> Tree:
+def fit(key: Key, learner: LearnerLike, x: Tree, y: Tree = None, weight: ArrayLike | None = None) -> Tree:
     """Fit a learner once, with the same handling of the input as in the estimators.
 
     Args:
         key: a JAX key, or an integer seed.
         learner: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         weight: `(n,)` weights. A row of weight 0 is absent, and one of weight 2 is there twice.
 
     Returns:

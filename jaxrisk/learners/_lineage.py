@@ -27,6 +27,9 @@ class Scaling(NamedTuple):
     def of_rows(self, order: jax.Array) -> "Scaling":
         return self._replace(source=self.source[order])
 
+    def of_features(self, places: np.ndarray) -> "Scaling":
+        return Scaling(*(part[..., places] for part in self))
+
 
 def _width(column: Column) -> int:
     return (len(column.levels) if column.is_category else 1) + (column.missing is not False)
@@ -79,6 +82,10 @@ class FeatureMap:
 
     def of_rows(self, order: jax.Array) -> "FeatureMap":
         return replace(self, source=self.source[order])
+
+    def of_features(self, places: np.ndarray) -> "FeatureMap":
+        parts = {name: getattr(self, name)[..., places] for name in ("matrix", "offset", "redundant")}
+        return replace(self, **parts, blocks=tuple(self.blocks[place] for place in places))
 
     def after(self, scaling: Scaling | None) -> "FeatureMap":
         """From the features of a scaling's source to its own."""

@@ -189,6 +189,22 @@ class Linear(NamedTuple):
         return f"Linear(coef={self.coef!r}, intercept={self.intercept!r})"
 
 
+@pytree
+class Rates:
+    """The model of `glm(exposure=)`. Its `coef` are those of the other columns."""
+
+    _linear: Linear
+    _place: int = static()  # Of the exposure among the columns.
+
+    @property
+    def coef(self) -> jax.Array:
+        return self._linear.coef
+
+    @property
+    def intercept(self) -> jax.Array:
+        return self._linear.intercept
+
+
 def predict_linear(model: Linear, x: Tree) -> jax.Array:
     features = columns(x)
     if features.shape[1] != len(model.coef):
@@ -214,9 +230,10 @@ def described(value: Tree, schema: Schema) -> str | None:
             return None
         inner = last.model if type(last.model) is tuple else (last.model,)
         return f"{last._verdict}\n{described((*steps, *inner), schema) or repr(last.model)}"
+    last, spared = (last._linear, [last._place]) if isinstance(last, Rates) else (last, [])
     if not isinstance(last, Linear) or not all(map(is_array, last[:2])):
         return None
-    return coefficient_table(steps, np.asarray(last.coef), np.asarray(last.intercept), schema)
+    return coefficient_table(steps, np.asarray(last.coef), np.asarray(last.intercept), schema, spared)
 
 
 def is_float(leaf: Any) -> bool:

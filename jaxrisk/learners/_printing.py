@@ -45,13 +45,16 @@ def _final_terms(names: Sequence[Hashable], steps: Sequence[Tree]) -> list[Term]
     return terms
 
 
-def coefficient_table(steps: Sequence[Tree], coef: np.ndarray, intercept: np.ndarray, schema: Schema) -> str | None:
-    """None unless these are the parts of one model whose columns have names."""
+def coefficient_table(
+    steps: Sequence[Tree], coef: np.ndarray, intercept: np.ndarray, schema: Schema, spared: Sequence[int]
+) -> str | None:
+    """None unless these are the parts of one model whose columns have names. The `spared` have no coefficient."""
     labels = schema.labels
     outputs = labels or (coef.ndim > 1 and schema.y and schema.y.names[0]) or ("coef",)
     if schema.x is None or intercept.size != len(outputs):
         return None
     terms = _final_terms(schema.x.column_names, steps)
+    terms = terms and [term for place, term in enumerate(terms) if place not in spared]
     if terms is None or coef.shape != (len(terms), *intercept.shape):
         return None
     coef = coef.reshape(len(terms), -1).astype(float) / [[term.scale] for term in terms]

@@ -1,6 +1,6 @@
 """The protocol between learners and estimators, and fits through it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -45,6 +45,7 @@ class Tags(NamedTuple):
     ignores_constants: bool = False  # A column that is constant in training never moves a prediction.
     predicts_affinely: bool = False  # A matrix times the features, plus a constant: many rows can go in blocks.
     runs_in_numpy: bool = False  # Its plain fit and its shared work are written against `xp`, and need no key.
+    standardizes: bool = False  # It gives columns a variance of 1, on which a later penalty then depends.
     takes_missing: bool = False  # `x` may hold NaN.
     learns_from_x: bool = True
     learns_from_y: bool = True
@@ -90,6 +91,11 @@ class Fitter:
         """The learner after any steps."""
         return self
 
+    @property
+    def _spared(self) -> tuple[Hashable, ...]:
+        """The columns that are no features of its, and that the steps before it must leave alone."""
+        return tuple(dict.fromkeys(column for member in self._members for column in member._spared))
+
     def _passes_on(self, columns: Columns) -> Columns | None:
         """Refuse columns that it cannot take. A step also describes those that it makes, if it can."""
         for member in self._members:
@@ -128,6 +134,33 @@ def likelihood(learner: Fitter, fit: Fit, sample: Sample) -> tuple[jax.Array, ja
     return learner._likelihood(fit, sample)
 
 
+class Stepper(Protocol):
+    """A pytree that finds the fit without a row from the fit on all, at a cost that does not grow with the rows."""
+
+    def without(self, row: jax.Array) -> tuple[Tree, jax.Array]:
+        """The model, and whether it is close enough to count as exact."""
+
+
+@runtime_checkable
+class HasOneStep(Protocol):
+    def _one_step(self, key: jax.Array, sample: Sample) -> tuple[Fit, Stepper] | None:
+        """Also the fit on all rows. None if every row has to be refitted."""
+
+
+def one_step(learner: Fitter, key: jax.Array, sample: Sample) -> tuple[Fit, Stepper] | None:
+    if not isinstance(learner, HasOneStep):
+        raise ValueError(
+            f"LeaveOneOut(approximate=True) takes the linear learners and a convex minimize, but not "
+            f"{type(learner).__name__}. Use the exact LeaveOneOut(), or plans.KFold."
+        )
+    return learner._one_step(key, _for_plain_fit(learner, sample))
+
+
+def _for_plain_fit(learner: Fitter, sample: Sample) -> Sample:
+    """A scaling tells how many digits the features had before they were centred."""
+    return replace(sample, lineage=sample.scaling if learner._tags.follows_lineage else None)
+
+
 def runs_in_numpy(learner: Fitter, sample: Sample) -> bool:
     """Whether a fit that runs once is better off there, if its inputs are concrete."""
     return learner._tags.runs_in_numpy and is_small((sample.x, sample.y))
@@ -150,8 +183,7 @@ def shared_work(learner: Fitter, key: jax.Array, sample: Sample) -> Shared:
 def plain_fit(learner: Fitter, key: jax.Array, sample: Sample) -> Fit:
     if xp.in_numpy() and not learner._tags.runs_in_numpy:
         return _compiled_plain_fit(learner, key, sample)
-    # A scaling tells how many digits the features had before they were centred.
-    return learner._fit(key, replace(sample, lineage=sample.scaling if learner._tags.follows_lineage else None))
+    return learner._fit(key, _for_plain_fit(learner, sample))
 
 
 _compiled_shared_work = deferred(shared_work)

@@ -21,7 +21,9 @@ class Facts:
     columns: Columns | None = static(default=None)  # If a learner has asked for them to be described.
     labels: Labels | None = static(default=None)  # If `y` holds their codes.
     pair_rows: int | None = static(default=None)  # No two classes have more rows than this.
+    is_standardized: bool = static(default=False)  # By a step, as far as a step from the fit on all rows must know.
     host: Any = None  # A `HostLink`, if a scikit-learn estimator is among the learners.
+    exposure: jax.Array | None = None  # Once a learner of rates has taken that column out of `x`.
 
 
 @pytree

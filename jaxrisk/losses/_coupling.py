@@ -55,7 +55,7 @@ def reads_other_rows(fn: Callable[..., jax.Array], prediction: Tree, y: Tree, ro
     if rows < 2 or name in _passed or calls_python or any(map(is_key, jax.tree.leaves(like))):
         return False
 
-    def run(data: Tree, weight: jax.Array) -> jax.Array:
+    def experiment(data: Tree, weight: jax.Array) -> jax.Array:
         rng = np.random.default_rng(1)
         constants = [
             c if not is_traced(c) else jnp.zeros(c.shape, c.dtype) if is_key(c) else _made_up(rng, c)
@@ -65,7 +65,7 @@ def reads_other_rows(fn: Callable[..., jax.Array], prediction: Tree, y: Tree, ro
 
     # Compiled ahead of time, it runs at once even inside the caller's trace.
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.disable_jit(False):
-        program = jax.jit(run).lower(like, weight).compile(_QUICK)
+        program = jax.jit(experiment).lower(like, weight).compile(_QUICK)
         for stays, versions in _experiments(like, rows):
             versions = [(versions[0][0], y) for _, y in versions] if weighted else versions
             first, second = (np.asarray(program(data, stays.astype(weight.dtype))) for data in versions)

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxrisk._pytree import assign, is_traced, pytree, static
 from jaxrisk.data._labels import Ids
-from jaxrisk.data._options import whole_number
+from jaxrisk.data._options import one_of, whole_number
 from jaxrisk.plans._plan import Plan
 from jaxrisk.plans._random import shuffled, stream_of
 from jaxrisk.plans._units import Units
@@ -85,19 +85,26 @@ class LeaveOneOut(Plan):
 
     Args:
         groups: `(n,)` ids of rows that belong together. Each group is then tested alone.
+        approximate: take one Newton step from the fit on all rows, and refit only the rows whose step is large. It
+            serves the linear learners and a convex `minimize`, in time and memory that are linear in the rows.
 
     References:
-        Stone (1974), "Cross-validatory choice and assessment of statistical predictions".
+        - Stone (1974), "Cross-validatory choice and assessment of statistical predictions".
+        - Rad and Maleki (2020), "A scalable estimate of the out-of-sample prediction error via approximate
+          leave-one-out cross-validation".
 
     >>> LeaveOneOut(groups=["b", "a", "b"]).splits(jax.random.key(0), 3).test.tolist()
     [[0.0, 1.0, 0.0], [1.0, 0.0, 1.0]]
     """
 
     groups: Ids = None
+    approximate: bool = static(default=False, kw_only=True)
     # Traced groups cannot be counted, so they get a replicate for each row, and the spare ones test nothing.
     _group_count: int | None = static(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        if one_of(self.approximate, "approximate", (False, True)) and self.groups is not None:
+            raise ValueError("approximate=True leaves out single rows. For groups, use the exact LeaveOneOut.")
         self._code_ids()
         known = self.groups is not None and not is_traced(self.groups)
         assign(self, _group_count=int(np.max(self.groups)) + 1 if known else None)

@@ -20,7 +20,7 @@ from jaxrisk.data._options import one_of
 from jaxrisk.engine._run import Run
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk, bootstrapped
 from jaxrisk.estimators._cross_validation import CrossValidation, cross_validated, summary
-from jaxrisk.estimators._leave_one_out import Errors, as_scored, takes_one_fit
+from jaxrisk.estimators._leave_one_out import as_scored, takes_one_fit
 from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._protocol import runs_in_numpy
 from jaxrisk.learners._smoother import HasPath, Path
@@ -28,6 +28,7 @@ from jaxrisk.losses._measure import Measure, as_measure, sign
 from jaxrisk.plans._inner import as_default
 from jaxrisk.plans._random_split import tested_count
 from jaxrisk.plans._units import Units
+from jaxrisk.resampling._left_out import Errors
 from jaxrisk.resampling._problem import LossFunction, Problem, checked_measures
 from jaxrisk.resampling._scoring import Replicates
 from jaxrisk.selection._candidates import Candidates, Family, States
@@ -166,7 +167,7 @@ def has_path(candidates: Candidates, problem: Problem) -> bool:
 
 def assess_path(path: Path, problem: Problem) -> Assessment:
     def one(held_out: jax.Array, training_sums: jax.Array) -> Assessment:
-        tally = as_scored(problem, Errors(held_out, [xp.mean(held_out**2, axis=1)], [training_sums], {}))
+        tally = as_scored(problem, Errors(None, [xp.mean(held_out**2, axis=1)], [training_sums], {}))
         return _assessment(problem, summary(problem.plan, problem.test_weight, tally)[0])
 
     return xp.vmap(one)(path.held_out, path.training_sums)

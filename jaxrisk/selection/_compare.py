@@ -188,11 +188,18 @@ class _Options(Options, total=False):
 
 @overload
 def compare(
-    key: Key, a: LearnerLike, b: LearnerLike, x: Tree, y: Tree, *, loss: LossFunction, **options: Unpack[_Options]
+    key: Key,
+    a: LearnerLike,
+    b: LearnerLike,
+    x: Tree,
+    y: Tree = None,
+    *,
+    loss: LossFunction,
+    **options: Unpack[_Options],
 ) -> Comparison: ...
 @overload
 def compare(
-    key: Key, a: LearnerLike, b: LearnerLike, x: Tree, y: Tree, *, loss: Losses, **options: Unpack[_Options]
+    key: Key, a: LearnerLike, b: LearnerLike, x: Tree, y: Tree = None, *, loss: Losses, **options: Unpack[_Options]
 ) -> dict[Any, Comparison]: ...
 @public
 def compare(
@@ -200,7 +207,7 @@ def compare(
     a: LearnerLike,
     b: LearnerLike,
     x: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
     loss: LossFunction | Losses,
     groups: Ids = None,
@@ -222,7 +229,7 @@ def compare(
         a: one of `jaxrisk.learners`, a `Learner` or a scikit-learn estimator.
         b: the other.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
         groups: `(n,)` ids of rows that belong together, which no split parts.
         strata: `(n,)` classes or a quantity, of which each part of a split gets its share.

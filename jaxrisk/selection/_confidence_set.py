@@ -126,7 +126,7 @@ def confidence_set(
     key: Key,
     candidates: Mapping[Any, LearnerLike],
     x: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
     loss: LossFunction,
     level: float = 0.95,
@@ -146,7 +146,7 @@ def confidence_set(
         key: a JAX key, or an integer seed.
         candidates: a dict of name to learner, such as `grid` makes.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss or a score, such as those in `jaxrisk.losses`.
         level: the least chance that the candidate with the best average risk is among them.
         groups: `(n,)` ids of rows that belong together, which no split parts.

@@ -98,29 +98,29 @@ def _are_whole(values: jax.Array) -> jax.Array:
     return xp.all(abs(values - xp.round(values)) <= 4 * np.finfo(values.dtype).eps * abs(values))
 
 
-@partial(on_host, static_argnums=0)
-def _counts(are_poisson: tuple[bool, ...], y: Tree, weight: jax.Array) -> _Counts:
-    """`are_poisson` says so of each candidate."""
+@partial(on_host, static_argnums=(0, 1))
+def _counts(of_counts: bool, are_poisson: bool, y: Tree, weight: jax.Array) -> _Counts:
+    """Whether any candidate is a model `of_counts`, and all are plain Poisson regressions."""
     xp = namespace(weight)
     copies = xp.where(_are_whole(weight), weight.sum(), np.nan)
-    if not any(are_poisson):
+    if not of_counts:
         return _Counts(xp.asarray(False), copies)
     y = xp.where(weight > 0, y.astype(weight.dtype).reshape(len(weight)), 0)
-    are_rates = ~_are_whole(y) & _are_whole(y * weight) & all(are_poisson)
+    are_rates = ~_are_whole(y) & _are_whole(y * weight) & are_poisson
     rows = xp.sum(weight > 0, dtype=weight.dtype)
     return _Counts(are_rates, xp.where(are_rates, rows, xp.where(_are_whole(y), copies, np.nan)))
 
 
 def _checked_counts(learners: list[BaseLearner], sample: Sample) -> _Counts:
-    are_poisson = tuple(learner._target.outcome == "counts" for learner in learners)
-    counts = _counts(are_poisson, sample.y, sample.weight)
+    of_counts = any(learner._target.outcome == "counts" for learner in learners)
+    are_poisson = all(getattr(learner._last, "family", None) == "poisson" for learner in learners)
+    counts = _counts(of_counts, are_poisson, sample.y, sample.weight)
     if is_traced(counts) or np.isfinite(counts.observations):
         return counts
-    if any(are_poisson):
+    if of_counts:
         raise ValueError(
-            "A Poisson likelihood needs whole counts. Pass either counts as y, with whole weights for how often a row "
-            "occurs, or unrounded counts / exposure as y with weight=exposure, if all candidates are Poisson. "
-            "Otherwise compare the candidates with select."
+            "A Poisson likelihood needs whole counts, as does a negative binomial one. Pass counts as y, with whole "
+            "weights for how often a row occurs and any exposure as glm(exposure=). Or compare with select."
         )
     raise ValueError(
         "weight must be whole numbers that count how often each row occurs, or the criteria would change with its "

@@ -159,7 +159,7 @@ def holdout(
     key: Key,
     candidates: Mapping[Any, LearnerLike],
     x: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
     loss: LossFunction,
     fractions: Sequence[float] = (1 / 3, 1 / 3, 1 / 3),
@@ -175,7 +175,7 @@ def holdout(
         key: a JAX key, or an integer seed.
         candidates: a dict of name to learner, such as `grid` makes.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss or a score, such as those in `jaxrisk.losses`.
         fractions: the shares of the three parts; with groups, shares of the groups.
         groups: `(n,)` ids of rows that belong together, which no split parts.

@@ -156,7 +156,7 @@ def select(
     key: Key,
     candidates: Mapping[Any, LearnerLike],
     x: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
     loss: LossFunction,
     plan: plans.Plan = plans.KFold(10),
@@ -173,7 +173,7 @@ def select(
         candidates: a dict of name to learner, such as `grid` makes. Those that differ only in penalties, rates and
             other floats train as one batch.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss or a score, such as those in `jaxrisk.losses`.
         plan: the splits, which all candidates share.
         rule: "best" takes the best risk, and the first of equals. "one_se" takes the simplest candidate within one

@@ -173,7 +173,7 @@ def tune(
     make_learner: Callable[[Tree], BaseLearner],
     start: Tree,
     x: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
     loss: LossFunction,
     plan: plans.Plan = plans.KFold(5),
@@ -190,7 +190,7 @@ def tune(
         make_learner: makes a learner from the parameters. A new function object compiles anew.
         start: the first parameters: any tree of numbers.
         x: the features: an array, a frame or a tree of them, with `n` rows.
-        y: the targets or class labels, one for each row.
+        y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss or a score that has a gradient, unlike `zero_one` and `auc`.
         plan: the splits, which are the same in every step. Under a bootstrap plan the risk is `bootstrap_risk`'s.
         optimizer: one of optax's; by default Adam at rate 0.1, which suits logarithms of penalties.

@@ -220,7 +220,7 @@ def test_the_first_bad_place_is_named(seed):
         ({"x": scipy.sparse.csr_array(X)}, "toarray"),
         ({"x": X[:, :0]}, "at least one row and one column"),
         ({"x": X * 1e60}, "too large for float32"),
-        ({"y": None}, "y must have one entry for each row"),
+        ({"y": None}, "y is missing"),
         ({"y": ["a"] * 24}, r"y\[0\] is 'a', not a number"),
         ({"y": ["a", np.nan] * 12, "learner": learners.logistic()}, r"y\[1\] is missing"),
         ({"y": pd.Series([True, pd.NA] * 12, dtype="boolean"), "learner": learners.logistic()}, r"y\[1\] is missing"),

@@ -43,7 +43,7 @@ def test_a_new_loss_compiles_no_fit():
     run(losses.squared)
     with compilations() as seen:
         run(lambda prediction, y: abs(prediction - y) ** 1.5)
-    assert set(seen) == {"jit(_baselines)", "jit(_score_range)"}
+    assert set(seen) - {"jit(experiment)"} == {"jit(_baselines)", "jit(_score_range)"}  # That one tries a new loss.
 
 
 def out_of_bag_losses(estimator, x, y, plan):

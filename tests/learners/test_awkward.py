@@ -302,6 +302,11 @@ def test_late_risk_sets_do_not_underflow():
     assert_allclose(learners.cox().fit(KEY, x, tied).coef, sm.PHReg(tied[:, 0], x / 100).fit().params / 100, 1e-3)
 
 
+def test_counts_that_are_fitted_closely_keep_the_digits_of_their_residuals():
+    x = np.random.default_rng(3).normal(size=(7, 1)) + 0.02 * regression(*SMALL)[0]
+    assert outcome("glm(poisson, 0)", x, 100 * np.exp(x[:, 0])) == "agree"
+
+
 @pytest.mark.slow
 def test_a_separated_fit_stops_about_where_statsmodels_does():
     rng = np.random.default_rng(27)
@@ -310,7 +315,9 @@ def test_a_separated_fit_stops_about_where_statsmodels_does():
     y[0], plan = False, plans.Bootstrap(2000)
     with pytest.warns(RiskWarning, match="separated|more digits"):
         risks = jaxrisk.cross_validate(KEY, learners.logistic(np.inf), x, y, loss=losses.log_loss, plan=plan).replicates
-    counts, design = np.asarray(plan.splits(KEY, 120).train[risks.test.argmax()], int), sm.add_constant(x)
+    worst = np.argmax(np.where(risks.info["imprecise"], 0, risks.test))  # Rounding steers a fit that says so.
+    assert risks.info["imprecise"].sum() <= 4
+    counts, design = np.asarray(plan.splits(KEY, 120).train[worst], int), sm.add_constant(x)
     with warnings.catch_warnings(action="ignore"):
         z = design @ sm.GLM(np.repeat(1 * y, counts), np.repeat(design, counts, 0), sm.families.Binomial()).fit().params
-    assert risks.test.max() < 3 * np.logaddexp(0, np.where(y, -z, z))[counts == 0].mean()
+    assert risks.test[worst] < 3 * np.logaddexp(0, np.where(y, -z, z))[counts == 0].mean()

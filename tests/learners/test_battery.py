@@ -35,6 +35,7 @@ class Case(NamedTuple):
     splits_rows: bool = False  # It draws splits of its own, which tell a weight of 2 from two copies.
     pickles: bool = True
     gaps: bool = False
+    exposed: bool = False
     step: float = 0.01  # Of the finite difference, which must not reach across a change of a split.
 
 
@@ -52,6 +53,10 @@ def softsign(z):
 
 def log_cosh(eta, y):
     return jnp.logaddexp(eta - y, y - eta)
+
+
+def squares(coef):
+    return coef @ coef
 
 
 def against_time(risk, y):
@@ -91,6 +96,19 @@ CASES = {
     "standardize logistic l1": Case(pipeline(standardize(), learners.logistic(l1_ratio=0.5)), TWO, losses.log_loss),
     "glm": Case(learners.glm(alpha=0.1), _ranks / 9, losses.poisson_deviance),
     "glm of a function": Case(learners.glm(log_cosh, 0.1)),
+    "glm tweedie": Case(learners.glm("tweedie", 0.1, l1_ratio=0.2), _ranks / 9, losses.poisson_deviance),
+    "standardize glm negative binomial": Case(
+        pipeline(standardize(), learners.glm("negative_binomial", 0.1)), _ranks // 9.0, losses.poisson_deviance
+    ),
+    "standardize glm exposure": Case(
+        pipeline(standardize(), learners.glm(alpha=0.1, exposure=3)),
+        _ranks // 9.0,
+        losses.poisson_deviance,
+        exposed=True,
+    ),
+    "logistic with penalties": Case(learners.logistic([0.3, 1.0, 3.0]), TWO, losses.log_loss),
+    "ordinal": Case(learners.ordinal(1.0, classes=3), THREE, losses.log_loss),
+    "minimize": Case(learners.minimize(zeros, product, loss=log_cosh, penalty=squares, convex=True)),
     "standardize cox": Case(pipeline(standardize(), learners.cox(1.0)), TIMES, against_time),
     "boosting": Case(learners.boosting(3, 1, 0.5), step=0.001),
     "bagged": Case(learners.bagged(learners.ridge(), plans.Bootstrap(3)), splits_rows=True),
@@ -105,7 +123,9 @@ def case(request):
 
 
 def table(case, x):
-    """With gaps and a column of text, if the learner takes them."""
+    """With gaps and a column of text, or an exposure, if the learner takes them."""
+    if case.exposed:
+        return np.c_[x, 2 + np.tanh(x[:, 0])]
     if not case.gaps:
         return x
     return {"a": np.where(np.arange(N) % 7 == 3, np.nan, x[:, 0]), "b": x[:, 2], "c": np.where(x[:, 1] > 5, "hi", "lo")}

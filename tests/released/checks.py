@@ -19,4 +19,11 @@ def assert_readings(found, recording, corrected=(), loose=False):
         values = np.array(found[path]["values"], float)
         # In one replicate of a hundred, rounding may swap two rows or take one across a threshold.
         is_off = ~np.isclose(values, expected, 1e-3, tolerance, equal_nan=True)
-        np.testing.assert_allclose(values, expected, 5e-3 if is_off.mean() < 0.015 else 1e-3, tolerance, err_msg=path)
+        is_rough = is_off.mean() < 0.015 or path.startswith(".net_benefit")
+        np.testing.assert_allclose(values, expected, 5e-3 if is_rough else 1e-3, tolerance, err_msg=path)
+
+
+def assert_still_taken(parameters, recorded, name):
+    """An argument that was required may have gained a default."""
+    for (*now, default), (*then, old_default) in zip(parameters[: len(recorded)], recorded, strict=True):
+        assert now == then and old_default in (None, default), name

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.released import program
-from tests.released.checks import assert_readings
+from tests.released.checks import assert_readings, assert_still_taken
 
 RELEASE = Path(__file__).parent / "v1"
 READINGS, SIGNATURES, SPLITS = (
@@ -36,7 +36,7 @@ def test_every_name_takes_the_arguments_that_it_took():
     for name, recorded in SIGNATURES.items():
         # A default Run prints all its settings, so a new one shows in the text.
         same = [[*p[:2], p[2] and p[2].replace(", checkpoint=None, jobs=None", "")] for p in now[name]]
-        assert same[: len(recorded)] == recorded, name
+        assert_still_taken(same, recorded, name)
         assert all(default is not None for _, _, default in same[len(recorded) :]), name
 
 

@@ -1,9 +1,9 @@
 """Steps fitted one after another, inside each replicate."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import reduce
 from operator import and_
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 
@@ -18,8 +18,10 @@ from jaxrisk.learners._protocol import (
     Fitter,
     LinearStep,
     Shared,
+    Stepper,
     Tags,
     likelihood,
+    one_step,
     plain_fit,
     replicate_fit,
     shared_work,
@@ -39,6 +41,15 @@ def _joined(fits: list[Fit]) -> Fit:
     flags = [fit.exact for fit in fits if fit.exact is not None]
     info = reduce(merged, (fit.info for fit in fits))
     return Fit(tuple(fit.model for fit in fits), fits[-1].prediction, info, reduce(and_, flags) if flags else None)
+
+
+class _AfterSteps(NamedTuple):
+    models: tuple[Tree, ...]
+    stepper: Stepper
+
+    def without(self, row: jax.Array) -> tuple[Tree, jax.Array]:
+        model, exact = self.stepper.without(row)
+        return (*self.models, model), exact
 
 
 @pytree
@@ -71,6 +82,10 @@ class Pipeline(BaseLearner):
     @property
     def _last(self) -> Fitter:
         return self.steps[-1]
+
+    @property
+    def _spared(self) -> tuple[Hashable, ...]:
+        return self.steps[-1]._spared
 
     def _keyed(self, key: jax.Array) -> Iterator[tuple[BaseLearner, jax.Array]]:
         for place, step in enumerate(self.steps[:-1]):
@@ -129,14 +144,37 @@ class Pipeline(BaseLearner):
             x = step._predict(part, x)
         return x
 
+    def _one_step(self, key: jax.Array, sample: Sample) -> tuple[Fit, Stepper] | None:
+        """The steps stay as they are on all rows."""
+        if any(step._tags.learns_from_y for step in self.steps[:-1]):
+            raise ValueError(
+                "LeaveOneOut(approximate=True) fits the steps once, so one that looks at y, as select_features does, "
+                "would leak. Use the exact LeaveOneOut(), or plans.KFold."
+            )
+        *steps, (last, last_key) = self._keyed(key)
+        fits = []
+        sample = self._start(sample)
+        for step, step_key in steps:
+            fits.append(plain_fit(step, step_key, sample))
+            sample = _onward(step, None, fits[-1], sample)
+        sample = sample.knowing(is_standardized=any(step._tags.standardizes for step, _ in steps))
+        if (found := one_step(last, last_key, sample)) is None:
+            return None
+        return _joined([*fits, found[0]]), _AfterSteps(tuple(fit.model for fit in fits), found[1])
+
     def _likelihood(self, fit: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
         if any(step._tags.learns_from_y for step in self.steps[:-1]):
             raise ValueError(
                 "A step that looks at y, as select_features does, spends parameters that cannot be counted. "
                 "Compare such pipelines with select."
             )
+        columns = reduce(
+            lambda given, step: given and step._passes_on(given), self.steps[:-1], self._start(sample).facts.columns
+        )
         x = Pipeline(self.steps[:-1])._predict(fit.model[:-1], sample.x)
-        return likelihood(self.steps[-1], fit._replace(model=fit.model[-1]), replace(sample, x=x))
+        return likelihood(
+            self.steps[-1], fit._replace(model=fit.model[-1]), replace(sample, x=x).knowing(columns=columns)
+        )
 
 
 def _is_host(node: object) -> bool:

@@ -188,7 +188,8 @@ def kernel_ridge(
 
     Args:
         alpha: the strength of the penalty.
-        kernel: "linear", "rbf" or "poly".
+        kernel: "linear", "rbf", "poly", or a positive semi-definite `kernel(a, b)`, which gives the matrix between
+            two sets of rows. The values of a `jax.tree_util.Partial` can be differentiated.
         gamma: the scale of the last two; by default 1 / features.
         degree: of "poly".
         coef0: the constant in "poly", 0 or more.

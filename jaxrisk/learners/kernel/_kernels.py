@@ -13,7 +13,7 @@ from jaxrisk._numerics.branching import any_in_batch
 from jaxrisk._numerics.interrupts import pause
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.modes import on_cpu
-from jaxrisk._pytree import Tree, pytree, static
+from jaxrisk._pytree import Tree, as_partial, pytree, static
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._options import hyperparameter, one_of, whole_number
 from jaxrisk.learners._model import Linear, predict_linear
@@ -24,7 +24,7 @@ _LONG = 2**34  # Differences between features in some seconds,
 _BETWEEN_PAUSES = 2**29  # and in some tenths of one.
 _MILD = 40  # The largest exponent, from the centre, at which a product keeps enough digits of the distances.
 _COPIES = 4  # About how many matrices of the kernel's size a fit holds at once.
-KernelName = Literal["linear", "rbf", "poly"]
+KernelName = Literal["linear", "rbf", "poly"] | Callable[..., jax.Array]
 
 
 def in_blocks(fn: Callable[[jax.Array], Tree], x: Tree, rows: jax.Array) -> Tree:
@@ -87,22 +87,29 @@ class Kernel:
     gamma: jax.Array | None
     degree: int = static()
     coef0: jax.Array
+    fn: Callable[..., jax.Array] | None = None  # If the name is "own".
 
     @staticmethod
-    def of(name: str, gamma: ArrayLike | None, degree: int, coef0: ArrayLike) -> "Kernel":
+    def of(name: KernelName, gamma: ArrayLike | None, degree: int, coef0: ArrayLike) -> "Kernel":
         if isinstance(gamma, str):
             raise ValueError(
                 f"gamma must be a number, or None for 1/features, but it is {gamma!r}. "
                 "After standardize(), None equals scikit-learn's 'scale'."
             )
         return Kernel(
-            one_of(name, "kernel", ("linear", "rbf", "poly")),
+            "own" if callable(name) else one_of(name, "kernel", ("linear", "rbf", "poly")),
             None if gamma is None else hyperparameter(gamma, "gamma"),
             whole_number(degree, "degree"),
             hyperparameter(coef0, "coef0"),  # Below 0 the kernel is not positive semi-definite.
+            as_partial(name) if callable(name) else None,
         )
 
     def __call__(self, queries: jax.Array, rows: jax.Array) -> jax.Array:
+        if self.fn is not None:
+            matrix = self.fn(queries, rows)
+            if jnp.shape(matrix) != (shape := (len(queries), len(rows))):
+                raise ValueError(f"kernel(a, b) must give a matrix of shape {shape}, but gave {jnp.shape(matrix)}.")
+            return matrix.astype(rows.dtype)
         gamma = 1 / rows.shape[1] if self.gamma is None else self.gamma
         if self.name == "rbf":
             return jnp.exp(-gamma * squared_distances(queries, rows))

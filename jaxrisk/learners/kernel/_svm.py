@@ -171,7 +171,8 @@ def svm(
 
     Args:
         C: the inverse strength of the penalty.
-        kernel: "linear", "rbf" or "poly".
+        kernel: "linear", "rbf", "poly", or a positive semi-definite `kernel(a, b)`, which gives the matrix between
+            two sets of rows. The values of a `jax.tree_util.Partial` can be differentiated.
         gamma: the scale of the last two; by default 1 / features.
         classes: their number, or their labels.
         degree: of "poly".

@@ -18,7 +18,7 @@ import numpy as np
 from jaxrisk._backends import xp
 from jaxrisk._numerics.conditioning import PRECISE
 from jaxrisk._numerics.gram import Gram, plain_gram
-from jaxrisk._numerics.linalg import dot, solve_if_stable, solve_scaled
+from jaxrisk._numerics.linalg import dot, solve_if_stable, solve_scaled, solve_tangent
 from jaxrisk._numerics.masked import ratio, safe_sqrt
 from jaxrisk._pytree import Number, Tree, pytree
 from jaxrisk.learners.linear._family import Curvature
@@ -118,7 +118,7 @@ class Whitened:
         return step.T.reshape(gradient.shape), stable
 
     def response(self, system: jax.Array, weight: jax.Array, gradient: jax.Array) -> jax.Array:
-        return solve_if_stable(system, _as_columns(gradient, system))[0].T.reshape(gradient.shape)
+        return solve_tangent(system, _as_columns(gradient, system)).T.reshape(gradient.shape)
 
 
 @pytree
@@ -182,7 +182,7 @@ class Mapped:
         return step.T.reshape(gradient.shape), stable
 
     def response(self, system: tuple[jax.Array, Number], weight: jax.Array, gradient: jax.Array) -> jax.Array:
-        return solve_scaled(system[0], _as_columns(gradient, system[0]), None)[0].T.reshape(gradient.shape)
+        return solve_tangent(system[0], _as_columns(gradient, system[0])).T.reshape(gradient.shape)
 
 
 @pytree
@@ -238,6 +238,6 @@ class Dual:
         matrix, root, constant = system
         absent = xp.where(weight == 0, -ratio(gradient[:, 1:], self.strength, 0), 0)
         rhs = ratio(-gradient[:, 1:], root, 0) - root * dot(absent, self.products)
-        step, per_level = (root * solve_scaled(matrix, side.T, None)[0].T for side in (rhs, root[None]))
+        step, per_level = (root * solve_tangent(matrix, side.T).T for side in (rhs, root[None]))
         total = gradient[:, 0] + absent.sum(axis=1)
         return self._with_intercept(step, per_level[0], total, constant).at[:, 1:].add(absent)

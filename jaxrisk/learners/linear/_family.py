@@ -16,7 +16,7 @@ import numpy as np
 from jaxrisk._backends import xp
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, weighted_sum
-from jaxrisk._pytree import Flag, Number, pytree
+from jaxrisk._pytree import Flag, Number, Tree, pytree
 from jaxrisk.learners._model import Linear
 from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.linear._features import is_coarse
@@ -62,7 +62,7 @@ class Penalty(NamedTuple):
 class Family:
     """A new one needs `loss` and `derivatives`. The rest serves a loss of each row alone, with one output."""
 
-    y: jax.Array  # With the rows along the first axis.
+    y: Tree  # With the rows along the first axis.
 
     is_quadratic = False
     is_by_rows = True  # A row's loss depends on its own `eta` alone.

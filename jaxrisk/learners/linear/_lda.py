@@ -1,10 +1,12 @@
 """Linear discriminant analysis."""
 
+from typing import NamedTuple
+
 import jax
 
 from jaxrisk._backends import xp
 from jaxrisk._numerics.blocks import Weights
-from jaxrisk._numerics.conditioning import PRECISE, anchor, lengths, nonzero, subtract
+from jaxrisk._numerics.conditioning import PRECISE, STABLE, anchor, lengths, nonzero, subtract
 from jaxrisk._numerics.gram import Gram, plain_gram
 from jaxrisk._numerics.linalg import dot, solve_if_stable
 from jaxrisk._numerics.masked import ratio
@@ -118,6 +120,21 @@ class _SharedScatter:
         return self.coefficients((weights.summed(dot, self.differs) == 0).astype(self.differs.dtype))
 
 
+class _LeftOut(NamedTuple):
+    """A row's part is taken out of the sums, which is exact."""
+
+    whitened: _Whitened
+    gram: jax.Array
+    sample: Sample
+
+    def without(self, row: jax.Array) -> tuple[Linear, jax.Array]:
+        own = self.whitened.rows[row]
+        gram = self.gram - self.sample.weight[row] * xp.outer(own, own)
+        fit = self.whitened.fit(self.sample, gram, stability_floor(self.whitened.error))
+        keeps_classes = xp.all(xp.diagonal(gram) >= STABLE * xp.diagonal(self.gram))
+        return fit.model, fit.exact & self.whitened.complete & keeps_classes
+
+
 @pytree
 class Lda(BaseLearner):
     classes: Target = static()
@@ -151,6 +168,10 @@ class Lda(BaseLearner):
         fit = whitened.fit(sample, state.rows(sample.weights), floor, state.pins(sample.weights))
         # Which directions a singular scatter drops depends on the weights, so they cannot be shared.
         return fit._replace(exact=fit.exact & whitened.complete)
+
+    def _one_step(self, key: jax.Array, sample: Sample) -> tuple[Fit, _LeftOut]:
+        whitened = self._whitened(sample)
+        return whitened.own_fit(sample), _LeftOut(whitened, plain_gram(whitened.rows, sample.weight), sample)
 
     def _predict(self, model: Linear, x: Tree) -> jax.Array:
         return predict_linear(model, x)

@@ -9,10 +9,11 @@ from jaxrisk._numerics.branching import when
 from jaxrisk._pytree import Tree, replace
 from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._model import Linear, predict_linear
-from jaxrisk.learners._protocol import Fit, Shared, Tags, Unshared, plain_fit
+from jaxrisk.learners._protocol import Fit, Shared, Stepper, Tags, Unshared, plain_fit
 from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.linear._family import Family, Penalty
 from jaxrisk.learners.linear._mapped import SharedGram, SharedRows, own_columns
+from jaxrisk.learners.linear._one_step import LeftOut
 from jaxrisk.learners.linear._plain import Minimum
 from jaxrisk.learners.linear._regression import Regression, Solution
 from jaxrisk.learners.linear._route import route
@@ -93,6 +94,18 @@ class LinearLearner(BaseLearner):
             return regression.fit(self._unshared_solution(regression), sample)
         regression = self._regression(sample, state.family)
         return regression.fit(state.solution(regression), sample)
+
+    def _one_step(self, key: jax.Array, sample: Sample) -> tuple[Fit, Stepper] | None:
+        regression = self._regression(sample)
+        if not regression.family.is_by_rows:
+            return None
+        sparse = None
+        if regression.penalty.l1 is not None:
+            sparse = sparse_solution(regression, route(regression, can_share=False), None)
+        penalties = self._penalty(sample), self._penalty(replace(sample, weight=2 * sample.weight))
+        is_proportional = xp.any(xp.stack(jax.tree.leaves(jax.tree.map(lambda a, b: xp.any(a != b), *penalties))))
+        stepper = LeftOut.of(regression, sparse, is_proportional)
+        return stepper.all_rows(), stepper
 
     def _degrees_of_freedom(self, sample: Sample) -> jax.Array:
         """Of a smooth fit."""

@@ -1,8 +1,9 @@
 """Logistic regression, for two classes or many."""
 
-import math
+from collections.abc import Sequence
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrisk._numerics.linalg import dot
@@ -59,11 +60,12 @@ class SparseLogistic(LinearLearner):
         return Penalty((1 - self.l1_ratio) / self.C, self.l1_ratio / self.C)
 
 
-def logistic(C: ArrayLike = 1.0, classes: Classes = 2, l1_ratio: ArrayLike = 0.0) -> BaseLearner:
+def logistic(C: ArrayLike | Sequence[float] = 1.0, classes: Classes = 2, l1_ratio: ArrayLike = 0.0) -> BaseLearner:
     """Minimise `C * sum(weight * log_loss) + l1_ratio * sum(abs(coef)) + (1 - l1_ratio) * sum(coef**2) / 2`.
 
     Args:
-        C: the inverse strength of the penalty, which spares the intercepts; `inf` has none.
+        C: the inverse strength of the penalty, which spares the intercepts; `inf` has none. A number, or one for each
+            feature, which then divides that feature's penalty.
         classes: their number, or their labels.
         l1_ratio: from 0 to 1. Above 0, some coefficients become exactly 0.
 
@@ -79,9 +81,9 @@ def logistic(C: ArrayLike = 1.0, classes: Classes = 2, l1_ratio: ArrayLike = 0.0
     >>> model.labels[int(logistic().predict(model, [[2.5]]).argmax())]
     'yes'
     """
-    C = hyperparameter(C, "C", positive=True)
+    C = hyperparameter(C, "C", positive=True, vector=True)
     l1_ratio = share(l1_ratio, "l1_ratio")
     target = Target.of_classifier(classes)
-    if (not is_traced(l1_ratio) and l1_ratio == 0) or (not is_traced(C) and float(C) == math.inf):
+    if (not is_traced(l1_ratio) and l1_ratio == 0) or (not is_traced(C) and np.isinf(C).all()):
         return Logistic(C, target)
     return SparseLogistic(C, l1_ratio, target)

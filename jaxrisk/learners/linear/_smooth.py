@@ -134,7 +134,9 @@ class Newton:
         move, stable = objective.design.solve(system, objective.gradient(now.u, slope), floor)
         change = objective.predict(now.u + move) - now.eta
         moved = largest_move(change, objective.weight)
-        is_last = xp.where(is_first, is_direct & stable, xp.all(moved <= self.tolerance))
+        # What a step on a stale system leaves must be small beside the residuals too.
+        closeness = 1 if is_quadratic else xp.maximum(objective.family.residual_size(now.eta, objective.weight), 0.01)
+        is_last = xp.where(is_first, is_direct & stable, xp.all(moved <= self.tolerance * closeness))
         return Step(move, change, (system, xp.where(is_stale, 0, drift) + moved.max()), is_last, stable | is_direct)
 
     def response(self, objective: Objective, u: jax.Array, gradient: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrisk._numerics.masked import ratio
-from jaxrisk.learners.neural._rows import Rows, copies
+from jaxrisk.learners._rows import Rows, copies
 from jaxrisk.learners.neural._training import Schedule
 from jaxrisk.plans._random import seed_of, shuffled, stream_of
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +19,15 @@ from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._early_stopping import EarlyStopping
 from jaxrisk.learners._epochs import as_carry
 from jaxrisk.learners._model import unwrapped
+from jaxrisk.learners._own_objective import Function, checked_terms, objective_of_rows, penalty_of
+from jaxrisk.learners._parameters import after_call, finished, has_statistics, live, merged, parted, trainable
 from jaxrisk.learners._protocol import Fit
 from jaxrisk.learners._row_wise import check_row_wise
 from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.neural._batches import Batch, Batches
 from jaxrisk.learners.neural._optimizer import Optimizer
-from jaxrisk.learners.neural._parameters import after_call, finished, has_statistics, live, merged, parted, trainable
 from jaxrisk.learners.neural._training import Schedule, State, checked_epochs, checked_stopping
-from jaxrisk.losses._measure import Loss, as_measure, for_own_learner
+from jaxrisk.losses._measure import Loss, for_own_learner
 
 
 def _pair(value: Any, what: str) -> tuple[Tree, Tree]:
@@ -39,21 +40,19 @@ def _pair(value: Any, what: str) -> tuple[Tree, Tree]:
 class GradientDescent(BaseLearner):
     init: Callable[..., Tree]
     apply: Callable[..., Tree]
-    loss: Loss
+    loss: Loss | None
     early_stopping: EarlyStopping | None
     optimizer: Optimizer
     epochs: int = static()
     batch_size: int | None = static()
     stateful: bool = static()
     history: bool = static()
+    objective: Function | None = None
+    penalty: Function | None = None
 
     @property
     def _target(self) -> Target:
-        return Target(own=True, logits=self.loss._traits.takes == "logits")
-
-    @property
-    def _loss(self) -> Loss:
-        return for_own_learner(self.loss)
+        return Target(own=True, logits=self.loss is not None and self.loss._traits.takes == "logits")
 
     def _parts(self, model: Tree) -> tuple[Tree, Tree]:
         model = unwrapped(model)
@@ -77,6 +76,19 @@ class GradientDescent(BaseLearner):
     def _predict(self, model: Tree, x: Tree) -> Tree:
         return self._applied(*self._parts(model), x, jax.random.key(0), False)[0]
 
+    def _losses(self, params: Tree, state: Tree, x: Tree, y: Tree, key: jax.Array, training: bool) -> tuple[Tree, Tree]:
+        """Each row's, and the model as the call leaves it."""
+        if self.objective is None:
+            out, model = self._applied(params, state, x, key, training)
+            return for_own_learner(cast(Loss, self.loss))(out, y), model
+        called = live(params, training)
+        losses = objective_of_rows(self.objective, called, x, y, key)
+        return losses, self._model(after_call(params, called), state) if training else None
+
+    def _held_out(self, model: Tree, x: Tree, y: Tree) -> jax.Array:
+        """Under one key, so that an objective's noise does not decide between epochs."""
+        return self._losses(*self._parts(model), x, y, jax.random.key(0), False)[0]
+
     def _pull_of_absent(self, model: Tree, sample: Sample, absent: Batch, stand_in: jax.Array) -> Tree:
         """Zeros, whose derivative by a weight of 0 is the gradient that its row would bring. No other row sees it."""
         fixed, model, data = lax.stop_gradient((self, model, (sample.x, sample.y)))
@@ -84,7 +96,7 @@ class GradientDescent(BaseLearner):
 
         def losses(values: Tree, rows: jax.Array) -> jax.Array:
             x, y = take(data, rows)
-            return fixed._loss(fixed._predict(fixed._model(merged(params, values), state), x), y)
+            return fixed._held_out(fixed._model(merged(params, values), state), x, y)
 
         usable = jnp.isfinite(losses(trainable(params), absent.rows))
         rows = jnp.where(usable, absent.rows, stand_in)
@@ -96,8 +108,10 @@ class GradientDescent(BaseLearner):
         x, y = take((sample.x, sample.y), batch.rows)
 
         def objective(values: Tree) -> tuple[jax.Array, Tree]:
-            out, model = self._applied(merged(params, values), state, x, key, True)
-            return weighted_sum(self._loss(out, y), batch.weight), model
+            now = merged(params, values)
+            losses, model = self._losses(now, state, x, y, key, True)
+            penalty = 0 if self.penalty is None else penalty_of(self.penalty, live(now, training=False))
+            return weighted_sum(losses, batch.weight) + penalty, model
 
         (value, model), grad = jax.value_and_grad(objective, has_aux=True)(values := trainable(params))
         if has_statistics(params):  # Flax cuts their derivative, but predictions depend on them.
@@ -136,9 +150,7 @@ class GradientDescent(BaseLearner):
         if not jax.tree.leaves(values := trainable(self._parts(model)[0])):
             raise ValueError(f"init must return floating-point parameters to train, but returned {model!r}.")
         start = model, self.optimizer.start(values)
-        model, info = schedule.run(
-            epoch, lambda model, x, y: self._loss(self._predict(model, x), y), start, self.history
-        )
+        model, info = schedule.run(epoch, self._held_out, start, self.history)
         params, buffers = self._parts(model)
         prediction = self._predict(model, sample.x)
         check_row_wise(partial(self._predict, model), sample.x, prediction)
@@ -149,15 +161,17 @@ def gradient_descent(
     init: Callable[..., Tree],
     apply: Callable[..., Tree],
     *,
-    loss: Callable[..., jax.Array],
+    loss: Callable[..., jax.Array] | None = None,
     optimizer: optax.GradientTransformation | optax.MultiSteps | Callable[[], Any],
     epochs: int,
     batch_size: int | None = None,
     early_stopping: EarlyStopping | None = None,
     stateful: bool = False,
     history: bool = False,
+    objective: Callable[..., jax.Array] | None = None,
+    penalty: Callable[..., jax.Array] | None = None,
 ) -> BaseLearner:
-    """Minimise the weighted mean of `loss(apply(params, x), y)`, from a fresh `init` in each replicate.
+    """Minimise the weighted mean of `loss(apply(params, x), y)`, plus any penalty, from a fresh `init` each time.
 
     A replicate trains as its sample would if that were written out, with a bootstrap's copies as rows of their own.
     `init` and `apply` see no other row. Floating arrays in `params` are trained and other leaves pass through, so a
@@ -176,6 +190,9 @@ def gradient_descent(
         stateful: for dropout and BatchNorm written as functions: `init(key, x) -> (params, state)` and
             `apply(params, state, x, key, training) -> (prediction, state)`.
         history: put the "train_loss" and the "validation_loss" after each epoch in `replicates.info`.
+        objective: in place of `loss`: `objective(params, x, y, key)` gives each row's loss, with a new key at each
+            step. `apply` then only predicts.
+        penalty: `penalty(params)` gives one number. Early stopping and the history leave it out.
 
     Returns:
         A learner. Its model is `params`, or if `stateful` `(params, state)`.
@@ -188,12 +205,9 @@ def gradient_descent(
     """
     init = function(init, "init", "init(key, x)")
     apply = function(apply, "apply", "apply(params, x)")
-    measure = as_measure(loss)
-    if not isinstance(measure, Loss) or not measure._traits.has_gradient:
-        raise ValueError(
-            "The training loss needs a value and a gradient for each row, such as losses.log_loss or "
-            "losses.squared. Give zero_one, or a score, to the estimator's loss= instead."
-        )
+    measure, objective, penalty = checked_terms(loss, objective, penalty)
+    if stateful and objective is not None:
+        raise ValueError("objective takes no state, so it cannot go with stateful=True. Use its key, or Flax NNX.")
     return GradientDescent(
         init,
         apply,
@@ -204,4 +218,6 @@ def gradient_descent(
         None if batch_size is None else whole_number(batch_size, "batch_size"),
         bool(stateful),
         one_of(history, "history", (False, True)),
+        objective,
+        penalty,
     )

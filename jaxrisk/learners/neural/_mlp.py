@@ -27,8 +27,8 @@ from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._early_stopping import EarlyStopping
 from jaxrisk.learners._protocol import Fit, Shared
 from jaxrisk.learners._responses import target_array
+from jaxrisk.learners._rows import copies
 from jaxrisk.learners._sample import Sample
-from jaxrisk.learners.neural._rows import copies
 from jaxrisk.learners.neural._training import Schedule, checked_epochs, checked_stopping
 from jaxrisk.plans._random import bits, seed_of, shuffled, stream_of, uniform
 

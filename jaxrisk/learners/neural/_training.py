@@ -13,8 +13,8 @@ from jaxrisk.data._options import whole_number
 from jaxrisk.learners._early_stopping import EarlyStopping, stop_early
 from jaxrisk.learners._epochs import Info, blank_history, recorded, repeat
 from jaxrisk.learners._model import is_float, nan_where
+from jaxrisk.learners._rows import Rows
 from jaxrisk.learners._sample import Sample
-from jaxrisk.learners.neural._rows import Rows
 from jaxrisk.plans._random_split import tested_count
 
 State = tuple[Tree, Tree]  # A model, and its optimizer's state.

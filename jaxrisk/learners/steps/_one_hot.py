@@ -78,7 +78,7 @@ class OneHot(Step):
     _tags = STEP_TAGS._replace(follows_lineage=True, is_always_exact=False, runs_in_numpy=True)
 
     def _bind(self, later: Sequence[Fitter]) -> BaseLearner:
-        return replace(self, unseen_are_harmless=all(step._tags.ignores_constants for step in later))
+        return replace(super()._bind(later), unseen_are_harmless=all(step._tags.ignores_constants for step in later))
 
     def _applies_to(self, column: Column) -> bool:
         return column.is_category

@@ -1,9 +1,10 @@
 """Keeping the features that explain most of `y`."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxrisk._numerics.conditioning import anchor, centred, least_square, lengths, nonzero, subtract
@@ -11,7 +12,7 @@ from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, safe_sqrt
 from jaxrisk._pytree import Tree, pytree, replace, static
 from jaxrisk.data._arrays import columns
-from jaxrisk.data._columns import Column, Columns, require_numbers
+from jaxrisk.data._columns import Column, Columns, places_of, require_numbers
 from jaxrisk.data._labels import Target
 from jaxrisk.data._options import whole_number
 from jaxrisk.learners._base import BaseLearner
@@ -36,6 +37,7 @@ class SelectFeatures(BaseLearner):
     k: int = static()
     ranks_classes: int | None = static(default=None)
     ranks_hazards: bool = static(default=False)
+    spared: tuple[Hashable, ...] = static(default=(), repr=False)  # They are passed on too, after the `k` best.
 
     _tags = Tags(follows_lineage=True, predicts_affinely=True)
 
@@ -46,11 +48,14 @@ class SelectFeatures(BaseLearner):
     def _bind(self, later: Sequence[Fitter]) -> BaseLearner:
         target = later[-1]._target
         classes = target.classes or (_ALL if target.classifies else None)
-        return replace(self, ranks_classes=classes, ranks_hazards=target.outcome == "survival")
+        return replace(
+            self, ranks_classes=classes, ranks_hazards=target.outcome == "survival", spared=later[-1]._spared
+        )
 
     def _passes_on(self, columns: Columns) -> Columns:
         require_numbers(columns, "select_features")
-        return tuple(Column(f"selected{place + 1}") for place in range(self.k))
+        spared = tuple(columns[place] for place in places_of(self.spared, columns, "exposure"))
+        return tuple(Column(f"selected{place + 1}") for place in range(self.k)) + spared
 
     def _share(self, key: jax.Array, sample: Sample) -> Shared:
         if self.ranks_hazards or sample.feature_map is not None:
@@ -93,10 +98,11 @@ class SelectFeatures(BaseLearner):
         return self._fit_replicate(None, key, sample)
 
     def _fit_replicate(self, state: _SharedSums | None, key: jax.Array, sample: Sample) -> Fit:
-        if self.k > (d := sample.source.shape[1]):
+        spared = np.array(places_of(self.spared, sample.described, "exposure"), np.int32)
+        if self.k > (d := sample.source.shape[1] - len(spared)):
             raise ValueError(f"select_features(k={self.k}) asks for more than the {d} features of x.")
         explained, exact = (self._explained(sample), None) if state is None else self._from_sums(state, sample.weight)
-        best = jnp.sort(lax.top_k(explained, self.k)[1])
+        best = jnp.append(jnp.sort(lax.top_k(explained.at[spared].set(-2), self.k)[1]), spared)
         if sample.scaling is None:
             return Fit(best, self._predict(best, sample.x), {}, exact)
         source, shift, scale = sample.scaling  # Only the columns that are kept need be scaled.

@@ -58,7 +58,12 @@ class Standardize(Step):
 
     _name = "standardize"
     _tags = STEP_TAGS._replace(
-        follows_lineage=True, is_always_exact=False, ignores_constants=True, predicts_affinely=True, runs_in_numpy=True
+        follows_lineage=True,
+        is_always_exact=False,
+        ignores_constants=True,
+        predicts_affinely=True,
+        runs_in_numpy=True,
+        standardizes=True,
     )
 
     @property

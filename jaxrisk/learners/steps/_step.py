@@ -9,15 +9,14 @@ import jax
 import numpy as np
 
 from jaxrisk._backends import xp
-from jaxrisk._diagnostics import listed
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk.data._arrays import columns as as_matrix
-from jaxrisk.data._columns import Column, Columns
+from jaxrisk.data._columns import Column, Columns, places_of
 from jaxrisk.data._labels import Target
 from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._lineage import FeatureMap
 from jaxrisk.learners._printing import Term
-from jaxrisk.learners._protocol import Effect, Fit, Shared, Tags
+from jaxrisk.learners._protocol import Effect, Fit, Fitter, Shared, Tags
 from jaxrisk.learners._sample import Sample
 
 Chosen = Hashable | Iterable[Hashable] | None  # Names or positions of columns.
@@ -32,24 +31,6 @@ def checked_columns(columns: Any) -> tuple[Hashable, ...] | None:
     if any(isinstance(entry, bool | float | slice) or not isinstance(entry, Hashable) for entry in given):
         raise ValueError(f"columns must list names or positions of columns, but it is {columns!r}.")
     return tuple(given)
-
-
-def _places(wanted: tuple[Hashable, ...], columns: Columns, step: str) -> list[int]:
-    """A position is that in the user's table, while any of its columns is left. A negative one counts back."""
-    names = [c.name for c in columns]
-    positions = [c.position for c in columns]
-    found = set[int]()
-    positions = list(range(len(columns))) if set(positions) == {None} else positions
-    for entry in wanted:
-        if entry in names or (isinstance(entry, int) and entry in positions):
-            found.update(place for place, key in enumerate(names if entry in names else positions) if key == entry)
-        elif isinstance(entry, int) and -len(names) <= entry < 0:
-            found.add(entry % len(names))
-        else:
-            raise ValueError(
-                f"{step} was given the column {entry!r}, but the {len(names)} it gets are {listed(names)}."
-            )
-    return sorted(found)
 
 
 def _named_apart(made: Sequence[Columns], given: Columns, chosen: Sequence[int]) -> Iterator[Column]:
@@ -145,6 +126,7 @@ class Step(BaseLearner):
     """By default it is fixed: its shared work is its result."""
 
     columns: tuple[Hashable, ...] | None = static(default=None, kw_only=True)
+    spared: tuple[Hashable, ...] = static(default=(), kw_only=True, repr=False)  # What a later learner needs unchanged.
 
     _name = "the step"
     _tags = STEP_TAGS
@@ -152,6 +134,9 @@ class Step(BaseLearner):
     @property
     def _target(self) -> Target:
         return Target(picks_columns=True, reads_columns=True)
+
+    def _bind(self, later: Sequence[Fitter]) -> BaseLearner:
+        return replace(self, spared=later[-1]._spared)
 
     def _applies_to(self, column: Column) -> bool:
         """Whether it takes this column if the user names none."""
@@ -165,7 +150,9 @@ class Step(BaseLearner):
         if self.columns is None:
             chosen = [place for place, column in enumerate(columns) if self._applies_to(column)]
         else:
-            chosen = _places(self.columns, columns, self._name)
+            chosen = places_of(self.columns, columns, self._name)
+        spared = places_of(self.spared, columns, "exposure")
+        chosen = [place for place in chosen if place not in spared]
         return Arrangement.of(columns, chosen, self._made(tuple(columns[place] for place in chosen)) if chosen else [])
 
     def _passes_on(self, columns: Columns) -> Columns:

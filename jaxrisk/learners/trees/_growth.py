@@ -134,7 +134,7 @@ class _Search:
             found = jnp.stack([best(smaller, total[:, 0]), best(larger, total[:, 1])], axis=1)
             left = pairs.left
             for side, sums in ((1, larger), (0, smaller)):  # In this order, since the first has read the buffer.
-                left = lax.dynamic_update_slice(left, sums[:, None], (now.used + first, *np.int32([side, 0, 0])))
+                left = lax.dynamic_update_slice(left, sums[:, None], (now.used + first, *map(np.int32, (side, 0, 0))))
             return _Pairs(left, lax.dynamic_update_slice_in_dim(pairs.best, found, now.used + first, 0))
 
         return _in_chunks(search, now.pairs, count, len(parents), 1)

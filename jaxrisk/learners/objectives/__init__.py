@@ -1,0 +1,1 @@
+"""Learners that solve a smooth objective over any parameters."""
