@@ -4,6 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 import peers
+import skglm
 from jobs import load, out_of_bag, simulated
 from sklearn import datasets, discriminant_analysis, feature_selection, kernel_ridge, linear_model, neighbors, svm
 from sklearn.pipeline import make_pipeline
@@ -31,7 +32,11 @@ def scaled(estimators, *steps):
 
 
 def lassos(alpha):
-    return {"coordinates": linear_model.Lasso(alpha), "LARS": linear_model.LassoLars(alpha)}
+    return {
+        "coordinates": linear_model.Lasso(alpha),
+        "LARS": linear_model.LassoLars(alpha),
+        "skglm": skglm.Lasso(alpha),
+    }
 
 
 class Row(NamedTuple):

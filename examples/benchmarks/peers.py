@@ -112,7 +112,8 @@ def _replicate(estimator, x, y, loss, rows):
     """Each row's loss under a fit to `rows`."""
     fit = clone(estimator).fit(x.iloc[rows] if hasattr(x, "iloc") else x[rows], y[rows])
     if loss == "log_loss":
-        return -np.log(fit.predict_proba(x)[np.arange(len(y)), y].clip(np.finfo(float).eps))
+        chance = fit.predict_proba(x)[:, 1] if is_classifier(fit) else fit.predict(x)  # glum's model is a regressor.
+        return -np.log(np.where(y, chance, 1 - chance).clip(np.finfo(float).eps))
     mean = fit.predict(x)
     return 2 * (scipy.special.xlogy(y, y / mean) - y + mean) if loss == "deviance" else (mean - y) ** 2
 
