@@ -33,8 +33,8 @@ CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_coun
 
 # Each of these cuts the time to compile for CPU by an eighth or more, and the code runs as fast.
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": CORES, "xla_backend_optimization_level": 2}
-# So does this, which later jaxlibs lack. But it slows a scatter over many rows, and these functions fivefold.
-_SPECIAL = {"erf", "erfc"}
+# So does this, which later jaxlibs lack. But it slows a scatter over many rows, one of complex numbers, and erf.
+_SPECIAL = {"complex", "erf", "erfc"}
 _FEW_ROWS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # This cuts a further quarter, but a gather can take ten times as long. So it is for little `work` that is done once.
 _QUICK = {"xla_backend_optimization_level": 1}

@@ -12,6 +12,7 @@ from jaxrisk.engine._run import Run
 
 _CACHE = 2**17, 2**19  # Bytes of a batch's largest array on CPU: the least that is aimed for, and the most.
 _LEAST = 10, 100  # The same for the replicates in a batch of large arrays.
+_LANES = 25  # Small steps, as those of a solve, run side by side over a batch. So many fill the vector registers.
 _FILL = 2**28  # Bytes on an accelerator, where launches cost more than cache misses.
 _ALIVE = 8  # About how many arrays of the largest size exist at once.
 _CPU_MEMORY = 2**30
@@ -45,7 +46,8 @@ def _aim(run: Run, stage: Cost, many: bool) -> int:
     shared = stage.shared if many else math.inf
     if not _on_cpu(run):
         return max(_FILL // each, 25)
-    return int(max(np.clip(shared, *_CACHE) / each, np.clip(shared / each, *_LEAST)))
+    in_cache = max(np.clip(shared, *_CACHE) / each, min(_LANES, _CACHE[1] / each))
+    return int(max(in_cache, np.clip(shared / each, *_LEAST)))
 
 
 def batch_size(run: Run, count: int, costs: list[Cost], threads: int, traced: bool) -> int:
