@@ -39,6 +39,7 @@ from jaxrisk.selection._holdout import Holdout, holdout
 from jaxrisk.selection._select import Selection, select
 from jaxrisk.selection._tune import Tuning, gradient_tuned, tune
 from jaxrisk.selection._tuned import tuned
+from jaxrisk.streams._meter import Meter
 
 __all__ = [
     "Attribution",
@@ -59,6 +60,7 @@ __all__ = [
     "Learner",
     "LearnerCheck",
     "LearningCurve",
+    "Meter",
     "Model",
     "NetBenefit",
     "PairedEvaluation",

@@ -115,6 +115,10 @@ def _finite(value: Tree) -> bool:
     return bool(np.isfinite(entries(value)).all())
 
 
+def _doubted(r: Any, kind: str) -> bool:
+    return bool((getattr(r, "_doubts", None) or {}).get(kind, False))
+
+
 def listed(values: Iterable[Any]) -> str:
     """The first few, for a message."""
     shown = list(map(repr, values))
@@ -186,7 +190,7 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
     ),
     # Intervals for a risk.
     "risk_not_finite": Diagnostic(
-        lambda r: not _finite(r.risk),
+        lambda r: not _finite(r.risk) and not any(_doubted(r, kind) for kind in METER_CHECKS),
         "The risk is not finite. Look for predictions that are not, labels outside 0..classes-1, or a score that is "
         "undefined on these rows (one class?).",
     ),
@@ -224,6 +228,28 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         ),
         "Of {r.used} samples, those in which a measure is undefined are left out of it: {found}. A score of classes "
         "needs each class in and out of the bag, and a calibration slope needs classes that are not separated.",
+    ),
+    # A meter.
+    "meter_empty": Diagnostic(
+        partial(_doubted, kind="meter_empty"),
+        "The Meter has seen no row of positive weight. update gives a new one: write meter = meter.update(...).",
+        "error",
+    ),
+    "meter_unclear": Diagnostic(
+        partial(_doubted, kind="meter_unclear"),
+        "It is unclear whether the predictions are probabilities or logits, or their batches disagree. Make the Meter "
+        'with kind="probabilities", kind="logits", or kind="values" for scores that are neither.',
+        "error",
+    ),
+    "meter_coarse": Diagnostic(
+        partial(_doubted, kind="meter_coarse"),
+        "The Meter's histograms cannot tell these scores apart, so the result is NaN. They vary by under 1% of their "
+        "distance from 0, or lie beyond 4,096. Subtract their usual value, or scale them down.",
+    ),
+    "meter_offset": Diagnostic(
+        partial(_doubted, kind="meter_offset"),
+        "The targets vary too little beside their distance from 0 for Meters that were added up, so r2 is NaN. "
+        "Subtract an offset from the targets and the predictions, or use merge.",
     ),
     # A bound, given the extremes of the losses and their maximum.
     "units_unequal": Diagnostic(
@@ -371,6 +397,7 @@ REPLICATE_CHECKS = (
 )
 # For methods that draw many small test sets of their own, of which the odd one lacks a class.
 SPLIT_CHECKS = tuple("often_undefined" if kind == "undefined" else kind for kind in REPLICATE_CHECKS)
+METER_CHECKS: tuple[str, ...] = tuple(kind for kind in DIAGNOSTICS if kind.startswith("meter_"))
 CANDIDATE_CHECKS: tuple[str, ...] = tuple(kind for kind in DIAGNOSTICS if kind.startswith("candidates_"))
 
 

@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,10 +16,12 @@ from jax.typing import ArrayLike
 
 from jaxrisk._numerics.branching import unfused
 from jaxrisk._numerics.masked import ratio, safe_sqrt, weighted_mean, weighted_sum
+from jaxrisk._numerics.ordered import fetched, running_sum
 from jaxrisk._pytree import Tree, assign, is_traced, pytree
 from jaxrisk.data._arrays import float_type, is_array_like
+from jaxrisk.data._options import hyperparameter
 
-__all__ = ["correlation", "mean", "median", "quantile", "variance"]
+__all__ = ["correlation", "mean", "median", "quantile", "trimmed_mean", "variance"]
 
 
 def _rows_last(data: Tree) -> Tree:
@@ -149,11 +152,22 @@ class _Sorted:
     order: jax.Array
 
 
-@pytree
-class _Quantile:
-    """A quantile of the rows. `bootstrap` sorts once, and hands every replicate the sorted data."""
+def _mean_between(ordered: jax.Array, weight: jax.Array, window: Callable[..., Any]) -> jax.Array:
+    """The rows lie along a line, each as long as its weight. This is their mean over a stretch of it.
 
-    q: ArrayLike
+    `window(total, row)` gives its start and its length. One row is 1 long, or the mean weight if that is less.
+    """
+    ends = running_sum(weight)
+    row = lax.stop_gradient(jnp.minimum(ratio(ends[-1], jnp.sum(weight > 0), 1), 1))
+    start, length = window(ends[-1], row)
+    share = jnp.clip(ends - start, 0, length) - jnp.clip(ends - weight - start, 0, length)
+    # Measured from a value in the stretch, the mean of ties is exactly their value.
+    pivot = lax.stop_gradient(ordered[jnp.argmax(share)])
+    return pivot + weighted_mean(ordered - pivot, share)
+
+
+class _OfOrder:
+    """A statistic of the sorted rows. `bootstrap` sorts once, and hands every replicate the sorted data."""
 
     @staticmethod
     def _sorted(data: Tree) -> Tree:
@@ -163,28 +177,76 @@ class _Quantile:
 
         return jax.tree.map(of, _rows_last(data))
 
-    def _of_sorted(self, data: Tree, weight: Any) -> Tree:
+    def _of_columns(self, ordered: jax.Array, weight: jax.Array, are_counts: bool) -> jax.Array:
+        """The rows are last in both."""
+        raise NotImplementedError
+
+    def _of_sorted(self, data: Tree, weight: Any, are_counts: bool = True) -> Tree:
         def of(column: _Sorted) -> jax.Array:
-            in_order = _weights(weight, column.values).at[column.order]
-            counts = in_order.get(mode="promise_in_bounds", wrap_negative_indices=False)
-            q = jnp.asarray(self.q, float_type())
-            q = q.reshape(q.shape + (1,) * (counts.ndim - 1))
-            return jnp.vectorize(_column_quantile, signature="(),(n),(n)->()")(q, column.values, counts)
+            return self._of_columns(column.values, fetched(_weights(weight, column.values), column.order), are_counts)
 
         return jax.tree.map(of, data, is_leaf=lambda node: isinstance(node, _Sorted))
+
+    def _of_weighted(self, data: Tree, weight: Any) -> Tree:
+        return self._of_sorted(data, weight, False)
 
     def __call__(self, data: Tree, weight: ArrayLike | None = None) -> Tree:
         ordered = self._sorted(data)
         counts = _weights(weight, jax.tree.leaves(ordered)[0])
-        whole = jnp.all(counts == jnp.round(counts))
-        if not is_traced(whole) and not whole:
-            raise ValueError("A quantile's weights count rows, so they must be whole numbers.")
 
         def checked(value: jax.Array, column: _Sorted) -> jax.Array:
-            missing = jnp.any(jnp.isnan(column.values) & (counts[column.order] > 0), axis=-1)
-            return jnp.where(whole & ~missing, value, jnp.nan)
+            return jnp.where(jnp.any(jnp.isnan(column.values) & (counts[column.order] > 0), axis=-1), jnp.nan, value)
 
-        return jax.tree.map(checked, self._of_sorted(ordered, counts), ordered)
+        return jax.tree.map(checked, self._of_weighted(ordered, counts), ordered)
+
+
+def _weighted_quantile(q: jax.Array, ordered: jax.Array, weight: jax.Array) -> jax.Array:
+    """It is NumPy's for whole weights. A gradient by them would show only the nearest step, so it has none."""
+    return _mean_between(ordered, lax.stop_gradient(weight), lambda total, row: (q * (total - row), row))
+
+
+@pytree
+class _Quantile(_OfOrder):
+    q: ArrayLike
+
+    def _of_columns(self, ordered: jax.Array, weight: jax.Array, are_counts: bool) -> jax.Array:
+        q = jnp.asarray(self.q, float_type())
+        q = q.reshape(q.shape + (1,) * (weight.ndim - 1))
+        of_column = _column_quantile if are_counts else _weighted_quantile
+        return jnp.vectorize(of_column, signature="(),(n),(n)->()")(q, ordered, weight)
+
+
+@pytree
+class _TrimmedMean(_OfOrder):
+    share: ArrayLike
+
+    def _of_columns(self, ordered: jax.Array, weight: jax.Array, are_counts: bool) -> jax.Array:
+        def window(total: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+            cut = self.share * total
+            cut += lax.stop_gradient(jnp.floor(cut / row * (1 + 4e-6)) * row - cut)  # Whole rows, however sums round.
+            return cut, total - 2 * cut
+
+        return jnp.vectorize(partial(_mean_between, window=window), signature="(n),(n)->()")(ordered, weight)
+
+
+def trimmed_mean(share: ArrayLike = 0.25) -> Callable[..., Tree]:
+    """The statistic that equals `scipy.stats.trim_mean(rows, share)`. The default is the interquartile mean.
+
+    Args:
+        share: of the rows that are left out at each end, from 0 to under 0.5. It is rounded down to whole rows.
+
+    Returns:
+        A statistic, `statistic(data, weight)`.
+
+    References:
+        Agarwal et al. (2021), "Deep reinforcement learning at the edge of the statistical precipice".
+
+    >>> float(trimmed_mean()([1.0, 2.0, 4.0, 100.0]))
+    3.0
+    """
+    if not is_traced(share := hyperparameter(share, "share")) and not share < 0.5:
+        raise ValueError(f"share is left out at each end, so it must be under 0.5, but it is {share}.")
+    return _TrimmedMean(share)
 
 
 def quantile(q: ArrayLike) -> Callable[..., Tree]:
@@ -194,7 +256,7 @@ def quantile(q: ArrayLike) -> Callable[..., Tree]:
         q: a number from 0 to 1, or several.
 
     Returns:
-        A statistic, `statistic(data, weight)`. Its weights must be whole numbers; under a trace, others give NaN.
+        A statistic, `statistic(data, weight)`. It is continuous in weights that are not whole.
 
     References:
         Hyndman and Fan (1996), "Sample quantiles in statistical packages".
@@ -216,7 +278,7 @@ assign(
 
     Args:
         data: an array with its rows first, or a tree of them.
-        weight: how often each row is there, in whole numbers; by default once.
+        weight: how often each row is there; by default once.
 
     Returns:
         One value for each column, in the structure of `data`.

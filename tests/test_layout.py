@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 import jaxrisk
+import jaxrisk.plot
 
 LAYERS = [
     {"_backends"},
@@ -16,7 +17,7 @@ LAYERS = [
     {"learners", "engine"},
     {"resampling"},
     {"estimators", "inference"},
-    {"selection"},
+    {"selection", "streams"},
     {"explain"},
     {"plot", "_stored"},
 ]

@@ -108,6 +108,12 @@ def scipy_bootstrap(statistic, data, replicates, rng):
     return scipy.stats.bootstrap((data,), statistic, **options).standard_error
 
 
+def arch_stationary(length, data, replicates, rng):
+    from arch.bootstrap import StationaryBootstrap
+
+    return StationaryBootstrap(length, data, seed=rng).apply(np.mean, replicates).std()
+
+
 def _replicate(estimator, x, y, loss, rows):
     """Each row's loss under a fit to `rows`."""
     fit = clone(estimator).fit(x.iloc[rows] if hasattr(x, "iloc") else x[rows], y[rows])

@@ -14,6 +14,7 @@ COMMAND = [sys.executable, __file__, "--here"]
 
 def here(name=None):
     """Run one row, or list them by group. The parent leaves JAX alone, since it would claim a GPU's memory."""
+    import bootstraps
     import everyday
     import growth
     import methods
@@ -29,6 +30,7 @@ def here(name=None):
         "models": models.ROWS,
         "methods": methods.ROWS | networks.ROWS,
         "own": own.ROWS,
+        "bootstraps": bootstraps.ROWS,
         "large": scale.ROWS,
         "growth": growth.ROWS,
     }

@@ -28,6 +28,7 @@ from jaxrisk.learners._hosting import StoredRows, Unfitted
 from jaxrisk.learners._model import Anchor, Linear, Model, Rates
 from jaxrisk.learners._parameters import _Parted
 from jaxrisk.learners._sample import Sample
+from jaxrisk.learners._stopping import Stopping
 from jaxrisk.learners.adapters._functions import Learner
 from jaxrisk.learners.adapters._host import Host
 from jaxrisk.learners.compose._bagged import Bagged
@@ -63,13 +64,15 @@ from jaxrisk.learners.trees._boosting import Boosting, Ensemble
 from jaxrisk.learners.trees._tree import Tree
 from jaxrisk.losses._measure import Loss, Score
 from jaxrisk.losses._scores import ClassScore
-from jaxrisk.plans._bootstrap import BlockBootstrap, Bootstrap
+from jaxrisk.plans._blocks import BlockBootstrap, Stationary
+from jaxrisk.plans._bootstrap import Bootstrap
 from jaxrisk.plans._explicit import Explicit
 from jaxrisk.plans._folds import KFold, LeaveOneOut
 from jaxrisk.plans._plan import Split, Splitter
 from jaxrisk.plans._random_split import HoldOut, MonteCarlo
 from jaxrisk.plans._time_series import TimeSeries
 from jaxrisk.plans._units import Units
+from jaxrisk.plans._weights import Bayesian, FromWeights, Poisson
 from jaxrisk.resampling._intervals import Interval, Shape
 from jaxrisk.resampling._scoring import Replicates
 from jaxrisk.resampling._stability import Stability
@@ -83,7 +86,11 @@ from jaxrisk.selection._holdout import Holdout
 from jaxrisk.selection._select import Selection
 from jaxrisk.selection._tune import Descended, GradientTuned, Tuning
 from jaxrisk.selection._tuned import Choice, Tuned
-from jaxrisk.statistics import _Quantile, _Sorted
+from jaxrisk.statistics import _Quantile, _Sorted, _TrimmedMean
+from jaxrisk.streams._exact import ConfusionLedger, LossLedger, R2Ledger, RmseLedger
+from jaxrisk.streams._histograms import RankLedger
+from jaxrisk.streams._meter import Meter, Settings
+from jaxrisk.streams._sums import Sums
 
 KINDS: dict[str, type] = {
     # Results.
@@ -119,6 +126,7 @@ KINDS: dict[str, type] = {
     "schema": Schema,
     "statistic": Statistic,
     "quantile": _Quantile,
+    "trimmed_mean": _TrimmedMean,
     "sorted_rows": _Sorted,
     "unfitted": Unfitted,
     "host_rows": StoredRows,
@@ -196,12 +204,26 @@ KINDS: dict[str, type] = {
     "averaged": Averaged,
     "gradient_tuned": GradientTuned,
     "tuned": Tuned,
+    # What a training loop carries.
+    "Meter": Meter,
+    "meter_settings": Settings,
+    "meter_sums": Sums,
+    "meter_of_losses": LossLedger,
+    "meter_of_confusion": ConfusionLedger,
+    "meter_of_rmse": RmseLedger,
+    "meter_of_r2": R2Ledger,
+    "meter_of_ranks": RankLedger,
+    "Stopping": Stopping,
     # Measures, plans and runs.
     "loss": Loss,
     "Score": Score,
     "class_score": ClassScore,
     "Bootstrap": Bootstrap,
     "BlockBootstrap": BlockBootstrap,
+    "Stationary": Stationary,
+    "Bayesian": Bayesian,
+    "Poisson": Poisson,
+    "from_weights": FromWeights,
     "Explicit": Explicit,
     "KFold": KFold,
     "LeaveOneOut": LeaveOneOut,

@@ -26,7 +26,7 @@ from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.steps._impute import Imputer
 from jaxrisk.losses import _scores
 from jaxrisk.losses._measure import Loss, Score
-from jaxrisk.plans import Plan
+from jaxrisk.plans import BlockBootstrap, Plan, _bootstrap
 from jaxrisk.selection._assess import FIVE_FOLDS
 from jaxrisk.selection._averaged import Averaged
 from jaxrisk.selection._compare import Comparison
@@ -128,6 +128,7 @@ def _restore_sample(sample: Sample, state: dict[str, Any]) -> None:
 
 def register_old_pickles() -> None:
     assign(_base, Sample=Sample)
+    assign(_bootstrap, BlockBootstrap=BlockBootstrap)
     cast(Any, Sample).__setstate__ = _restore_sample
     assign(_hosting, HostData=_OldHostData)
     for kind in _REPLACED:

@@ -13,11 +13,15 @@ from jaxrisk.inference._statistic import Statistic
 from jaxrisk.learners._model import Model, wrapped
 from jaxrisk.learners._sample import Facts, Outer, Sample
 from jaxrisk.losses._measure import Loss, Measure, Score, Traits
+from jaxrisk.plans._weights import FromWeights
+from jaxrisk.streams._meter import Settings
 
 State = dict[str, Any]
 
 _MEASURES = [losses.huber(), losses.pinball(), *(getattr(losses, name) for name in losses.__all__)]
 BUILT_IN: dict[Any, Any] = {measure._traits.name: measure for measure in _MEASURES if isinstance(measure, Measure)}
+# Fields that may well hold a lambda, which is stored by its code.
+_BY_CODE: dict[type, str] = {Statistic: "fn", FromWeights: "draw", Settings: "measures"}
 
 
 def _is_same(value: Any, default: Any) -> bool:
@@ -91,10 +95,11 @@ def state_of(value: Any) -> State:
         return {"results": dict(value)}
     if isinstance(value, Loss | Score):
         return _of_measure(value)
-    if isinstance(value, Statistic):
+    if name := _BY_CODE.get(type(value)):
         import cloudpickle
 
-        return _fields_of(value) | {"fn": cloudpickle.dumps(value.fn)}  # So a lambda is stored by its code.
+        state = _fields_of(value)
+        return state | {name: cloudpickle.dumps(state[name])}
     return _fields_of(value)
 
 
@@ -107,6 +112,6 @@ def from_state(kind: type, state: State) -> Any:
         return Results(state["results"])
     if issubclass(kind, Loss | Score):
         return _as_measure(kind, state)
-    if kind is Statistic:
-        return _with_fields(kind, state | {"fn": pickle.loads(state["fn"])})
+    if name := _BY_CODE.get(kind):
+        return _with_fields(kind, state | {name: pickle.loads(state[name])})
     return _with_fields(kind, state)

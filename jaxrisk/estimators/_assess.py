@@ -15,14 +15,14 @@ from jaxrisk._diagnostics import warn_or_raise
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.modes import public
-from jaxrisk._pytree import Tree, choose, is_traced, pytree, replace, static
+from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Caption, Report, Results
 from jaxrisk.data._arrays import weights
 from jaxrisk.data._labels import Ids, Target
 from jaxrisk.data._options import one_of
 from jaxrisk.data._rows import check_order, indexes
 from jaxrisk.engine._run import Run, running
-from jaxrisk.estimators import _given
+from jaxrisk.estimators import _existing, _given
 from jaxrisk.estimators._evaluate import Evaluation, checked_groups, evaluated
 from jaxrisk.estimators._kinds import KINDS, Kind
 from jaxrisk.losses._measure import Loss, Measure, Score
@@ -75,9 +75,9 @@ class PairedEvaluation(Report):
         """
         low, high = t_interval(self.difference, self._widened_error, self._degrees_of_freedom, level)
         holds_zero = self.p_value > 1 - level  # The exact test is a little more cautious than these limits.
-        return Interval(
-            jnp.where(holds_zero, jnp.minimum(low, 0), low), jnp.where(holds_zero, jnp.maximum(high, 0), high)
-        )
+        limits = jnp.where(holds_zero, jnp.minimum(low, 0), low), jnp.where(holds_zero, jnp.maximum(high, 0), high)
+        span = jnp.inf if self.a._shape is None else self.a._shape.most - self.a._shape.least
+        return Interval(*(jnp.clip(limit, -span, span) for limit in limits))
 
     @property
     def _widened_error(self) -> jax.Array:
@@ -151,22 +151,35 @@ def _assessed(reading: _given.Reading, key: Any, weight: jax.Array, groups: Ids,
     return sides[0] if len(sides) == 1 else named(_paired(reading, sides, weight, groups, run))
 
 
+def _either(flag: jax.Array, yes: Any, no: Any) -> Any:
+    """A part that only `yes` has, such as the trials of an exact interval, is 0 in `no`, which switches it off."""
+
+    def part(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
+        return None if a is None else jnp.where(flag, a, 0 if b is None else b)
+
+    return jax.tree.map(part, yes, no, is_leaf=lambda node: node is None)
+
+
 @public
 def assess(
     prediction: Tree,
-    y: Tree,
+    y: Tree = None,
     *,
-    loss: LossFunction | Losses,
+    loss: LossFunction | Losses | None = None,
     versus: Tree = None,
     groups: Ids = None,
     weight: ArrayLike | None = None,
     run: Run = Run(),
     kind: Kind | None = None,
+    bounds: _existing.Bounds | None = None,
 ) -> Any:
     """The risk of predictions that exist already, from any source, as `evaluate` gives it for a model.
 
     With `versus`, it is McNemar's exact test for `zero_one`, a paired t test for another loss, and a jackknife for a
     score, which for AUC agrees with DeLong's test.
+
+    Without `y` and `loss`, `prediction` holds each row's score itself, and `.risk` is their mean. Scores of 0 and 1 get
+    the exact interval and test.
 
     Args:
         prediction: one for each row, made without seeing its `y`. For classes, probabilities or logits
@@ -181,6 +194,7 @@ def assess(
         run: the batch size, devices, progress bar, checkpoint and workers.
         kind: what the predictions are: "probabilities", "logits", or "values" for any that are neither. None reads what
             is plain and refuses what is in doubt, which under `jit` gives NaN. Your own loss gets them as they are.
+        bounds: for scores that exist already, the least and the most that one can be. Intervals keep within them.
 
     Returns:
         An `Evaluation`; with `versus`, a `PairedEvaluation` with `.difference`, `.interval(level)` and `.p_value`.
@@ -193,23 +207,36 @@ def assess(
     >>> from jaxrisk import losses
     >>> float(assess([1.0, 2.0, 5.0], [1.0, 3.0, 3.0], loss=losses.absolute, versus=[3.0, 5.0, 5.0]).difference)
     -1.0
+    >>> round(float(assess([1] * 49 + [0]).interval().high), 4)
+    0.9995
     """
     given = {"prediction": prediction} | ({} if versus is None else {"versus": versus})
     check_order(indexes(**given, y=y, groups=groups, weight=weight))
     kind = one_of(kind, "kind", KINDS)
-    measures = dict(zip(loss if isinstance(loss, Mapping) else [None], checked_measures(loss, Target()), strict=True))
-    n = _given.rows_in(y)
+    if (y is None) != (loss is None):
+        raise ValueError("Pass both y and loss, or neither if prediction holds each row's score already.")
+    if (bounds if loss is not None else kind) is not None:
+        raise ValueError("kind= is for predictions, with y and loss, and bounds= for scores, without them.")
+    n = _given.rows_in(prediction if y is None else y)
     row_weights = weights(weight, "weight", n)
     groups = checked_groups(groups, n)
-    readings = {key: _given.readings(given, y, measure, row_weights > 0, kind) for key, measure in measures.items()}
+    readings: dict[Any, list[_given.Reading]] = {}
+    if loss is None:
+        readings[None], is_binary = _existing.readings(given, bounds, row_weights)
+        measures = [readings[None][0].measure]
+    else:
+        measures = list(checked_measures(loss, Target()))
+        for key, measure in zip(loss if isinstance(loss, Mapping) else [None], measures, strict=True):
+            readings[key] = _given.readings(given, y, measure, row_weights > 0, kind)
     job = {
         "predictions": [(r.predictions, r.y) for each in readings.values() for r in each],
-        "loss": [*measures.values()],
+        "loss": measures,
     }
     with running(run, "assess", data=(row_weights, groups), **job) as run:
         found = {key: [_assessed(r, key, row_weights, groups, run) for r in each] for key, each in readings.items()}
     results = Results(
-        (key, each[0] if len(each) == 1 else choose(_given.has_two_values(y), *each)) for key, each in found.items()
+        (key, each[0] if len(each) == 1 else _either(is_binary if y is None else _given.has_two_values(y), *each))
+        for key, each in found.items()
     )
     if versus is None:
         warn_or_raise(list(results.values()), Evaluation._checks)

@@ -331,7 +331,12 @@ def bootstrapped(
 
 
 def check_samples(plan: plans.Plan, method: str) -> None:
-    if not (plan._is_bootstrap or isinstance(plan, plans.Explicit)):
+    if isinstance(plan, plans.Bootstrap) and plan.within:
+        raise ValueError(
+            f"{method} corrects for one level of drawing, and within=True would count the rows' noise twice. Draw "
+            "whole groups, without it."
+        )
+    if not plan._draws_samples:
         raise ValueError(f"{method} needs plans.Bootstrap. For {type(plan).__name__}, use cross_validate.")
 
 
@@ -367,7 +372,8 @@ def bootstrap_risk(
         x: the features: an array, a frame or a tree of them, with `n` rows.
         y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
-        plan: a `Bootstrap`, which may have groups and strata, a `BlockBootstrap`, or an `Explicit` plan of samples.
+        plan: a `Bootstrap` or `Poisson`, which may have groups and strata; a `BlockBootstrap` or `Stationary`; or
+            bootstrap samples of your own.
         keep: "predictions" adds each row's mean held-out prediction, and "models" the stacked models.
         weight: `(n,)` weights of the rows in training.
         test_weight: those of the rows' losses; by default `weight`.

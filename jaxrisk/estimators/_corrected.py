@@ -1,5 +1,6 @@
 """A measure corrected for overfitting, and its interval from the same replicates."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,12 +9,12 @@ from jax.tree_util import Partial
 
 from jaxrisk._backends import xp
 from jaxrisk._numerics.compiling import awaited
-from jaxrisk._numerics.host import is_small, on_host, once
-from jaxrisk._numerics.masked import safe_sqrt, weighted_mean
+from jaxrisk._numerics.host import is_small, namespace, on_host, once, special
+from jaxrisk._numerics.masked import ratio, safe_sqrt, weighted_mean
 from jaxrisk._numerics.modes import public
 from jaxrisk._pytree import Number, Tree, pytree, replace
 from jaxrisk._report import Caption, Report
-from jaxrisk.data._options import fraction
+from jaxrisk.data._options import fraction, one_of
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run
 from jaxrisk.engine._tally import Output
@@ -23,7 +24,7 @@ from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._measure import Loss, Measure
 from jaxrisk.plans._units import dense
 from jaxrisk.resampling import _shapes
-from jaxrisk.resampling._intervals import Interval, Shape, t_quantile
+from jaxrisk.resampling._intervals import Interval, Shape, simultaneous_z, t_quantile
 from jaxrisk.resampling._job import Job
 from jaxrisk.resampling._moments import unit_sums
 from jaxrisk.resampling._problem import Problem
@@ -77,28 +78,34 @@ class Corrected(Report):
     def _caption(self) -> Caption:  # type: ignore[override]
         return self._risk._caption
 
-    @property
-    def _curve(self) -> tuple[jax.Array, ...]:
-        return self.apparent, self.corrected, self.out_of_bag, self.low, self.high
-
     def _notes(self) -> list[str]:
         return [f"The corrected value is {rule(self.out_of_bag_share)}.", *super()._notes()]
 
     @public
-    def interval(self, level: float = 0.95) -> Interval:
+    def interval(self, level: float = 0.95, *, simultaneous: bool = False) -> Interval:
         """The interval of `low` and `high` at another level, from the same fits.
 
         Args:
             level: the confidence level, between 0 and 1.
+            simultaneous: if True, a band that holds all entries of a vector score at once with that chance.
 
         Returns:
             Its `.low` and `.high`.
         """
-        return _limits(self, fraction(level, "level"))
+        return _limits(one_of(simultaneous, "simultaneous", (False, True)), self, fraction(level, "level"))
 
 
-@on_host
-def _limits(result: Corrected, level: Number) -> Interval:
+def _widening(result: Corrected, level: Number) -> jax.Array:
+    """From an interval for each entry to a band for all, by how the replicates' entries move together."""
+    replicates = result.replicates
+    values = blend(result.out_of_bag_share, replicates.full - replicates.train, replicates.test)  # type: ignore[operator]
+    values = values.reshape(len(values), -1)
+    deviations = ratio(values - weighted_mean(values.T, namespace(values).isfinite(values.T)), spread(values))
+    return simultaneous_z(deviations, level) / special(values).ndtri((1 + level) / 2)
+
+
+@partial(on_host, static_argnums=0)
+def _limits(simultaneous: bool, result: Corrected, level: Number) -> Interval:
     """The error is a blend of those of the two estimates, as the corrected value is of the estimates."""
     replicates = result.replicates
     share = result.out_of_bag_share
@@ -108,7 +115,8 @@ def _limits(result: Corrected, level: Number) -> Interval:
     noise = blend(share, of_optimism, spread(replicates.test))
     doubt = blend(share, _DOUBT * result.optimism, 0)
     error = safe_sqrt(noise**2 + doubt**2 + result._between)
-    return result._shape.interval(result.corrected, error, t_quantile(level, result._degrees_of_freedom), level)
+    quantile = t_quantile(level, result._degrees_of_freedom) * (_widening(result, level) if simultaneous else 1)
+    return result._shape.interval(result.corrected, error, quantile, level)
 
 
 @once(lambda problem, per_row: is_small(problem.sample.y))
@@ -158,7 +166,7 @@ def corrected(risks: list[BootstrapRisk], between: list[Any], problem: Problem, 
     def of(risk: BootstrapRisk, shape: tuple[Shape, jax.Array], between: Any) -> Corrected:
         values = risk.apparent, risk.optimism, risk.corrected, risk.out_of_bag, risk.corrected, risk.corrected
         result = Corrected(*values, replace(risk, model=None), *shape, between)
-        return replace(result, **_limits(result, level)._asdict())
+        return replace(result, **_limits(False, result, level)._asdict())
 
     without_x = replace(problem, sample=replace(problem.sample, x=None))
     return list(map(of, risks, awaited(_shapes_of(without_x, [risk.per_row for risk in risks])), between))

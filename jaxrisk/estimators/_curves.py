@@ -8,15 +8,18 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxrisk._backends import xp
+from jaxrisk._numerics.compiling import awaited
 from jaxrisk._numerics.conditioning import nonzero
 from jaxrisk._numerics.host import on_host
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio, safe_sqrt, weighted_mean
 from jaxrisk._numerics.ordered import Sorted, least_reaching, running_sum
-from jaxrisk._pytree import pytree
+from jaxrisk._pytree import pytree, static
 from jaxrisk._report import Columns, Report
+from jaxrisk.estimators._corrected import Corrected
 from jaxrisk.losses._measure import Score, Traits
 from jaxrisk.resampling._forms import Kind, averageable
+from jaxrisk.resampling._intervals import Interval
 
 _THRESHOLDS = np.arange(1, 100) / 100
 _ODDS = _THRESHOLDS / (1 - _THRESHOLDS)
@@ -29,6 +32,26 @@ _TRAITS = Traits(name="curve", chance=np.nan, normalises=True)
 
 
 class _Curves(Report):
+    corrected: jax.Array
+    _estimate: Corrected | None  # Of all points, in one vector.
+
+    def _shaped(self, values: jax.Array) -> jax.Array:
+        return values.reshape(self.corrected.shape)
+
+    def interval(self, level: float = 0.95, *, simultaneous: bool = False) -> Interval:
+        """The band round the corrected curve, from the same fits.
+
+        Args:
+            level: the confidence level, between 0 and 1.
+            simultaneous: if True, it holds the whole curve with that chance. Otherwise it holds each point.
+
+        Returns:
+            Its `.low` and `.high`, shaped like `corrected`.
+        """
+        if self._estimate is None:
+            raise ValueError("This result was stored by an earlier release. Call validate again.")
+        return Interval(*map(self._shaped, self._estimate.interval(level, simultaneous=simultaneous)))
+
     def _table(self) -> Columns:
         return {name: list(np.asarray(getattr(self, name)).T) for name in self._shown}
 
@@ -52,16 +75,29 @@ class Calibration(_Curves):
     out_of_bag: jax.Array
     low: jax.Array
     high: jax.Array
+    _estimate: Corrected | None = None
+    _of_chances: bool = static(default=False)
 
     _title = "Calibration curve"
     _shown = ("predicted", "apparent", "corrected", "out_of_bag", "low", "high")
 
     @staticmethod
-    @partial(on_host, static_argnums=2)
-    def _of(grid: jax.Array, curves: tuple[jax.Array, ...], kind: Kind) -> "Calibration":
-        shape = grid.shape[len(grid) == 1 :]
-        ends = (0, 1) if kind == "logits" else (None, None)
-        return Calibration(*(part.reshape(shape).clip(*ends) for part in (grid, *curves)))
+    def _of(grid: jax.Array, estimate: Corrected, kind: Kind) -> "Calibration":
+        fields: tuple[Any, ...] = *_as_calibration(grid, _lines(estimate), kind), estimate, kind == "logits"
+        return Calibration(*fields)
+
+    def _shaped(self, values: jax.Array) -> jax.Array:
+        return _Curves._shaped(self, values.clip(0, 1) if self._of_chances else values)
+
+
+def _lines(estimate: Corrected) -> tuple[jax.Array, ...]:
+    return estimate.apparent, estimate.corrected, estimate.out_of_bag, estimate.low, estimate.high
+
+
+@partial(on_host, static_argnums=2)
+def _as_calibration(grid: jax.Array, lines: tuple[jax.Array, ...], kind: Kind) -> list[jax.Array]:
+    ends = (0, 1) if kind == "logits" else (None, None)
+    return [part.reshape(grid.shape[len(grid) == 1 :]).clip(*ends) for part in (grid, *lines)]
 
 
 @pytree
@@ -90,15 +126,18 @@ class NetBenefit(_Curves):
     high: jax.Array
     treat_all: jax.Array
     treat_none: jax.Array
+    _estimate: Corrected | None = None
 
     _title = "Net benefit"
     _shown = ("threshold", "apparent", "corrected", "out_of_bag", "low", "high", "treat_all", "treat_none")
 
     @staticmethod
-    @on_host
-    def _of(treat_all: jax.Array, curves: tuple[jax.Array, ...]) -> "NetBenefit":
-        columns: tuple[Any, ...] = _THRESHOLDS.astype(treat_all.dtype), *curves, treat_all, 0 * treat_all
-        return NetBenefit(*columns)
+    def _of(treat_all: jax.Array, estimate: Corrected) -> "NetBenefit":
+        threshold, treat_none = jax.device_put(
+            [a.astype(estimate.corrected.dtype) for a in (_THRESHOLDS, 0 * _THRESHOLDS)]
+        )
+        fields: tuple[Any, ...] = threshold, *_lines(estimate), awaited(treat_all), treat_none, estimate
+        return NetBenefit(*fields)
 
 
 def _pairs(prediction: jax.Array, y: jax.Array, column: jax.Array | None) -> tuple[jax.Array, jax.Array]:

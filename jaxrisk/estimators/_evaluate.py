@@ -10,7 +10,7 @@ from jax import lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxrisk._diagnostics import troubles, warn_or_raise
+from jaxrisk._diagnostics import METER_CHECKS, troubles, warn_or_raise
 from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.compiling import compiled
 from jaxrisk._numerics.host import on_host
@@ -65,7 +65,7 @@ def _binomial_interval(rate: jax.Array, trials: jax.Array, level: Number) -> Int
 
 @pytree
 class Evaluation(Report):
-    """The result of `evaluate`.
+    """The result of `evaluate`, `assess` and a `Meter`.
 
     Attributes:
         risk: the mean loss, or the score.
@@ -82,11 +82,12 @@ class Evaluation(Report):
     _flags: dict[str, jax.Array] | None = None
     _caption: Caption = static(default=Caption())
     _extremes: jax.Array | None = None  # Of the rows' losses; NaN unless all units have the same weight.
+    _doubts: dict[str, jax.Array] | None = None  # By their kinds of diagnostic: why a meter has no value.
 
     _title = "Risk on fresh rows"
     _shown = ("risk", "standard_error", "units")
     _flagged = "The model"
-    _checks = ("risk_not_finite", "few_rows", "constant_rows", "heavy_tails", *troubles("result"))
+    _checks = (*METER_CHECKS, "risk_not_finite", "few_rows", "constant_rows", "heavy_tails", *troubles("result"))
 
     def _row(self) -> dict[str, Any]:
         return super()._row() | self.interval()._asdict()
@@ -110,6 +111,7 @@ class Evaluation(Report):
         """
         if self._shape is None:  # A pickle of version 1.
             limits = t_interval(self.risk, self.standard_error, self._degrees_of_freedom, level)
+            limits = limits if self._trials is None else Interval(*(jnp.clip(limit, 0, 1) for limit in limits))
         else:
             limits = _limits(
                 self._shape, self.risk, self.standard_error, self._degrees_of_freedom, fraction(level, "level")
@@ -117,9 +119,7 @@ class Evaluation(Report):
         if self._trials is None:
             return limits
         exact = _binomial_interval(self.risk, self._trials, level)
-        return Interval(
-            *(jnp.where(self._trials > 0, e, jnp.clip(t, 0, 1)) for e, t in zip(exact, limits, strict=True))
-        )
+        return Interval(*(jnp.where(self._trials > 0, e, t) for e, t in zip(exact, limits, strict=True)))
 
     @public
     def bound(self, level: float = 0.95, maximum: float | None = None) -> jax.Array:
@@ -138,9 +138,7 @@ class Evaluation(Report):
             Maurer and Pontil (2009), "Empirical Bernstein bounds and sample variance penalization".
         """
         if self._extremes is None or self._shape is None:
-            raise ValueError(
-                "A bound needs a loss for each row, evaluated by this release. For a score, use .interval()."
-            )
+            raise ValueError("A bound needs each row's loss, from evaluate or assess of this release. Use .interval().")
         most = self._shape.most if maximum is None else hyperparameter(maximum, "maximum", positive=True)
         warn_or_raise([(self._extremes, most)], ["units_unequal", "loss_unbounded", "loss_out_of_bounds"])
         log = jnp.log(2 / (1 - fraction(level, "level")))

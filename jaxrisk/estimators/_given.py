@@ -67,7 +67,7 @@ def _column_of(label: Any, names: tuple[Hashable, ...]) -> int | None:
     return None
 
 
-def _column_labels(prediction: Tree, name: str, found: Labels) -> Labels | None:
+def column_labels(prediction: Tree, name: str, found: Labels) -> Labels | None:
     """The label of each named column. One whose class `y` lacks keeps its name."""
     if (names := _names(prediction)) is None:
         return None
@@ -93,7 +93,7 @@ def _labels(prediction: Tree, y: Any, classes: int) -> Labels:
     if len(found) == classes:
         return found
     if len(_names(prediction) or ()) == classes:
-        labels = _column_labels(prediction, "prediction", found) or ()
+        labels = column_labels(prediction, "prediction", found) or ()
         return tuple(sorted(labels, key=str if len(set(map(type, labels))) > 1 else None))  # type: ignore[arg-type]
     if set(found) <= set(range(classes)):
         return tuple(range(classes))
@@ -138,7 +138,7 @@ def _scores(prediction: Tree, name: str, measure: Measure, y: Any, codes: Any, l
         _check_second_class(prediction, name, measure, labels)
     elif scores.shape[1] != len(labels):
         raise ValueError(f"{name} has {scores.shape[1]} columns, but there are {len(labels)} classes.")
-    elif named := _column_labels(prediction, name, labels):
+    elif named := column_labels(prediction, name, labels):
         return scores[:, [named.index(label) for label in labels]]
     if (declared := declared_order(y)) and declared != tuple(sorted(declared)):
         _check_declared_order(scores, codes, name, labels)
@@ -159,7 +159,7 @@ def _for_classes(values: Any, name: str, measure: Measure, counts: Any, kind: Ki
     if only_ranks and values.ndim == 1:  # Ranks keep apart what float32 would tie.
         return values if is_traced(values) else np.unique(values, return_inverse=True)[1].astype(float_type())
     # The class of the highest score is the same whatever the scores are.
-    kind = "values" if kind is None and values.ndim > 1 and _picks_highest(measure) else kind
+    kind = "values" if kind is None and values.ndim > 1 and measure._traits.picks_highest else kind
     return as_logits(values, counts, name, kind, only_ranks).astype(float_type())
 
 
@@ -171,12 +171,6 @@ def _of_classes(given: dict[str, Tree], y: Any, classes: int, measure: Measure, 
     if not measure._traits.of_classes:  # A user's loss gets them as they are.
         return Reading(measure, [rows_of(values, name, own=True) for name, values in scores.items()], codes, schema)
     return Reading(measure, [_for_classes(v, name, measure, counts, kind) for name, v in scores.items()], codes, schema)
-
-
-def _picks_highest(measure: Measure) -> bool:
-    """Whether it looks only at which class has the highest score."""
-    traits = measure._traits
-    return traits.takes == "class scores" and not (traits.normalises or traits.has_gradient)
 
 
 def _predicted_labels(given: dict[str, Tree], y: Any) -> Labels | None:
@@ -266,7 +260,7 @@ def readings(given: dict[str, Tree], y: Tree, measure: Measure, counts: Any, kin
     if y_shape == () and shape and len(shape) == 1:
         return [_of_classes(given, y, shape[0], measure, counts, kind)]
     is_about_classes = (shape, y_shape) == ((), ()) and measure._traits.of_classes
-    if is_about_classes and kind is None and _picks_highest(measure) and (labels := _predicted_labels(given, y)):
+    if is_about_classes and kind is None and measure._traits.picks_highest and (labels := _predicted_labels(given, y)):
         return [_of_labels(given, y, labels, measure)]
     if is_about_classes and _is_calibration(measure) and kind in (None, "values"):
         if kind is None and is_traced(y):

@@ -17,22 +17,22 @@ _SUM = 0.01  # How far from 1 the sum of plain probabilities may be,
 _DECLARED_SUM = 0.2  # and that of declared ones, which may have been rounded to a digit or two.
 
 
-class _Verdict(NamedTuple):
+class Verdict(NamedTuple):
     """Neither holds if the values are in doubt."""
 
     probabilities: Any
     logits: Any
 
 
-def _of_one_column(values: Any, counts: Any) -> _Verdict:
+def _of_one_column(values: Any, counts: Any) -> Verdict:
     """A linear probability model strays a little from the unit interval. Log odds lie well outside it."""
     xp = namespace(values, counts)
     outside = xp.where(counts, xp.maximum(xp.maximum(-values, values - 1), 0), 0)
     is_signed = xp.any(counts & (values < 0))
-    return _Verdict(xp.all(outside <= _ROUNDING), is_signed & (outside.sum() > 0.1 * counts.sum()))
+    return Verdict(xp.all(outside <= _ROUNDING), is_signed & (outside.sum() > 0.1 * counts.sum()))
 
 
-def _of_columns(values: Any, counts: Any) -> _Verdict:
+def _of_columns(values: Any, counts: Any) -> Verdict:
     """Logits are in doubt if they might as well be percentages, rounded probabilities, votes, or sigmoids."""
     xp = namespace(values, counts)
     counts = xp.broadcast_to(by_row(counts, values[..., 0]), values.shape[:-1])
@@ -51,19 +51,19 @@ def _of_columns(values: Any, counts: Any) -> _Verdict:
     are_votes = every((values >= 0) & (values == xp.round(values)))
     is_even = every(values == values[..., :1])  # Either reading gives each class the same chance.
     probabilities = every((values >= -_ROUNDING) & (values <= 1 + _ROUNDING)) & every(abs(sums - 1) <= _SUM)
-    return _Verdict(probabilities, is_even | ~(are_shares | are_sigmoids | are_votes))
+    return Verdict(probabilities, is_even | ~(are_shares | are_sigmoids | are_votes))
 
 
-def _verdict(values: Any, counts: Any, kind: Kind | None) -> _Verdict:
+def verdict_on(values: Any, counts: Any, kind: Kind | None) -> Verdict:
     xp = namespace(values, counts)
     if kind is None:
         return (_of_one_column if values.ndim == 1 else _of_columns)(values, counts)
     if kind != "probabilities":
-        return _Verdict(np.False_, np.True_)
+        return Verdict(np.False_, np.True_)
     holds = (values >= -_SUM) & (values <= 1 + _SUM)
     if values.ndim > 1:
         holds &= abs(values.sum(axis=-1, keepdims=True) - 1) <= _DECLARED_SUM
-    return _Verdict(xp.all(holds | ~by_row(counts, holds)), np.False_)
+    return Verdict(xp.all(holds | ~by_row(counts, holds)), np.False_)
 
 
 def _refusal(values: np.ndarray, name: str, kind: Kind | None) -> ValueError:
@@ -83,10 +83,14 @@ def as_logits(values: Any, counts: Any, name: str, kind: Kind | None, only_ranks
 
     A single column is of the second class. Doubt is refused, and under a trace gives NaN.
     """
-    xp = namespace(values, counts)
-    verdict = _verdict(stop_gradient(values), counts, kind)
+    verdict = verdict_on(stop_gradient(values), counts, kind)
     if not is_traced(verdict) and not any(verdict):
         raise _refusal(np.asarray(values)[counts], name, kind)
+    return logits_by(verdict, values, only_ranks)
+
+
+def logits_by(verdict: Verdict, values: Any, only_ranks: bool) -> Any:
+    xp = namespace(values, *verdict)
     chances = values
     logits = values
     if values.ndim == 1:

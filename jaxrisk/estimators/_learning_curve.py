@@ -192,7 +192,7 @@ def learning_curve(
     learner = checked_learner(learner)
     fractions = _checked_fractions(fractions)
     problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, (), on_failure)
-    if plan._is_bootstrap or isinstance(plan, plans.Explicit):  # Rows may repeat, so chance decides the sizes.
+    if plan._draws_samples:  # Rows may repeat, so chance decides the sizes.
         problem = replace(problem, sizes=None)
     else:
         problem = problem.with_sizes(lambda n: [_kept(f, u) for f in fractions for u in plan._train_units(n)])

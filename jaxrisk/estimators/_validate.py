@@ -259,7 +259,8 @@ def validate(
         y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a measure, a list or a dict of them. None takes the usual ones for the task: for two classes `auc`,
             `brier`, `log_loss`, `calibration_slope` and `calibration_intercept`.
-        plan: a `Bootstrap`, which may have groups and strata, a `BlockBootstrap`, or an `Explicit` plan of samples.
+        plan: a `Bootstrap` or `Poisson`, which may have groups and strata; a `BlockBootstrap` or `Stationary`; or
+            bootstrap samples of your own.
         level: of the intervals, which are for the value that the fitted model has on new rows.
         weight: `(n,)` weights of the rows in training.
         test_weight: those of the rows' losses; by default `weight`.
@@ -322,9 +323,9 @@ def validate(
     net_benefit = None
     grids = [grid for _, grid in curves]
     if curves:
-        calibration = Calibration._of(grids[0], found[count]._curve, kind)
+        calibration = Calibration._of(grids[0], found[count], kind)
     if has_two_classes:
-        net_benefit = NetBenefit._of(grids[-1], found[-1]._curve)
+        net_benefit = NetBenefit._of(grids[-1], found[-1])
     stability = replace(_stability(shown_reference, tally), _caption=risks[0]._caption)
     positive = None if column is None else (schema.labels or (0, 1))[column]
     kept = tuple(found[:count])

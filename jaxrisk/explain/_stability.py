@@ -84,7 +84,7 @@ def stability(
         x: the features: an array, a frame or a tree of them, with `n` rows.
         y: the targets or class labels, one for each row. Without any, your learner and loss get `x` in their place.
         loss: a loss, a score, or a dict of them, which gives a dict of results from the same fits.
-        plan: the samples to refit on.
+        plan: the samples to refit on. `Bayesian` tests no rows, so the variances of the risk are then NaN.
         seeds: the number of fits of each split, each with its own key. With two or more, a one-way analysis of variance
             parts the risk's variance into that from the data and that from the seed.
         at: the rows whose predictions are watched, in the form of `x`; by default `x`.
@@ -110,7 +110,7 @@ def stability(
     learner = checked_learner(learner)
     seeds = whole_number(seeds, "seeds")
     problem, schema = checked_problem(
-        [learner], x, y, loss, plan, weight, test_weight, (), on_failure, shows_scores=True
+        [learner], x, y, loss, plan, weight, test_weight, (), on_failure, shows_scores=True, needs_test_rows=False
     )
     kind = kind_of(learner, problem)
     rows = None if at is None else new_rows(learner, schema, at)

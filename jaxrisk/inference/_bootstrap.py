@@ -29,7 +29,7 @@ from jaxrisk.inference._influence import acceleration, standard_errors
 from jaxrisk.inference._statistic import Statistic, checked_statistic
 from jaxrisk.inference._values import entry_names, leafwise, not_finite, table
 from jaxrisk.plans._plan import Plan, Splitter, keys
-from jaxrisk.resampling._intervals import Interval
+from jaxrisk.resampling._intervals import Interval, simultaneous_z
 from jaxrisk.resampling._problem import check_tolerance, drops_failures
 
 _MOST_SHOWN = 60
@@ -94,10 +94,12 @@ class BootstrapStatistic(Report):
 
     @property
     def _default_method(self) -> IntervalMethod:
-        return "bca" if isinstance(self._plan, plans.Bootstrap) else "percentile"
+        return "bca" if isinstance(self._plan, plans.Bootstrap) and not self._plan.within else "percentile"
 
     @public
-    def interval(self, level: float = 0.95, method: IntervalMethod | None = None) -> Interval:
+    def interval(
+        self, level: float = 0.95, method: IntervalMethod | None = None, *, simultaneous: bool = False
+    ) -> Interval:
         """The interval for the statistic's value in the population, entry by entry.
 
         Args:
@@ -105,21 +107,34 @@ class BootstrapStatistic(Report):
             method: "bca", "studentized", "percentile", "basic" or "normal" (`estimate` ± z · `standard_error`). The
                 first needs each row's influence, and the second does in every replicate. That comes from the
                 statistic's gradient by the weights, or else from a jackknife; for BCa also with up to 2,000 rows.
-                Both need independent rows or groups. So the default is "bca" under `plans.Bootstrap`, and "percentile"
-                under any other plan.
+                Both need independent rows or groups. So the default is "bca" under `plans.Bootstrap` of one level, and
+                "percentile" under any other plan.
+            simultaneous: if True, a band that holds all entries at once with that chance. It is the "normal" interval,
+                with a z that this share of the replicates stay within in every entry.
 
         Returns:
             Its `.low` and `.high`, shaped like the statistic.
+
+        References:
+            Montiel Olea and Plagborg-Møller (2019), "Simultaneous confidence bands: theory, implementation, and an
+            application to SVARs".
         """
         fraction(level, "level")
+        if one_of(simultaneous, "simultaneous", (False, True)):
+            if method not in (None, "normal"):
+                raise ValueError(f'A simultaneous band widens the "normal" interval, but method is {method!r}.')
+            method = "normal"
         method = one_of(self._default_method if method is None else method, "method", get_args(IntervalMethod))
-        if method in ("bca", "studentized") and isinstance(self._plan, plans.BlockBootstrap):
+        if method in ("bca", "studentized") and (reason := self._plan._without_influence):
             raise ValueError(
-                f"{'BCa' if method == 'bca' else 'The studentized interval'}'s jackknife assumes independent rows. "
-                'With BlockBootstrap use method="percentile" or "basic".'
+                f"{'BCa' if method == 'bca' else 'The studentized interval'} does not suit this "
+                f'{type(self._plan).__name__} plan: {reason}. Use method="percentile" or "basic".'
             )
         if jnp.ndim(self.used):  # A stack of results, out of vmap.
-            return jax.vmap(lambda result: result.interval(level, method))(self)
+            return jax.vmap(lambda result: result.interval(level, method, simultaneous=simultaneous))(self)
+        if simultaneous:
+            warn_or_raise([self], ["constant_statistic"])
+            return _band(level, self.distribution, self.estimate, self.standard_error)
         extra = [self.estimate] * 2
         if method == "bca":
             extra[0] = acceleration(self._statistic, self._plan, self._run)
@@ -174,10 +189,20 @@ def _limits(method: str, level: Any, distribution: Tree, estimate: Tree, error: 
     return leafwise(of, distribution, estimate, error, *extra)
 
 
+@on_host
+def _band(level: Any, distribution: Tree, estimate: Tree, error: Tree) -> Interval:
+    def standardised(values: jax.Array, estimate: jax.Array, error: jax.Array) -> jax.Array:
+        return ratio(values - estimate, error).reshape(len(values), -1)
+
+    deviations = jax.tree.leaves(jax.tree.map(standardised, distribution, estimate, error))
+    z = simultaneous_z(namespace(level).concatenate(deviations, axis=1), level)
+    return leafwise(lambda estimate, error: Interval(estimate - z * error, estimate + z * error), estimate, error)
+
+
 @deferred
 def _prepare(key: jax.Array, statistic: Statistic, plan: Plan) -> tuple[Statistic, Splitter, jax.Array | None, Tree]:
     splitter = Splitter.of(plan, keys(key)[0], statistic.n)
-    statistic = statistic.prepared()
+    statistic = statistic.prepared(plan)
     return statistic, splitter, statistic.members(splitter.units.position), statistic.whole()
 
 
@@ -253,7 +278,8 @@ def bootstrap(
         statistic: `statistic(data, weight)`, where `weight` `(n,)` counts how often each row was drawn. It gives a
             number, an array or a tree of them. `jaxrisk.statistics` has the common ones.
         data: an array or frame with `n` rows, or a tree of them, such as `(x, y)`, whose rows are paired.
-        plan: a `Bootstrap` (with strata or groups), a `BlockBootstrap`, or an `Explicit` plan of samples.
+        plan: a `Bootstrap`, `Bayesian` or `Poisson` (with strata or groups), a `BlockBootstrap` or `Stationary` for a
+            series, or samples of your own.
         weighted: if False, `statistic(data)` is handed the drawn rows themselves, blocks in their order.
         on_failure: a value that is not finite makes its entry's summaries "nan", or is left out ("drop").
         tolerance: stop once `monte_carlo_error` is below this.

@@ -24,6 +24,7 @@ from jaxrisk.data._options import function
 from jaxrisk.data._rows import check_order, indexes
 from jaxrisk.inference._values import floats
 from jaxrisk.learners._model import is_array
+from jaxrisk.plans._bootstrap import Drawing
 from jaxrisk.plans._plan import Plan, Splitter, checked_plan
 
 _UNWEIGHTED = "For a function of the drawn rows, statistic(data), pass weighted=False."
@@ -36,7 +37,7 @@ class Statistic:
     n: int = static()
     # Rows in a unit, if `fn` takes drawn rows. None if it takes all rows and their weights.
     width: int | None = static()
-    sorts: bool = static()  # `fn` is a built-in quantile that has yet to see its data.
+    sorts: bool = static()  # `fn` is a built-in statistic of sorted rows that has yet to see its data.
     ends: tuple[int, ...] | None = static(default=None)  # Of independent samples, whose rows are numbered in turn.
     names: Names | None = static(default=None)  # Of a table's columns, if each has its own value.
 
@@ -49,12 +50,13 @@ class Statistic:
         weights = tuple(weight[sample] for sample in self.samples) if self.ends else weight
         return (self.data, weights) if self.width is None else (self.data,)
 
-    def prepared(self) -> "Statistic":
+    def prepared(self, plan: Plan) -> "Statistic":
         """With the work done that no replicate need repeat."""
         if not self.sorts:
             return self
-        quantile = statistics._Quantile
-        return replace(self, fn=Partial(quantile._of_sorted, self.fn), data=quantile._sorted(self.data), sorts=False)
+        kind = statistics._OfOrder
+        fn = Partial(kind._of_sorted if plan._counts_copies(self.n) else kind._of_weighted, self.fn)
+        return replace(self, fn=fn, data=kind._sorted(self.data), sorts=False)
 
     def weighted(self, weight: jax.Array) -> Tree:
         return floats(self.fn(*self.arguments(weight.astype(float))), "statistic")
@@ -77,7 +79,7 @@ class Statistic:
     def resampled(self, splitter: Splitter, members: jax.Array | None, b: jax.Array) -> Tree:
         plan: Any = splitter.plan
         is_mean = cast(Partial, self.fn).func is statistics.mean and is_array(self.data) and self.data.ndim == 1
-        if is_mean and plan._is_bootstrap and splitter.units.plain:
+        if is_mean and isinstance(plan, Drawing) and splitter.units.plain:
             return statistics._mean_of_drawn(self.data, plan._drawn(splitter.seed, splitter.units, b))
         return self.weighted(splitter(b).train) if members is None else self.drawn(splitter, members, b).whole()
 
@@ -86,11 +88,11 @@ class Statistic:
         plan: Any = splitter.plan
         if isinstance(plan, plans.Explicit):
             return self.of_rows(plan._train[b])
-        drawn = plan._drawn(splitter.seed, splitter.units, b)
         if splitter.units.plain:
-            return self.of_rows(drawn)
+            return self.of_rows(plan._drawn(splitter.seed, splitter.units, b))
         # Each unit gives its place to one from its own stratum.
-        return self.of_rows(jnp.zeros(self.n, members.dtype).at[members].set(members[drawn[: len(members)]]))
+        rows = plan._rows(splitter.seed, splitter.units, b, members)
+        return self.of_rows(jnp.zeros(self.n, members.dtype).at[members].set(rows))
 
     def without(self, unit: jax.Array, members: jax.Array | None, weight: jax.Array, b: jax.Array) -> Tree:
         """With one copy fewer of unit `b`."""
@@ -114,8 +116,8 @@ def _width(plan: Plan, n: int) -> int:
     sizes = plan._sizes(n)
     if sizes is None or len(sizes) > 1:
         raise ValueError(
-            "weighted=False needs samples of one known size, which rules out unequal or traced groups and "
-            "index lists of several lengths. Write statistic(data, weight) instead."
+            "weighted=False needs samples of one known size, which rules out plans that draw weights, unequal or "
+            "traced groups, and index lists of several lengths. Write statistic(data, weight) instead."
         )
     return 1 if plan.groups is None else n // unit_count(plan, n)
 
@@ -181,8 +183,12 @@ def _independent(data: Tree, plan: Plan, own: bool) -> tuple[tuple[Tree, ...], t
     """The samples, their ends, and the plan that draws within each."""
     if not isinstance(data, tuple) or len(data) < 2:
         raise ValueError("With paired=False, data must be a tuple of two or more samples.")
-    if not isinstance(plan, plans.Bootstrap) or plan.strata is not None or plan.groups is not None:
-        raise ValueError("paired=False takes plans.Bootstrap without strata or groups: the samples are its strata.")
+    takes_strata = isinstance(plan, plans.Bootstrap | plans.Bayesian | plans.Poisson)
+    if not takes_strata or plan.strata is not None or plan.groups is not None:
+        raise ValueError(
+            "paired=False takes plans.Bootstrap, Bayesian or Poisson without strata or groups: the samples "
+            "are its strata."
+        )
     if all(isinstance(Table.of(sample), Table) for sample in data):
         tables = list(map(Table.of, data))
         if all(set(table.names) == set(tables[0].names) for table in tables):
@@ -215,15 +221,15 @@ def checked_statistic(
             )
         data = rows_of(data, "data", own=own)
     n = ends[-1] if ends else row_count(data)
-    if not (checked_plan(plan, n)._is_bootstrap or isinstance(plan, plans.Explicit)):
+    if not checked_plan(plan, n)._draws_samples:
         raise ValueError(
-            f"bootstrap needs plans.Bootstrap, BlockBootstrap or Explicit, not {type(plan).__name__}. "
+            f"bootstrap needs plans.Bootstrap or another plan that draws samples, not {type(plan).__name__}. "
             "For any other plan, use resample."
         )
     check_order({**given, **plan._indexes} if paired else {})
     if plan._count(n) < 2:
         raise ValueError("A bootstrap needs at least 2 replicates; 9999 is usual.")
-    if isinstance(fn, statistics._Quantile) and paired:
+    if isinstance(fn, statistics._OfOrder) and paired:
         return Statistic(fn, data, n, None, True, None, names), plan
     as_tree = function(fn, "statistic", "statistics.mean")
     statistic = Statistic(

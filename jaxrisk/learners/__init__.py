@@ -2,6 +2,7 @@
 
 from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._early_stopping import EarlyStopping, early_stop
+from jaxrisk.learners._stopping import Stopping
 from jaxrisk.learners._tabular import tabular
 from jaxrisk.learners.compose._bagged import bagged
 from jaxrisk.learners.compose._pipeline import pipeline
@@ -32,6 +33,7 @@ from jaxrisk.learners.trees._boosting import boosting
 __all__ = [
     "BaseLearner",
     "EarlyStopping",
+    "Stopping",
     "bagged",
     "boosting",
     "constant",

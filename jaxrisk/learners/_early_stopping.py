@@ -6,20 +6,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrisk import plans
 from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.derivatives import with_derivative_of
+from jaxrisk._numerics.modes import lenient
 from jaxrisk._pytree import Count, Number, Tree, as_partial, assign, choose, pytree
-from jaxrisk.data._arrays import float_type
 from jaxrisk.data._options import hyperparameter, whole_number
 from jaxrisk.learners._epochs import Info, as_carry, blank_history, recorded, repeat
 from jaxrisk.learners._model import nan_where, unwrapped
 from jaxrisk.learners._sample import Sample
+from jaxrisk.learners._stopping import Stopping, one_loss
 from jaxrisk.plans._inner import as_default, inner_plan
-from jaxrisk.plans._plan import Split, Splitter
+from jaxrisk.plans._plan import Split, Splitter, check_test_rows
 
 
 @pytree
@@ -49,8 +50,30 @@ class EarlyStopping:
                 "validation must be a plan that sets several rows aside, such as plans.HoldOut(0.2), "
                 f"but it is {self.validation!r}."
             )
+        check_test_rows(self.validation)
         patience, min_delta = _checked_rule(self.patience, self.min_delta)
         assign(self, patience=patience, min_delta=min_delta)
+
+    @lenient()
+    def start(self, params: Tree, loss: ArrayLike = np.inf) -> Stopping:
+        """This rule as a state for a loop of your own, which brings its own validation rows.
+
+        Args:
+            params: any pytree. It keeps a copy.
+            loss: their validation loss. If given, they are the best until an epoch improves on them.
+
+        Returns:
+            A `Stopping`, with `.update(loss, params)`, `.done`, `.best` and `.best_epoch`.
+
+        >>> stopping, w = EarlyStopping(patience=2).start(0.0), 0.0
+        >>> while not stopping.done:
+        ...     w += 1
+        ...     stopping = stopping.update((w - 3) ** 2, w)
+        >>> float(stopping.best), int(stopping.best_epoch), w
+        (3.0, 3, 5.0)
+        """
+        state = Stopping._of(as_carry(params), one_loss(loss, "loss must be"), self.patience, self.min_delta)
+        return jax.tree.map(jnp.copy, state)
 
     def _split(self, key: jax.Array, sample: Sample) -> tuple[plans.Plan, Split]:
         """Of a fit's training rows, and the plan that made it."""
@@ -65,11 +88,7 @@ def _checked_rule(patience: Count, min_delta: Number) -> tuple[int, Any]:
 
 class _Progress(NamedTuple):
     state: Tree
-    best: Tree
-    lowest: jax.Array
-    epochs: jax.Array
-    best_epoch: jax.Array
-    diverged: jax.Array
+    stopping: Stopping
     history: Info
 
 
@@ -94,35 +113,26 @@ def stop_early(
 
     def advance(old: _Progress, epoch: jax.Array) -> _Progress:
         state = traced(old.state, epoch)
-        loss = lax.stop_gradient(jnp.asarray(validate(kept(state)), float_type()))
-        if loss.shape != ():
-            raise ValueError(f"validate must return one number, but returned shape {loss.shape}.")
-        finite = jnp.isfinite(loss)
-        better = finite & (loss < old.lowest - min_delta)
-        best = choose(better, (kept(state), loss, epoch + 1), (old.best, old.lowest, old.best_epoch))
-        return _Progress(
-            state, best[0], best[1], epoch + 1, best[2], ~finite, recorded(old.history, epoch, seen(state, loss))
-        )
-
-    def running(now: _Progress) -> jax.Array:
-        return ~now.diverged & (now.epochs - now.best_epoch < patience)
+        loss = one_loss(validate(kept(state)), "validate must return")
+        stopping = old.stopping._advanced(loss, kept(state))
+        return _Progress(state, stopping, recorded(old.history, epoch, seen(state, loss)))
 
     def again(old: tuple[Tree, jax.Array], epoch: jax.Array) -> tuple[Tree, jax.Array]:
         """While others of the batch go on, a finished member repeats its first step, which is known to be finite."""
         return traced(*choose(epoch < end.best_epoch, (old[0], epoch), (state, zero))), epoch + 1
 
     zero = jnp.int32(0)
-    lowest = jnp.array(jnp.inf, float_type())
-    history = blank_history(jax.eval_shape(seen, state, lowest), epochs)
-    end = repeat(advance, _Progress(state, kept(state), lowest, zero, zero, jnp.array(False), history), epochs, running)
+    start = Stopping._of(kept(state), np.inf, jnp.asarray(patience), jnp.asarray(min_delta))
+    history = blank_history(jax.eval_shape(seen, state, start.best_loss), epochs)
+    _, end, history = repeat(advance, _Progress(state, start, history), epochs, lambda now: ~now.stopping.done)
     # The later epochs play no part in the derivative, and may have diverged. So it comes from a second loop, which
     # XLA drops if nothing is differentiated. That of a step with effects, such as printing, would stay and repeat them.
-    best = end.best
+    best = end._best
     if not traced.trace(state, zero).jaxpr.effects:
         retrained = repeat(again, (state, zero), epochs, lambda now: now[1] < end.best_epoch)[0]
         best = with_derivative_of(best, kept(retrained))
     info = {"epochs": end.epochs, "best_epoch": end.best_epoch, "diverged": end.diverged}
-    return nan_where(end.best_epoch == 0, best), info | end.history
+    return nan_where(end.best_epoch == 0, best), info | history
 
 
 def _takes_epoch(step: Callable[..., Tree]) -> bool:
@@ -165,7 +175,8 @@ def early_stop(
     It works under `vmap`, where each member stops by itself, and under `grad`.
 
     Args:
-        step: trains for one epoch. If it requires two arguments it also gets the epoch, counted from 0.
+        step: trains for one epoch. It is traced, so a Python iterator in it would be read only once: for such a loop,
+            use `EarlyStopping.start`. If it requires two arguments it also gets the epoch, counted from 0.
         validate: gives one number, where lower is better.
         state: any pytree, such as parameters, an optimizer's state and a key.
         epochs: the most to run.

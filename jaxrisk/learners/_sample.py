@@ -1,7 +1,7 @@
 """What one fit is given: the rows and their weights, what is known of them, and where the features came from."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -12,6 +12,7 @@ from jaxrisk.data._columns import Columns, numbered
 from jaxrisk.data._labels import Ids
 from jaxrisk.data._schema import Labels
 from jaxrisk.learners._lineage import FeatureMap, Lineage, Scaling
+from jaxrisk.plans._plan import Plan
 
 
 @pytree
@@ -34,10 +35,11 @@ class Outer:
     gap: int | None = static(default=None)  # If the rows are in time order: how many to leave before a test.
     periods: bool = static(default=False)  # `groups` count through time, whatever the order of the rows.
     sizes: tuple[int, ...] | None = static(default=None)  # If the weights are whole counts: every total they can have.
-    given: jax.Array | None = None  # The weights that the rows had before any plan drew from them.
+    given: jax.Array | None = None  # The weight of one copy of each row, once a plan has drawn from them.
     factors: Weights | None = None  # The weight as a product, on rows that are too many to hold it whole.
     shuffles_y: bool = static(default=False)  # Each replicate has other targets, so shared work must not read these.
     is_short: bool = static(default=False)  # It has too few replicates to repay a fit on all rows.
+    reweighting: jax.Array | None = None  # The factor in `given` that comes from plans which count no copies.
 
 
 @pytree
@@ -61,6 +63,16 @@ class Sample:
         """With each row there so often."""
         given = self.weight if self.outer.given is None else self.outer.given
         return replace(self, weight=counts * self.weight).told(given=given, sizes=sizes, factors=None)
+
+    def reweighted(self, factor: jax.Array) -> "Sample":
+        """With each copy of a row so many times as heavy."""
+        before = 1 if self.outer.reweighting is None else self.outer.reweighting
+        sample = self.resampled(factor)
+        return sample.told(given=factor * cast(jax.Array, sample.outer.given), reweighting=factor * before)
+
+    def drawn(self, plan: Plan, train: jax.Array, sizes: tuple[int, ...] | None = None) -> "Sample":
+        """With the training weights of one of the plan's replicates."""
+        return self.resampled(train, sizes) if plan._counts_copies(len(train)) else self.reweighted(train)
 
     def telling_host(self, **facts: Any) -> "Sample":
         """With these fields of its `HostLink`, if it has one. The user's own rows do not change when `x` or `y` do."""

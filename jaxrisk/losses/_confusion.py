@@ -1,5 +1,7 @@
 """Scores of the predicted classes. With more than two and no positive one, they average over the classes."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import jax
@@ -14,27 +16,38 @@ from jaxrisk.losses._classification import class_scores, predicted_class
 from jaxrisk.losses._scores import OF_CLASSES, ClassScore, checked_column, if_usable
 
 
-def _tallies(
-    prediction: ArrayLike, y: ArrayLike, weight: jax.Array, column: int | None = None, threshold: Number | None = None
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each class, the weight that is rightly predicted, that belongs to it, and that is predicted.
+def marks(
+    scores: jax.Array, is_class: jax.Array, column: int | None = None, threshold: Number | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """For each class, the rows that are predicted to be of it, and those that are.
 
     With a `column` or a `threshold` there are two classes: the rest, and the positive one.
     """
-    scores, is_class = class_scores(prediction, y)
     said = predicted_class(scores) == xp.arange(scores.shape[1])[:, None]
     actual = is_class.T
-    if column is not None or threshold is not None:
-        column = checked_column(column, scores.shape[1])
-        # A share of votes that equals the threshold reaches it, however the softmax rounds.
-        says = said[column] if threshold is None else xp.softmax(scores)[:, column] >= threshold * (1 - 1e-6)
-        said = xp.stack([~says, says])
-        actual = xp.stack([~actual[column], actual[column]])
-    right, belongs, predicted = (xp.sum(xp.where(rows, weight, 0), axis=1) for rows in (said & actual, actual, said))
-    return if_usable(right, scores, is_class, weight), belongs, predicted
+    if column is None and threshold is None:
+        return said, actual
+    column = checked_column(column, scores.shape[1])
+    # A share of votes that equals the threshold reaches it, however the softmax rounds.
+    says = said[column] if threshold is None else xp.softmax(scores)[:, column] >= threshold * (1 - 1e-6)
+    return xp.stack([~says, says]), xp.stack([~actual[column], actual[column]])
 
 
-def _f1(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+def _of_tallies(formula: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """A score from each class's weight that is rightly predicted, that belongs to it, and that is predicted."""
+
+    @wraps(formula)
+    def score(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+        scores, is_class = class_scores(prediction, y)
+        said, actual = marks(scores, is_class, **options)
+        right, *totals = (xp.sum(xp.where(rows, weight, 0), axis=1) for rows in (said & actual, actual, said))
+        return formula(if_usable(right, scores, is_class, weight), *totals)
+
+    return score
+
+
+@_of_tallies
+def _f1(right: jax.Array, actual: jax.Array, said: jax.Array) -> jax.Array:
     """F1: the harmonic mean of precision and recall. Higher is better.
 
     Of two classes, the second is positive. With more, it is the mean over the classes.
@@ -54,12 +67,12 @@ def _f1(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) 
     >>> round(float(f1(jnp.eye(2)[jnp.array([0, 0, 1, 1])], jnp.array([0, 1, 1, 1]))), 2)
     0.8
     """
-    right, actual, said = _tallies(prediction, y, weight, **options)
     each = ratio(2 * right, actual + said)
     return each[1] if len(each) == 2 else weighted_mean(each, actual + said > 0)
 
 
-def _balanced_accuracy(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+@_of_tallies
+def _balanced_accuracy(right: jax.Array, actual: jax.Array, said: jax.Array) -> jax.Array:
     """The mean of the classes' recalls. Higher is better.
 
     `.using(positive=, threshold=)` scores one class against the rest.
@@ -78,11 +91,11 @@ def _balanced_accuracy(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, *
     >>> round(float(balanced_accuracy(jnp.eye(2)[jnp.array([0, 0, 1, 1])], jnp.array([0, 1, 1, 1]))), 2)
     0.83
     """
-    right, actual, _ = _tallies(prediction, y, weight, **options)
     return xp.where(xp.sum(actual > 0) > 1, weighted_mean(ratio(right, actual), actual > 0), xp.nan)
 
 
-def _precision(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+@_of_tallies
+def _precision(right: jax.Array, actual: jax.Array, said: jax.Array) -> jax.Array:
     """Precision: the share of the rows predicted positive that are so. Higher is better.
 
     Of two classes, the second is positive. With more, it is the mean over the classes, and one that is
@@ -102,7 +115,6 @@ def _precision(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options
     >>> round(float(precision(jnp.eye(2)[jnp.array([0, 0, 1, 1])], jnp.array([0, 1, 1, 1]))), 2)
     1.0
     """
-    right, actual, said = _tallies(prediction, y, weight, **options)
     return (
         ratio(right, said)[1]
         if len(right) == 2
@@ -110,7 +122,8 @@ def _precision(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options
     )
 
 
-def _recall(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+@_of_tallies
+def _recall(right: jax.Array, actual: jax.Array, said: jax.Array) -> jax.Array:
     """Recall, or sensitivity: the share of the positive rows that are predicted so. Higher is better.
 
     Of two classes, the second is positive. With more, it is the mean over the classes present.
@@ -130,11 +143,11 @@ def _recall(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: A
     >>> round(float(recall(jnp.eye(2)[jnp.array([0, 0, 1, 1])], jnp.array([0, 1, 1, 1]))), 2)
     0.67
     """
-    right, actual, _ = _tallies(prediction, y, weight, **options)
     return ratio(right, actual)[1] if len(right) == 2 else weighted_mean(ratio(right, actual), actual > 0)
 
 
-def _specificity(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+@_of_tallies
+def _specificity(right: jax.Array, actual: jax.Array, said: jax.Array) -> jax.Array:
     """Specificity: the share of the negative rows that are predicted so. Higher is better.
 
     Of two classes, the second is positive. With more, it is the mean over the classes present.
@@ -154,13 +167,13 @@ def _specificity(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **optio
     >>> round(float(specificity(jnp.eye(2)[jnp.array([0, 0, 1, 1])], jnp.array([0, 1, 1, 1]))), 2)
     1.0
     """
-    right, actual, said = _tallies(prediction, y, weight, **options)
     if len(right) == 2:
         return ratio(right, actual)[0]
     return weighted_mean(1 - ratio(said - right, actual.sum() - actual), actual + said > 0)
 
 
-def _mcc(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any) -> jax.Array:
+@_of_tallies
+def _mcc(right: jax.Array, actual: jax.Array, said: jax.Array) -> jax.Array:
     """Matthews' correlation of the predicted and the true classes. Higher is better.
 
     `.using(positive=, threshold=)` scores one class against the rest.
@@ -179,7 +192,7 @@ def _mcc(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, **options: Any)
     >>> round(float(mcc(jnp.eye(2)[jnp.array([0, 0, 1, 1])], jnp.array([0, 1, 1, 1]))), 2)
     0.58
     """
-    right, actual, said = (part / weight.sum() for part in _tallies(prediction, y, weight, **options))
+    right, actual, said = (part / actual.sum() for part in (right, actual, said))
     others = 1 - np.eye(len(right), dtype=right.dtype)  # Sums over them keep the digits of a rare class.
     spreads = xp.sum(actual * dot(others, actual)) * xp.sum(said * dot(others, said))
     covariance = xp.sum(right * dot(others, actual) - actual * (said - right))

@@ -49,6 +49,11 @@ class Traits(NamedTuple):
     def of_classes(self) -> bool:
         return self.takes in ("class scores", "logits")
 
+    @property
+    def picks_highest(self) -> bool:
+        """Whether it looks only at which class has the highest score."""
+        return self.takes == "class scores" and not (self.normalises or self.has_gradient)
+
 
 def _taken(prediction: Tree, traits: Traits) -> Tree:
     if not traits.of_own:

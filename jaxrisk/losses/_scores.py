@@ -84,12 +84,15 @@ class ClassScore(Score):
             parts.append(f"threshold {self._threshold:g}")
         return f" ({', '.join(parts)})" if parts else ""
 
-    def __call__(self, prediction: Tree, y: Tree, weight: ArrayLike | None = None) -> jax.Array:
+    @property
+    def _options(self) -> dict[str, Any]:
+        """The arguments of `fn` that `using` has set."""
         column = self._bind(None)._column if self._column is None else self._column
-        options = {
-            name: value for name, value in (("column", column), ("threshold", self._threshold)) if value is not None
-        }
-        return Score.__call__(replace(self, fn=partial(self.fn, **options)), prediction, y, weight)
+        options = {"column": column, "threshold": self._threshold}
+        return {name: value for name, value in options.items() if value is not None}
+
+    def __call__(self, prediction: Tree, y: Tree, weight: ArrayLike | None = None) -> jax.Array:
+        return Score.__call__(replace(self, fn=partial(self.fn, **self._options)), prediction, y, weight)
 
 
 OF_CLASSES = Traits(

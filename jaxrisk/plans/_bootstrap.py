@@ -6,9 +6,9 @@ from jax.custom_batching import custom_vmap
 
 from jaxrisk._numerics.blocks import are_many
 from jaxrisk._numerics.modes import on_cpu
-from jaxrisk._pytree import Tree, assign, pytree, static
+from jaxrisk._pytree import Count, Tree, assign, pytree, static
 from jaxrisk.data._labels import Ids
-from jaxrisk.data._options import whole_number
+from jaxrisk.data._options import one_of, whole_number
 from jaxrisk.plans._plan import Plan
 from jaxrisk.plans._random import below, bits, stream_of
 from jaxrisk.plans._units import Units
@@ -45,17 +45,56 @@ def counted(drawn: jax.Array, units: Units) -> tuple[jax.Array, jax.Array]:
     return counts.astype(jnp.uint8), (counts == 0).astype(float)
 
 
+class Drawing(Plan):
+    """A plan that lists the units which it draws."""
+
+    replicates: int
+
+    _independent = True
+    _count_field = "replicates"
+
+    @property
+    def _is_bootstrap(self) -> bool:
+        return True
+
+    @property
+    def _draws_samples(self) -> bool:
+        return True
+
+    def _count(self, n: int) -> int:
+        return self.replicates
+
+    def _drawn(self, seed: jax.Array, units: Units, replicate: jax.Array) -> jax.Array:
+        """A unit for each of `n` places, of which the first `units.total` count."""
+        raise NotImplementedError
+
+    def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return counted(self._drawn(seed, units, replicate), units)
+
+    def _rows(self, seed: jax.Array, units: Units, replicate: jax.Array, members: jax.Array) -> jax.Array:
+        """The drawn rows in a table like `members`, which lists those of each unit."""
+        return members[self._drawn(seed, units, replicate)[: len(members)]]
+
+
+def _within(seed: jax.Array, replicate: jax.Array, places: jax.Array, size: Count) -> jax.Array:
+    """Which of a group's `size` rows each place of a sample takes. The groups were drawn with counters from 0 up."""
+    return below(bits(stream_of(seed, replicate), ~places), size)
+
+
 @pytree
-class Bootstrap(Plan):
+class Bootstrap(Drawing):
     """Draw as many rows as there are, with replacement, and test on those that were not drawn.
 
     Args:
         replicates: the number of samples.
         strata: `(n,)` classes, each of which keeps its size.
         groups: `(n,)` ids of rows that belong together. Whole groups are then drawn.
+        within: each drawn copy of a group then draws anew from that group's rows, as for seeds within tasks. Only the
+            groups that were not drawn are tested.
 
     References:
-        Efron (1979), "Bootstrap methods: another look at the jackknife".
+        - Efron (1979), "Bootstrap methods: another look at the jackknife".
+        - Davison and Hinkley (1997), "Bootstrap Methods and their Application", chapter 3.
 
     >>> Bootstrap(3).splits(jax.random.key(0), 10).train.sum(axis=1).tolist()
     [10.0, 10.0, 10.0]
@@ -64,17 +103,22 @@ class Bootstrap(Plan):
     replicates: int = static()
     strata: Ids = None
     groups: Ids = None
-
-    _independent = True
-    _is_bootstrap = True
-    _count_field = "replicates"
+    within: bool = static(default=False)
 
     def __post_init__(self) -> None:
         assign(self, replicates=whole_number(self.replicates, "replicates"))
+        assign(self, within=bool(one_of(self.within, "within", (False, True))))
+        if self.within and self.groups is None:
+            raise ValueError("within=True draws groups and then their rows, so it needs groups=.")
         self._code_ids()
 
-    def _count(self, n: int) -> int:
-        return self.replicates
+    @property
+    def _is_bootstrap(self) -> bool:
+        return not self.within
+
+    @property
+    def _without_influence(self) -> str | None:  # type: ignore[override]
+        return "a jackknife of the groups leaves out the draws within them" if self.within else None
 
     def _train_units(self, units: int) -> set[int]:
         if units < 2:
@@ -91,52 +135,31 @@ class Bootstrap(Plan):
         return start + below(bits(stream_of(seed, replicate), jnp.arange(n)), size)
 
     def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return counted(self._drawn(seed, units, replicate), units)
+        drawn = self._drawn(seed, units, replicate)
+        copies, test = counted(drawn, units)
+        return self._counts_within(seed, units, replicate, drawn) if self.within else copies, test
 
+    def _rows(self, seed: jax.Array, units: Units, replicate: jax.Array, members: jax.Array) -> jax.Array:
+        rows = Drawing._rows(self, seed, units, replicate, members)
+        if not self.within:
+            return rows
+        places = jnp.arange(rows.size, dtype=jnp.int32).reshape(rows.shape)
+        return jnp.take_along_axis(rows, _within(seed, replicate, places, rows.shape[1]), axis=1)
 
-@pytree
-class BlockBootstrap(Plan):
-    """For rows in time order: runs of `length` rows, drawn until there are `n`.
+    def _counts_within(self, seed: jax.Array, units: Units, replicate: jax.Array, drawn: jax.Array) -> jax.Array:
+        """The drawn groups lie end to end. Unequal ones may fill more than `n` places, so these go `n` at a time."""
+        n = len(drawn)
+        unit = units.position if units.active is None else jnp.where(units.active, units.position, n)
+        rows = jnp.argsort(unit)
+        sizes = jnp.zeros(n, jnp.int32).at[unit].add(1, mode="drop")
+        starts = jnp.cumsum(sizes) - sizes
+        lengths = jnp.where(jnp.arange(n) < units.total, sizes[drawn], 0)
+        ends = jnp.cumsum(lengths)
 
-    Runs wrap round from the last row to the first, so that every row has the same chance.
+        def add(turn: jax.Array, counts: jax.Array) -> jax.Array:
+            places = turn * n + jnp.arange(n, dtype=jnp.int32)
+            group = drawn[jnp.searchsorted(ends, places, "right")]
+            row = rows[starts[group] + _within(seed, replicate, places, sizes[group])]
+            return counts.at[row].add(places < ends[-1])
 
-    Args:
-        replicates: the number of samples.
-        length: of a run. It should exceed the memory of the series.
-
-    References:
-        Politis and Romano (1992), "A circular block-resampling procedure for stationary data".
-
-    >>> BlockBootstrap(2, length=4).splits(jax.random.key(0), 10).train.sum(axis=1).tolist()
-    [10.0, 10.0]
-    """
-
-    replicates: int = static()
-    length: int = static()
-
-    _takes_groups = False
-    _independent = True
-    _is_bootstrap = True
-    _count_field = "replicates"
-
-    def __post_init__(self) -> None:
-        assign(self, replicates=whole_number(self.replicates, "replicates"), length=whole_number(self.length, "length"))
-
-    @property
-    def _gap(self) -> int:
-        return 0
-
-    def _count(self, n: int) -> int:
-        return self.replicates
-
-    def _train_units(self, units: int) -> set[int]:
-        if units <= self.length:
-            raise self._too_few(units, f"more rows than length={self.length}")
-        return {units}
-
-    def _drawn(self, seed: jax.Array, units: Units, replicate: jax.Array) -> jax.Array:
-        block, step = jnp.divmod(jnp.arange(len(units.rank), dtype=jnp.int32), self.length)
-        return (below(bits(stream_of(seed, replicate), block), units.total) + step) % units.total
-
-    def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return counted(self._drawn(seed, units, replicate), units)
+        return jax.lax.fori_loop(0, -(-ends[-1] // n), add, jnp.zeros(n, jnp.int32))

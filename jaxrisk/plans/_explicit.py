@@ -109,6 +109,10 @@ class Explicit(Plan):
         splits = list(splitter.split(x, y, groups))
         return Explicit.from_indices([train for train, _ in splits], [test for _, test in splits], groups)
 
+    @property
+    def _draws_samples(self) -> bool:
+        return True
+
     def _count(self, n: int) -> int:
         return len(self._train)
 

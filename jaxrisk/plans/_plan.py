@@ -27,7 +27,7 @@ class Split(NamedTuple):
     """Who trains and who tests, as weights over all rows.
 
     Attributes:
-        train: how often each row trains.
+        train: how often each row trains, or with what weight.
         test: how much it tests.
     """
 
@@ -40,17 +40,32 @@ def as_weights(counts: Split) -> Split:
 
 
 class Plan:
-    """The type of every plan. For splits of your own, use `Explicit`."""
+    """The type of every plan. For one of your own, use `Explicit` or `from_weights`."""
 
     strata: Ids = None
     groups: Ids = None
     _indexes: Mapping[str, np.ndarray] = {}  # Of strata and groups that came from pandas. They stay on the host.
     # Replicates are independent draws, so their spread measures the Monte-Carlo error.
     _independent: ClassVar[bool] = False
-    _is_bootstrap: ClassVar[bool] = False
+    _has_test_rows: ClassVar[bool] = True
+    _without_influence: ClassVar[str | None] = None  # Why it allows neither BCa nor the studentized interval.
     _takes_groups: ClassVar[bool] = True
     _count_field: ClassVar[str | None] = None  # The field that only says how many replicates there are.
     _is_default = False  # See `as_default`.
+
+    @property
+    def _draws_samples(self) -> bool:
+        """Whether its training sets stand for new samples of the data's size."""
+        return False
+
+    @property
+    def _is_bootstrap(self) -> bool:
+        """Whether they also hold 63% of the units, whole, as the bootstrap estimates of risk assume."""
+        return False
+
+    def _counts_copies(self, n: int) -> bool:
+        """Whether its training weights say how often a row is there. Otherwise they are as a user's `weight`."""
+        return True
 
     @property
     def _gap(self) -> int | None:
@@ -110,7 +125,7 @@ class Plan:
         assign(self, _indexes=indexes(strata=self.strata, groups=self.groups))
         groups = identifiers(self.groups, "groups")
         if self.strata is not None:  # A default plan is made on import, which must start no backend.
-            assign(self, strata=checked_strata(self.strata, groups, bins=not self._is_bootstrap))
+            assign(self, strata=checked_strata(self.strata, groups, bins=not self._draws_samples))
         assign(self, groups=groups)
 
     def _too_few(self, units: int, needs: str) -> ValueError:
@@ -145,6 +160,13 @@ def checked_plan(plan: object, n: int) -> Plan:
     if (count := plan._count(n)) > _MOST_REPLICATES:
         raise ValueError(f"A plan can have up to {_MOST_REPLICATES:,} replicates, but this one has {count:,}.")
     return plan
+
+
+def check_test_rows(plan: Plan) -> None:
+    if not plan._has_test_rows:
+        raise ValueError(
+            f"{type(plan).__name__} gives every row some weight, which leaves none to test on. Use plans.Bootstrap."
+        )
 
 
 def keys(key: jax.Array) -> list[jax.Array]:

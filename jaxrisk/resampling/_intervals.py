@@ -68,6 +68,18 @@ def t_interval(centre: jax.Array, error: jax.Array, degrees_of_freedom: ArrayLik
     return Interval(centre - margin, centre + margin)
 
 
+def simultaneous_z(deviations: jax.Array, level: ArrayLike) -> jax.Array:
+    """The size that this share of the replicates stay within in every entry, and at least that for one normal entry.
+
+    `deviations` is `(replicates, entries)`, in standard errors. Those that are not finite have no say.
+    """
+    xp = namespace(deviations)
+    largest = xp.max(xp.where(xp.isfinite(deviations), abs(stop_gradient(deviations)), -1), axis=1)
+    ordered = xp.sort(xp.where(largest >= 0, largest, np.inf))
+    place = xp.ceil(level * xp.sum(largest >= 0)).astype(int) - 1
+    return xp.maximum(xp.where(place >= 0, ordered[place], 0), special(deviations).ndtri((1 + level) / 2))
+
+
 def _skewed(quantile: jax.Array, skewness: jax.Array) -> jax.Array:
     """A quantile of the t statistic of skewed terms, by Hall's (1992) cubic transformation."""
     shifted = quantile - skewness / 6

@@ -99,7 +99,7 @@ class Job:
         factors = None if self.centre is None else Weights((drawn.counts.train, sample.weight))
         outer = {} if self.problem.inner else {"replicate": drawn.replicate}
         sample = sample.telling_host(keeps_models=self.problem.keeps_models, **outer)
-        sample = sample.resampled(drawn.split.train, self.problem.sizes).told(factors=factors)
+        sample = sample.drawn(self.splitter.plan, drawn.split.train, self.problem.sizes).told(factors=factors)
         is_random = not (self.learner._tags.runs_in_numpy and self.learner._last._tags.runs_in_numpy)
         return jax.random.fold_in(self.fit_key, drawn.replicate) if is_random else self.fit_key, sample
 

@@ -23,7 +23,7 @@ from jaxrisk.learners._sample import Sample
 from jaxrisk.losses import zero_one
 from jaxrisk.losses._measure import Measure, as_measure, for_own_learner
 from jaxrisk.plans._inner import inner_plan
-from jaxrisk.plans._plan import Plan, checked_plan
+from jaxrisk.plans._plan import Plan, check_test_rows, checked_plan
 
 LossFunction = Callable[..., jax.Array]  # One of `jaxrisk.losses`, a user's function of rows, or a `Score`.
 Losses = Mapping[Any, LossFunction]
@@ -157,6 +157,7 @@ def checked_problem(
     keep: Kept | Iterable[Kept] = (),
     on_failure: OnFailure = "nan",
     shows_scores: bool | None = None,
+    needs_test_rows: bool = True,
 ) -> tuple[Problem, Schema]:
     """An entry point's arguments, checked, and what its models are to remember of the data.
 
@@ -168,6 +169,8 @@ def checked_problem(
     sample, schema = checked_sample(learners, x, y, weight, others=others)
     n = len(sample.weight)
     plan = checked_plan(plan, n)
+    if needs_test_rows:
+        check_test_rows(plan)
     keep = () if keep is None else keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
     keep = [one_of(name, "keep", ("predictions", "models")) for name in keep]
     problem = Problem(

@@ -41,7 +41,6 @@ def of_score(score: Measure, y: Tree, weight: jax.Array, unit: jax.Array | None)
     xp = namespace(*jax.tree.leaves(y), weight)
     infinite = xp.array(np.inf, float)
     zero = xp.zeros(())
-    n = len(weight)
     least, most = xp.array(score._traits.range, float)
     if not (isinstance(score, ClassScore) and score._traits.weighs_classes):
         return Shape(least, most, zero, infinite, zero), infinite
@@ -50,7 +49,14 @@ def of_score(score: Measure, y: Tree, weight: jax.Array, unit: jax.Array | None)
     if unit is not None:  # A group counts once for each class that it holds.
         pair = dense(codes, unit)
         counted = ratio(counted, unit_sums(counted, pair)[pair], 0)
-    counts = unit_sums(counted, codes)
-    variances = ratio(xp.ones(n), counts, 0)
+    return of_counts(score, unit_sums(counted, codes))
+
+
+def of_counts(score: Measure, counts: jax.Array) -> tuple[Shape, jax.Array]:
+    """The same from the number of units in each class."""
+    xp = namespace(counts)
+    zero = xp.zeros(())
+    least, most = xp.array(score._traits.range, float)
+    variances = ratio(xp.ones_like(counts), counts, 0)
     degrees_of_freedom = variances.sum() ** 2 / xp.sum(variances**2 / xp.maximum(counts - 1, 1))  # Satterthwaite's.
     return Shape(least, most, zero, xp.sum(counts > 0, dtype=float) / variances.max(), zero), degrees_of_freedom

@@ -54,7 +54,7 @@ class Stability(Report):
     _caption: Caption = static(default=Caption())
 
     _title = "Stability"
-    _checks = SPLIT_CHECKS
+    _checks = tuple(kind for kind in SPLIT_CHECKS if kind != "nothing_tested")  # Its main fields need no test rows.
 
     def _table(self) -> Columns:
         rows = {"mean mape": self.mape.mean(), "largest mape": self.mape.max()}

@@ -26,6 +26,7 @@ from jaxrisk.learners._protocol import runs_in_numpy
 from jaxrisk.learners._smoother import HasPath, Path
 from jaxrisk.losses._measure import Measure, as_measure, sign
 from jaxrisk.plans._inner import as_default
+from jaxrisk.plans._plan import check_test_rows
 from jaxrisk.plans._random_split import tested_count
 from jaxrisk.plans._units import Units
 from jaxrisk.resampling._left_out import Errors
@@ -66,6 +67,7 @@ def checked_criterion(loss: LossFunction, target: Target, plan: plans.Plan) -> M
     """A loss or score that can choose among learners of this target."""
     if not isinstance(plan, plans.Plan):
         raise ValueError(f"plan must come from jaxrisk.plans, such as plans.KFold(5), but it is {plan!r}.")
+    check_test_rows(plan)
     (measure,) = checked_measures(as_measure(loss), target, plan)
     sign(measure)
     return measure
@@ -99,7 +101,7 @@ def _folds(problem: Problem) -> Number:
         if problem.inner or plan.groups is not None:
             units = Units.of(units, None, plan.groups, weight > 0 if problem.inner else None).total
         return units / tested_count(plan.test, units)
-    return plan.folds if isinstance(plan, plans.KFold) else math.e if plan._is_bootstrap else math.inf
+    return plan.folds if isinstance(plan, plans.KFold) else math.e if plan._independent else math.inf
 
 
 @once(lambda problem, result: problem.plan.groups is None and is_small(problem.test_weight))

@@ -69,7 +69,7 @@ def corrected(key: jax.Array, problem: Problem, found: Assessment, best: jax.Arr
     # Predictions pooled over folds, or averaged over repeats, score otherwise than single fits do.
     offsets = sign(measure) * found.held_out - table.risks(jnp.ones_like(weight))
     plan = problem.plan
-    blocks = isinstance(plan, plans.BlockBootstrap)
+    blocks = plan._is_bootstrap and plan._gap is not None
     rows = replace(plan, replicates=_RESAMPLES) if blocks else replace(plans.Bootstrap(_RESAMPLES), groups=plan.groups)
     resample = Partial(_resample, table, Splitter.of(rows, key, n), offsets, best)
     # As differences from the actual winner, whose mean is known: that cancels most of the resampling noise.

@@ -219,7 +219,7 @@ def test_one_share_serves_all_measures_and_curves_whichever_are_asked_for():
     assert_allclose(result.net_benefit.corrected[49], expected, atol=1e-3)
     alone = validate(KEY, PLAIN, X, np.where(y, "yes", "no"), loss=losses.calibration_slope, plan=PLAN)
     assert list(alone) == ["calibration_slope"]
-    assert_allclose(alone["calibration_slope"]._curve, result["calibration_slope"]._curve, atol=1e-5)
+    assert_allclose(*(r["calibration_slope"].to_dict()["value"] for r in (alone, result)), atol=1e-5)
 
 
 def test_a_learner_that_memorises_noise_has_no_skill_and_a_slope_of_0():

@@ -21,7 +21,8 @@ from jaxrisk.learners.adapters._parts import Refusal
 from jaxrisk.learners.adapters._predictions import Wanted, predicted
 from jaxrisk.learners.adapters._relabelled import Relabelled
 
-_OWN_AXES = {"replicate": 0, "product": 1, "seed": 0, "units": 1, "shuffle": 2, "features": 2}  # Of one member.
+# Of one member.
+_OWN_AXES = {"replicate": 0, "product": 1, "reweighting": 1, "seed": 0, "units": 1, "shuffle": 2, "features": 2}
 _COLUMNS = "_jaxrisk_columns"  # On a fitted estimator: the names of its frame, which it keeps itself only if text.
 
 

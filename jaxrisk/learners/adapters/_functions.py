@@ -130,8 +130,9 @@ class Learner(BaseLearner):
         if sizes is None or len(sizes) > _MOST_SIZES:
             raise ValueError(
                 f"Learner.from_rows needs whole rows, and at most {_MOST_SIZES} training sizes known in advance. "
-                "That rules out weight=, randomly drawn or traced groups, and use inside another learner's plan "
-                "(as in tuned). There, write fit(key, x, y, weight) and use Learner(fit, predict)."
+                "That rules out weight=, plans that draw weights, randomly drawn or traced groups, and use inside "
+                "another learner's plan (as in tuned). There, write fit(key, x, y, weight) and use "
+                "Learner(fit, predict)."
             )
         ends = jnp.cumsum(sample.weight.astype(jnp.int32))
 

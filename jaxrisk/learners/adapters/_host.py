@@ -114,6 +114,7 @@ class Host(BaseLearner):
         member = {
             "replicate": link.replicate,
             "product": sample.weight,
+            "reweighting": sample.outer.reweighting,
             "seed": jax.random.bits(key, (), jnp.uint32),
             "units": _units(sample),
             "shuffle": link.shuffle,

@@ -38,7 +38,9 @@ def _counts_and_weights(estimator: Any, product: np.ndarray, weight: np.ndarray 
     if weight is None or (name := unweighted_part(estimator)) is None:
         return counts, weight
     if (weight % 1).any() or weight.mean() > _MOST_COPIES:
-        raise Refusal(f"{name} takes no sample_weight, so weight= must be small whole numbers.")
+        raise Refusal(
+            f"{name} takes no sample_weight, so weight= must be small whole numbers, and the plan must draw rows."
+        )
     return counts * weight.astype(int), None
 
 
@@ -71,17 +73,22 @@ def fit_each(
     """For each member its `prediction` for all rows and perhaps its `estimator`, or else an `error` or a `refusal`.
 
     `data` is the user's x, y and weights, `asked` a `Wanted` and `plan` a `Structure`. A member has the `product` of
-    counts and weights and a `seed`, and may have `units`, a `shuffle` of targets and weights, and its own `features`.
+    counts and weights and a `seed`, and may have a `reweighting` of the rows, `units`, a `shuffle` of targets and
+    weights, and its own `features`.
     """
     wanted = Wanted(*asked)
     structure = Structure(*plan)
 
-    def fit_one(product: np.ndarray, seed: Any, units: Any, shuffle: Any, features: Any) -> dict[str, Any]:
+    def fit_one(
+        product: np.ndarray, reweighting: Any, seed: Any, units: Any, shuffle: Any, features: Any
+    ) -> dict[str, Any]:
         x, y, weight = data
         x = x if features is None else features.astype(float)
         if shuffle is not None:
             y = y[shuffle[0]]
             weight = None if weight is None else weight[shuffle[1]]
+        if reweighting is not None:
+            weight = reweighting.astype(float) * (1 if weight is None else weight)
         estimator = pickle.loads(blank)
         seed_all(estimator, int(seed))
         for part in parts(estimator):

@@ -62,7 +62,7 @@ class Bagged(BaseLearner):
         count = plan._count(n)
 
         def member(number: jax.Array) -> tuple[Tree, Tree, dict[str, jax.Array]]:
-            part = sample.resampled(splitter(number).train)
+            part = sample.drawn(plan, splitter(number).train)
             fit = exact_fit(self.learner, state, jax.random.fold_in(fit_key, number), part)
             return fit.model, fit.prediction, flags(fit.info)
 
