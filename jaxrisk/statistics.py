@@ -70,6 +70,13 @@ def mean(data: Tree, weight: ArrayLike | None = None) -> Tree:
     return jax.tree.map(of, _rows_last(data))
 
 
+def _mean_of_finite(values: jax.Array, weight: jax.Array) -> jax.Array:
+    """For one column that has no NaN to mask, which takes a pass of its own."""
+    values = values.astype(float_type())
+    origin = _origin(values)
+    return origin + ratio(jnp.sum((values - origin) * weight), weight.sum())
+
+
 def _mean_of_drawn(values: jax.Array, rows: jax.Array) -> jax.Array:
     """For one column, fetching the drawn values is quicker than counting how often each was drawn."""
     values = values.astype(float_type())

@@ -17,6 +17,12 @@ def test_flax_model():
     assert run("flax_model", rows=500, folds=3, epochs=8).risk < 0.15  # Guessing gives 0.9.
 
 
+def test_a_training_loop_stops_early_and_beats_its_first_epoch():
+    stopping, gain = run("training_loop")
+    assert 5 < stopping.best_epoch == stopping.epochs - 5 < 100
+    assert gain.risk < 0.05 and gain.interval().high < 0
+
+
 @pytest.mark.nnx
 def test_nnx_cnn():
     assert run("nnx_cnn", rows=500, folds=2, epochs=15).risk < 0.1

@@ -70,3 +70,10 @@ def test_the_bounds_lie_well_above_the_estimates():
 def test_approximate_leave_one_out_is_within_a_hundredth_on_real_tables():
     gaps = runpy.run_path(str(STUDIES / "approximate_leave_one_out.py"))["main"](["logistic", "--tables", "10"])
     assert 0 < gaps["logistic"].max() < 0.01
+
+
+def test_each_bootstrap_covers_where_the_ordinary_one_does_not():
+    found = runpy.run_path(str(STUDIES / "bootstraps.py"))["main"](["series", "seeds", "curve"], samples=200)
+    series, seeds, curve = ({case: pair[0] for case, pair in each.items()} for each in found.values())
+    assert min(series["Stationary"], seeds["within=True"], curve["mean curve, band"]) >= 0.88
+    assert max(series["Bootstrap"], seeds["rows"], curve["mean curve, points"]) < 0.85

@@ -9,10 +9,10 @@ from jaxrisk._backends import xp
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
 
-_BLOCK = 32
+BLOCK = 32
 
 
-def running_sum(values: jax.Array, reverse: bool = False, block: int = _BLOCK) -> jax.Array:
+def running_sum(values: jax.Array, reverse: bool = False, block: int = BLOCK) -> jax.Array:
     """`cumsum` along the last axis, as products with a triangle of ones, which on CPU are several times quicker."""
     *lead, n = values.shape
     ones = np.tri(min(n, block), dtype=values.dtype)
@@ -73,7 +73,7 @@ class Sorted(NamedTuple):
 
     @staticmethod
     def of(x: jax.Array) -> "Sorted":
-        padded = xp.pad(x.T, ((0, 0), (0, -len(x) % _BLOCK)), constant_values=xp.nan)
+        padded = xp.pad(x.T, ((0, 0), (0, -len(x) % BLOCK)), constant_values=xp.nan)
         order = xp.argsort(padded, axis=1)
         values = xp.take_along_axis(padded, order, axis=1)
         return Sorted(xp.where(xp.isnan(values), 0, values), xp.where(xp.isnan(values), len(x), order))

@@ -81,6 +81,8 @@ class Statistic:
         is_mean = cast(Partial, self.fn).func is statistics.mean and is_array(self.data) and self.data.ndim == 1
         if is_mean and isinstance(plan, Drawing) and splitter.units.plain:
             return statistics._mean_of_drawn(self.data, plan._drawn(splitter.seed, splitter.units, b))
+        if is_mean and members is None:
+            return statistics._mean_of_finite(self.data, splitter(b).train)
         return self.weighted(splitter(b).train) if members is None else self.drawn(splitter, members, b).whole()
 
     def drawn(self, splitter: Splitter, members: jax.Array, b: jax.Array) -> "Statistic":

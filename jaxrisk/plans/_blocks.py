@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrisk._numerics.ordered import running_sum
+from jaxrisk._numerics.branching import unfused
+from jaxrisk._numerics.ordered import BLOCK, running_sum
 from jaxrisk._pytree import assign, pytree, static
 from jaxrisk.data._options import whole_number
 from jaxrisk.plans._bootstrap import Drawing
@@ -88,9 +89,14 @@ class Stationary(_OfRuns):
     def _drawn(self, seed: jax.Array, units: Units, replicate: jax.Array) -> jax.Array:
         stream = stream_of(seed, replicate)
         n = len(units.rank)
-        place = jnp.arange(n, dtype=jnp.int32)
+        total = n if units.plain else units.total
+        place = jnp.arange(n + -n % BLOCK, dtype=jnp.int32)  # Fused with padding, the hash would run one row at a time.
         begins = bits(stream, ~place) <= np.uint32(2**32 / self.length - 1)
         run = (running_sum(begins.astype(float)) if n <= 2**24 else jnp.cumsum(begins)).astype(jnp.int32)
-        # A run that is shifted by a uniform amount starts at a uniform row, wherever it lies in the sample.
-        rows = place + below(bits(stream, run), units.total)
-        return jnp.where(rows < units.total, rows, rows - units.total)
+
+        def rows() -> jax.Array:
+            # A run that is shifted by a uniform amount starts at a uniform row, wherever it lies in the sample.
+            shifted = place + below(bits(stream, run), total)
+            return jnp.where(shifted < total, shifted, shifted - total)
+
+        return unfused(rows, replicate)[:n]

@@ -127,8 +127,7 @@ class Bootstrap(Drawing):
 
     def _drawn(self, seed: jax.Array, units: Units, replicate: jax.Array) -> jax.Array:
         n = len(units.rank)
-        start = units.start
-        size = units.size
+        start, size = (0, n) if units.plain else (units.start, units.size)  # Constants spare half the products.
         if jnp.ndim(size):  # Draw number j comes from the stratum of unit j.
             unit = units.position if units.active is None else jnp.where(units.active, units.position, n)
             start, size = (jnp.zeros(n, jnp.int32).at[unit].set(v, mode="drop") for v in (start, size))

@@ -32,7 +32,7 @@ def _with_mean_one(weight: jax.Array, units: Units) -> jax.Array:
         total = fetched(jax.ops.segment_sum(share * weight, units.start, n), units.start)
     else:
         total = jnp.sum(share * weight)
-    return jnp.where(total > 0, weight * ratio(units.size, total, 0), 1)
+    return weight * ratio(units.size, total, 0) + (total == 0)
 
 
 class _ByWeights(Plan):

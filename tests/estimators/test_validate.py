@@ -288,3 +288,13 @@ def test_two_stages_draw_whole_groups():
     y, groups = np.repeat(y, 3), np.repeat(np.arange(20), 3)
     copied = jaxrisk.risk_interval(KEY, learners.constant(), y, y, loss=losses.squared, groups=groups, **options)
     assert_allclose([copied.low, copied.high], [rows.low, rows.high], rtol=1e-4)
+
+
+def test_a_curves_simultaneous_band_lies_between_its_points_intervals_and_bonferronis():
+    result = jaxrisk.validate(KEY, learners.logistic(), *classification(300), plan=plans.Bootstrap(200))
+    curve = result.calibration
+    assert_allclose(curve.interval(), (curve.low, curve.high), atol=1e-6)
+    assert_allclose(result.net_benefit.interval().high, result.net_benefit.high, atol=1e-6)
+    band, widest = curve.interval(simultaneous=True), curve.interval(1 - 0.05 / 25)
+    assert widest.low[12] < band.low[12] < curve.low[12] and curve.high[12] < band.high[12] < widest.high[12]
+    assert band.low.min() >= 0 and band.high.max() <= 1
