@@ -16,7 +16,7 @@ autodoc_typehints, autodoc_preserve_defaults, autodoc_member_order = "none", Tru
 napoleon_use_ivar, napoleon_attr_annotations = True, False
 toc_object_entries_show_parents = "hide"
 
-CURVES = ("Calibration", "NetBenefit")
+HEIRS = ("Calibration", "NetBenefit", "Validation", "ExternalValidation")  # Of methods that users call.
 COLON = "<colon> "
 MODULES = (learners, plans, losses, statistics, plot)
 OWN = {name: getattr(jaxrisk, name) for name in jaxrisk.__all__}
@@ -30,7 +30,7 @@ def write_reference(page, title, module, names):
         # A loss is an object that is called like a function.
         if inspect.isclass(getattr(module, name)):
             lines += ["", f".. autoclass:: {name}", "   :members:"] + ["   :inherited-members: Report"] * (
-                name in CURVES
+                name in HEIRS
             )
         else:
             lines += ["", f".. autofunction:: {name}"]

@@ -7,13 +7,17 @@ from jaxrisk._version import __version__ as __version__
 from jaxrisk.engine._run import Run
 from jaxrisk.estimators._assess import PairedEvaluation, assess
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk, bootstrap_risk
+from jaxrisk.estimators._coefficients import Coefficients
 from jaxrisk.estimators._corrected import Corrected
 from jaxrisk.estimators._cross_validation import CrossValidation, cross_validate
 from jaxrisk.estimators._curves import Calibration, NetBenefit
 from jaxrisk.estimators._evaluate import Evaluation, evaluate
+from jaxrisk.estimators._external import ExternalValidation, validate_external
 from jaxrisk.estimators._learning_curve import LearningCurve, learning_curve
 from jaxrisk.estimators._risk_interval import RiskInterval, risk_interval
-from jaxrisk.estimators._validate import Validation, validate
+from jaxrisk.estimators._subgroups import Subgroups
+from jaxrisk.estimators._validate import validate
+from jaxrisk.estimators._validation import Validation
 from jaxrisk.explain._attribution import Attribution, attribution
 from jaxrisk.explain._importance import Importance, importance
 from jaxrisk.explain._stability import stability
@@ -46,12 +50,14 @@ __all__ = [
     "BootstrapRisk",
     "BootstrapStatistic",
     "Calibration",
+    "Coefficients",
     "Comparison",
     "ConfidenceSet",
     "Conformal",
     "Corrected",
     "CrossValidation",
     "Evaluation",
+    "ExternalValidation",
     "Holdout",
     "Importance",
     "InformationCriteria",
@@ -71,6 +77,7 @@ __all__ = [
     "Run",
     "Selection",
     "Stability",
+    "Subgroups",
     "Tuning",
     "Validation",
     "assess",
@@ -106,6 +113,7 @@ __all__ = [
     "tune",
     "tuned",
     "validate",
+    "validate_external",
 ]
 
 

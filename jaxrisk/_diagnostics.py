@@ -243,8 +243,8 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
     ),
     "meter_coarse": Diagnostic(
         partial(_doubted, kind="meter_coarse"),
-        "The Meter's histograms cannot tell these scores apart, so the result is NaN. They vary by under 1% of their "
-        "distance from 0, or lie beyond 4,096. Subtract their usual value, or scale them down.",
+        "The Meter's histograms cannot tell these scores apart, so the result is NaN. Their log odds vary too little "
+        "beside their distance from 0. Subtract their usual value from the logits, or use assess.",
     ),
     "meter_offset": Diagnostic(
         partial(_doubted, kind="meter_offset"),

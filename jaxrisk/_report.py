@@ -105,6 +105,12 @@ class Results(Report, dict):
     def _heading(self) -> str:
         return next(iter(self.values()))._title
 
+    @property
+    def by(self) -> Any:
+        """If the results have subgroups: for each level, its results."""
+        first = next(iter(self.values())).by
+        return first and type(first)((level, Results((n, r.by[level]) for n, r in self.items())) for level in first)
+
     def _table(self) -> Columns:
         rows = [result._row() for result in self.values()]
         return {"measure": list(map(str, self))} | {heading: [row[heading] for row in rows] for heading in rows[0]}

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxrisk._backends import xp
+from jaxrisk._numerics.host import namespace
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import ratio
 
@@ -24,6 +25,24 @@ def running_sum(values: jax.Array, reverse: bool = False, block: int = BLOCK) ->
     nothing = xp.zeros((*lead, 1), values.dtype)
     others = xp.concatenate([totals[..., 1:], nothing] if reverse else [nothing, totals[..., :-1]], axis=-1)
     return (within + others[..., None]).reshape(*lead, -1)[..., :n]
+
+
+def running_sum_within(values: jax.Array, segments: jax.Array | None, reverse: bool = False) -> jax.Array:
+    """The same, begun anew wherever `segments` changes. No value of one segment costs another a digit."""
+    if segments is None:
+        return running_sum(values, reverse)
+    if reverse:
+        return running_sum_within(values[..., ::-1], segments[::-1])[..., ::-1]
+    *lead, n = values.shape
+    blocks = xp.pad(values, [(0, 0)] * len(lead) + [(0, -n % BLOCK)]).reshape(*lead, -1, BLOCK)
+    ids = xp.pad(segments, (0, -n % BLOCK)).reshape(-1, BLOCK)
+    adds = (ids[:, :, None] == ids[:, None, :]) & np.tri(BLOCK, dtype=bool).T
+    within = xp.einsum("...bi,bij->...bj", blocks, adds.astype(values.dtype))
+    if n > BLOCK:
+        carried = xp.roll(running_sum_within(within[..., -1], ids[:, -1]), 1, -1)
+        goes_on = (ids == xp.roll(ids[:, -1], 1)[:, None]) & (np.arange(len(ids)) > 0)[:, None]
+        within += xp.where(goes_on, carried[..., None], 0)
+    return within.reshape(*lead, -1)[..., :n]
 
 
 def fetched(values: jax.Array, places: jax.Array) -> jax.Array:
@@ -63,6 +82,16 @@ def least_reaching(values: jax.Array, weight: jax.Array, needed: jax.Array) -> j
     return xp.where(
         weight.sum() >= needed, xp.max(xp.where(keys <= found[..., None], values, -xp.inf), axis=-1), xp.inf
     )
+
+
+def quantile(ordered: jax.Array, level: jax.Array) -> jax.Array:
+    """NumPy's linear quantile along sorted rows that end in their NaNs, with a `level` for each entry."""
+    xp = namespace(ordered)
+    last = xp.sum(~xp.isnan(ordered), axis=0) - 1
+    place = level * last
+    index = xp.floor(xp.nan_to_num(place)).astype(last.dtype)
+    below, above = xp.take_along_axis(ordered, xp.stack([index, xp.minimum(index + 1, last)]), axis=0)
+    return below + (place - index) * (above - below)
 
 
 class Sorted(NamedTuple):

@@ -7,13 +7,16 @@ from jaxrisk.data._schema import Header, Schema
 from jaxrisk.engine._run import Run
 from jaxrisk.estimators._assess import PairedEvaluation
 from jaxrisk.estimators._bootstrap_risk import BootstrapRisk
+from jaxrisk.estimators._coefficients import Coefficients
 from jaxrisk.estimators._corrected import Corrected
 from jaxrisk.estimators._cross_validation import CrossValidation
 from jaxrisk.estimators._curves import Calibration, NetBenefit
 from jaxrisk.estimators._evaluate import Evaluation
+from jaxrisk.estimators._external import ExternalValidation
 from jaxrisk.estimators._learning_curve import LearningCurve
 from jaxrisk.estimators._risk_interval import RiskInterval
-from jaxrisk.estimators._validate import Validation
+from jaxrisk.estimators._subgroups import Subgroups
+from jaxrisk.estimators._validation import Validation
 from jaxrisk.explain._attribution import Attribution
 from jaxrisk.explain._importance import Importance
 from jaxrisk.inference._bootstrap import BootstrapStatistic
@@ -22,6 +25,7 @@ from jaxrisk.inference._integrate import Integral
 from jaxrisk.inference._permutation import PermutationTest
 from jaxrisk.inference._statistic import Statistic
 from jaxrisk.learners._averaging import Members
+from jaxrisk.learners._baseline import Proportional
 from jaxrisk.learners._check import LearnerCheck
 from jaxrisk.learners._early_stopping import EarlyStopping
 from jaxrisk.learners._hosting import StoredRows, Unfitted
@@ -38,7 +42,7 @@ from jaxrisk.learners.kernel._kernels import Expansion, Kernel
 from jaxrisk.learners.kernel._knn import Knn, Neighbours
 from jaxrisk.learners.kernel._svm import Svm
 from jaxrisk.learners.linear._constant import Constant
-from jaxrisk.learners.linear._cox import Cox
+from jaxrisk.learners.linear._cox import Cox, Stratified
 from jaxrisk.learners.linear._exposure import Exposed
 from jaxrisk.learners.linear._glm import Glm, OwnGlm
 from jaxrisk.learners.linear._lasso import ElasticNet, Lasso
@@ -51,6 +55,7 @@ from jaxrisk.learners.neural._optimizer import Optimizer
 from jaxrisk.learners.objectives._minimize import Minimize
 from jaxrisk.learners.objectives._ordinal import Ordered, Ordinal
 from jaxrisk.learners.steps._impute import Impute, Imputer
+from jaxrisk.learners.steps._interactions import Interactions, Products
 from jaxrisk.learners.steps._one_hot import Encoder, OneHot
 from jaxrisk.learners.steps._pca import Components, Pca
 from jaxrisk.learners.steps._polynomial import Polynomial, Powers
@@ -58,6 +63,7 @@ from jaxrisk.learners.steps._select_features import SelectFeatures
 from jaxrisk.learners.steps._splines import Knots, Splines
 from jaxrisk.learners.steps._standardize import Scaler, Standardize
 from jaxrisk.learners.steps._step import Arrangement, StepModel
+from jaxrisk.learners.steps._target_encode import Encodings, TargetEncode
 from jaxrisk.learners.steps._transform import Transform
 from jaxrisk.learners.trees._bins import Splits
 from jaxrisk.learners.trees._boosting import Boosting, Ensemble
@@ -119,6 +125,9 @@ KINDS: dict[str, type] = {
     "Selection": Selection,
     "Tuning": Tuning,
     "Results": Results,
+    "Subgroups": Subgroups,
+    "Coefficients": Coefficients,
+    "ExternalValidation": ExternalValidation,
     # Their parts.
     "caption": Caption,
     "column": Column,
@@ -145,6 +154,9 @@ KINDS: dict[str, type] = {
     "linear_model": Linear,
     "anchor": Anchor,
     "model_of_rates": Rates,
+    "cox_model": Proportional,
+    "interactions_model": Products,
+    "target_encode_model": Encodings,
     "ordinal_model": Ordered,
     "members": Members,
     "kernel_model": Expansion,
@@ -193,6 +205,9 @@ KINDS: dict[str, type] = {
     "mlp": MLP,
     "optimizer": Optimizer,
     "impute": Impute,
+    "with_strata": Stratified,
+    "interactions": Interactions,
+    "target_encode": TargetEncode,
     "one_hot": OneHot,
     "pca": Pca,
     "polynomial": Polynomial,

@@ -108,8 +108,8 @@ def from_state(kind: type, state: State) -> Any:
         return replace(wrapped(state["value"], state["labels"]), _headers=state["headers"])
     if kind is Sample:
         return as_sample(state)
-    if kind is Results:
-        return Results(state["results"])
+    if issubclass(kind, Results):
+        return kind(state["results"])
     if issubclass(kind, Loss | Score):
         return _as_measure(kind, state)
     if name := _BY_CODE.get(kind):

@@ -18,6 +18,9 @@ class Column(NamedTuple):
     place: int | None = None  # In the user's table, as long as no step has changed its values.
     position: int | None = None  # Likewise, as long as it keeps its name.
     doubt: str | None = None  # For text that looks like numbers, dates or ids: the refusal.
+    parent: tuple[Hashable, int | None] | None = (
+        None  # Of a dummy: the name and the position of its categorical column.
+    )
 
     @property
     def is_category(self) -> bool:
@@ -40,10 +43,10 @@ Columns = tuple[Column, ...]
 class LevelsUnknown(ValueError):
     """A step takes these columns of numbers for categories. The boundary lists their levels if it can."""
 
-    def __init__(self, columns: Iterable[Column]) -> None:
+    def __init__(self, columns: Iterable[Column], step: str = "one_hot") -> None:
         self.columns = tuple(columns)
         super().__init__(
-            f"one_hot cannot know the levels of {listed(column.name for column in self.columns)}. Put it before the "
+            f"{step} cannot know the levels of {listed(column.name for column in self.columns)}. Put it before the "
             "steps that change those columns, or give them a categorical type. Under jit, vmap or grad, close over x."
         )
 
@@ -54,7 +57,10 @@ def numbered(width: int) -> Columns:
 
 
 def places_of(wanted: tuple[Hashable, ...], columns: Columns, user: str) -> list[int]:
-    """A position is that in the user's table, while any of its columns is left. A negative one counts back."""
+    """A position is that in the user's table, while any of its columns is left. A negative one counts back.
+
+    A categorical column stands for the dummies that have taken its place.
+    """
     names = [c.name for c in columns]
     positions = [c.position for c in columns]
     found = set[int]()
@@ -62,6 +68,8 @@ def places_of(wanted: tuple[Hashable, ...], columns: Columns, user: str) -> list
     for entry in wanted:
         if entry in names or (isinstance(entry, int) and entry in positions):
             found.update(place for place, key in enumerate(names if entry in names else positions) if key == entry)
+        elif dummies := [place for place, column in enumerate(columns) if entry in (column.parent or ())]:
+            found.update(dummies)
         elif isinstance(entry, int) and -len(names) <= entry < 0:
             found.add(entry % len(names))
         else:

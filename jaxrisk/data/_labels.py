@@ -43,6 +43,7 @@ class Target(NamedTuple):
         ""  # What `y` must hold, if not just any numbers.
     )
     logits: bool = False  # A user's network trains on a loss that takes logits.
+    efron: bool = False  # It treats tied events so.
 
     @property
     def classifies(self) -> bool:
@@ -137,6 +138,14 @@ def identifiers(value: Any, name: str) -> Any:
             "already. Read them as integers or text."
         )
     return _levels(array, name, is_categorical(value))[1]
+
+
+def levels_of(value: Any, name: str) -> tuple[Labels, np.ndarray]:
+    """The levels that a concrete column holds, in their declared order or else sorted, and each row's code."""
+    levels, codes = _levels(_one_for_each_row(value, name), name, is_categorical(value))
+    rank = {level: place for place, level in enumerate(declared_order(value) or ())}
+    order = np.argsort([rank.get(level, len(rank)) for level in levels], stable=True)
+    return tuple(levels[place] for place in order), np.argsort(order)[codes]
 
 
 def _in_declared_order(found: Labels, declared: Labels, target: Target) -> Labels:

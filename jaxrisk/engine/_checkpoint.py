@@ -171,18 +171,23 @@ class Section(NamedTuple):
         arrays = jax.tree.leaves(state) + [table[:done] for table in jax.tree.leaves(kept)]
         return {f"{self.number}/{place}": np.asarray(array) for place, array in enumerate(arrays)}
 
-    def _add_anchors(self, state: Tree, kept: Tree, done: int) -> None:
-        """0.2.0 kept linear models without an anchor. They get one at the origin, where they predict the intercept."""
+    def _add_later_arrays(self, state: Tree, kept: Tree, done: int) -> None:
+        """0.2.0 kept linear models without an anchor. They get one at the origin, where they predict the intercept.
+
+        Nor did its `validate` keep coefficients. Those are NaN, by which `validate` knows to find them.
+        """
         arrays = self.checkpoint.arrays
         first = f"{self.number}/"
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path((state, kept))]
-        old_paths = [path for path in paths if not path.endswith((".anchor.point", ".anchor.prediction"))]
+        old_paths = [
+            path for path in paths if not path.endswith((".anchor.point", ".anchor.prediction", ".coefficients"))
+        ]
         if len(old_paths) != sum(name.startswith(first) for name in arrays):
             return
         old = {path: arrays[f"{first}{place}"] for place, path in enumerate(old_paths)}
         for path, (name, like) in zip(paths, self._entries(state, kept, done).items(), strict=True):
             source = path.replace(".anchor.prediction", ".intercept")
-            arrays[name] = old[source] if source in old else np.zeros_like(like)
+            arrays[name] = old[source] if source in old else np.full_like(like, 0 if ".anchor" in path else np.nan)
 
     def _stored(self, wanted: dict[str, np.ndarray]) -> list[np.ndarray] | None:
         """None unless they have the shapes and types of those."""
@@ -198,7 +203,10 @@ class Section(NamedTuple):
         if not kept:
             return False
         notes = list(checkpoint.notes)
-        holds = _agree([table[:count] for table in kept], jax.tree.leaves(again(count)))
+        fresh = jax.tree.leaves_with_path(again(count))
+        was_kept = not (jax.tree_util.keystr(fresh[-1][0]) == ".coefficients" and np.isnan(kept[-1][:count]).all())
+        compared = slice(None if was_kept else -1)
+        holds = _agree([table[:count] for table in kept[compared]], [leaf for _, leaf in fresh[compared]])
         checkpoint.notes[:] = notes  # They have those of these replicates already.
         if not holds and not checkpoint.is_known:
             raise checkpoint.refusal(checkpoint.doubt)
@@ -216,7 +224,7 @@ class Section(NamedTuple):
         if done > count:
             raise checkpoint.refusal(f"holds a count of {done:,}, and its sums cannot be cut back to {count:,}")
         if self.is_older:
-            self._add_anchors(state, kept, done)
+            self._add_later_arrays(state, kept, done)
         wanted = self._entries(state, kept, done)
         stored = self._stored(wanted)
         if stored is None and not self.is_older:

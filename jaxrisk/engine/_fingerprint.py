@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 
 from jaxrisk._pytree import is_key
+from jaxrisk.data._columns import Column
 from jaxrisk.data._labels import Target
 from jaxrisk.engine._content import canonical, digest
 from jaxrisk.engine._tally import without_keys
@@ -56,6 +57,8 @@ class Fingerprint:
     def _parts(self, value: Any) -> Iterable[Any]:
         if isinstance(value, Target):  # The later fields follow from the learner, and a release may add more.
             return value[:6]
+        if isinstance(value, Column):  # Likewise.
+            return value[:7]
         if isinstance(value, tuple | list | frozenset):
             return sorted(value, key=str) if isinstance(value, frozenset) else value
         if isinstance(value, dict):

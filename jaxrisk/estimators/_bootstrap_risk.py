@@ -19,7 +19,7 @@ from jaxrisk._report import Caption, Report
 from jaxrisk.data._options import Kept, Key, OnFailure, random_key
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
-from jaxrisk.engine._tally import Output, Tally, folded
+from jaxrisk.engine._tally import Tally, folded
 from jaxrisk.engine._until import Until
 from jaxrisk.estimators._no_information import has_closed_form, no_information
 from jaxrisk.estimators._overfitting import IN_BAG, SMALL_STRATA, blend, overfitting, rule, with_share
@@ -28,6 +28,7 @@ from jaxrisk.learners._fit import checked_learner
 from jaxrisk.learners._model import with_schema
 from jaxrisk.learners._protocol import Fit
 from jaxrisk.losses._measure import Loss, Measure, sign
+from jaxrisk.plans._weights import FromWeights
 from jaxrisk.resampling._intervals import Interval, t_interval
 from jaxrisk.resampling._job import Job, job_and_fit
 from jaxrisk.resampling._many_rows import stages
@@ -296,24 +297,17 @@ def _summary(
     ]
 
 
-def bootstrap_pass(
-    job: Job,
-    all_rows: Fit,
-    problem: Problem,
-    run: Run,
-    score: Callable[..., Output],
-    tolerance: ArrayLike | None = None,
-) -> tuple[list[BootstrapRisk], Tally]:
-    """One result for each measure. `score` gives what a `Scorer` does, and may add to its `extra`."""
+def bucket_count(n: int) -> int:
+    return _bucket_count(100, n)
+
+
+def summariser(job: Job, all_rows: Fit, problem: Problem) -> Callable[[Tally], list[BootstrapRisk]]:
+    """From the tally of a `Scorer` to a result for each measure. What it needs compiles while the replicates run."""
     scorer = Scorer.of(problem, full=True)
-    classes = job.learner._target.classes
-    baselines = _baselines.begin(
-        job.spare_key, scorer, all_rows.prediction, None if classes is None else np.arange(classes)
-    )
-    buckets = _bucket_count(100, len(scorer.weight))
-    until = Until.of(Partial(_errors, scorer.weight), tolerance)
-    tally = replicate(score, problem.count, run, job, buckets=buckets, until=until)
-    return _summary(scorer, job.splitter.units.size, all_rows, job.learner._target.margins, baselines(), tally), tally
+    target = job.learner._target
+    labels = None if target.classes is None else np.arange(target.classes)
+    baselines = _baselines.begin(job.spare_key, scorer, all_rows.prediction, labels)
+    return lambda tally: _summary(scorer, job.splitter.units.size, all_rows, target.margins, baselines(), tally)
 
 
 def bootstrapped(
@@ -327,10 +321,20 @@ def bootstrapped(
     """`bootstrap_risk` behind the input boundary: one result for each measure."""
     job, all_rows = job_and_fit(key, learner, problem.for_fitting(), state)
     score, job = stages(job, problem, full=True)
-    return bootstrap_pass(job, all_rows, problem, run, score, tolerance)[0]
+    summary = summariser(job, all_rows, problem)
+    until = Until.of(Partial(_errors, problem.test_weight), tolerance)
+    return summary(
+        replicate(score, problem.count, run, job, buckets=bucket_count(len(problem.test_weight)), until=until)
+    )
 
 
-def check_samples(plan: plans.Plan, method: str) -> None:
+def check_samples(problem: Problem, method: str) -> None:
+    plan = problem.plan
+    if isinstance(plan, FromWeights) and not plan._is_like_bootstrap(len(problem.test_weight)):
+        raise ValueError(
+            f"{method} assumes a bootstrap's weights: a mean and a variance of 1, with 37% of them 0. These differ, so "
+            "its corrections would be wrong. Use cross_validate."
+        )
     if isinstance(plan, plans.Bootstrap) and plan.within:
         raise ValueError(
             f"{method} corrects for one level of drawing, and within=True would count the rows' noise twice. Draw "
@@ -397,7 +401,7 @@ def bootstrap_risk(
     key = random_key(key)
     learner = checked_learner(learner)
     problem, schema = checked_problem([learner], x, y, loss, plan, weight, test_weight, keep, on_failure)
-    check_samples(plan, "bootstrap_risk")
+    check_samples(problem, "bootstrap_risk")
     check_tolerance(tolerance, plan)
     with running(run, "bootstrap_risk", key=key, learner=learner, **problem.parts()) as run:
         results = bootstrapped(key, learner, problem, run, tolerance)

@@ -16,7 +16,10 @@ from jaxrisk._numerics.masked import ratio, safe_sqrt, weighted_mean
 from jaxrisk._numerics.ordered import Sorted, least_reaching, running_sum
 from jaxrisk._pytree import pytree, static
 from jaxrisk._report import Columns, Report
+from jaxrisk.data._arrays import float_type
+from jaxrisk.data._options import fraction, one_of
 from jaxrisk.estimators._corrected import Corrected
+from jaxrisk.estimators._evaluate import Evaluation
 from jaxrisk.losses._measure import Score, Traits
 from jaxrisk.resampling._forms import Kind, averageable
 from jaxrisk.resampling._intervals import Interval
@@ -28,12 +31,17 @@ _SPAN = 2 / 3
 _REACH = 1.5  # A window's radius is at least this many times the distance of rows that it must hold.
 _FEWEST = 0.05  # A window that holds less than this share of a refit's predictions has been left.
 _MOST_CURVES = 10
+_BINS = 50
 _TRAITS = Traits(name="curve", chance=np.nan, normalises=True)
 
 
 class _Curves(Report):
     corrected: jax.Array
-    _estimate: Corrected | None  # Of all points, in one vector.
+    _estimate: Corrected | Evaluation | None  # Of all points, in one vector.
+
+    @property
+    def _is_external(self) -> bool:
+        return isinstance(self._estimate, Evaluation)
 
     def _shaped(self, values: jax.Array) -> jax.Array:
         return values.reshape(self.corrected.shape)
@@ -43,22 +51,32 @@ class _Curves(Report):
 
         Args:
             level: the confidence level, between 0 and 1.
-            simultaneous: if True, it holds the whole curve with that chance. Otherwise it holds each point.
+            simultaneous: if True, it holds the whole curve with that chance. Otherwise it holds each point. On a
+                second cohort that band is Šidák's, which is cautious.
 
         Returns:
             Its `.low` and `.high`, shaped like `corrected`.
         """
         if self._estimate is None:
             raise ValueError("This result was stored by an earlier release. Call validate again.")
-        return Interval(*map(self._shaped, self._estimate.interval(level, simultaneous=simultaneous)))
+        if isinstance(self._estimate, Corrected):
+            return Interval(*map(self._shaped, self._estimate.interval(level, simultaneous=simultaneous)))
+        points = self.corrected.size if one_of(simultaneous, "simultaneous", (False, True)) else 1
+        return Interval(*map(self._shaped, self._estimate.interval(fraction(level, "level") ** (1 / points))))
 
     def _table(self) -> Columns:
-        return {name: list(np.asarray(getattr(self, name)).T) for name in self._shown}
+        shown = [name for name in self._shown if not (self._is_external and name in ("apparent", "out_of_bag"))]
+        table = {name: list(np.asarray(getattr(self, name)).T) for name in shown}
+        return {
+            "observed" if self._is_external and name == "corrected" else name: column for name, column in table.items()
+        }
 
 
 @pytree
 class Calibration(_Curves):
     """The mean of `y` against the prediction. Several classes or targets lie along a first axis.
+
+    A second cohort needs no correction, so there `apparent`, `corrected` and `out_of_bag` are all the observed curve.
 
     Attributes:
         predicted: the grid: 25 quantiles of the model's predictions.
@@ -75,22 +93,37 @@ class Calibration(_Curves):
     out_of_bag: jax.Array
     low: jax.Array
     high: jax.Array
-    _estimate: Corrected | None = None
+    _estimate: Corrected | Evaluation | None = None
     _of_chances: bool = static(default=False)
+    _histogram: tuple[jax.Array, jax.Array] | None = None  # Of the predictions: the bins' edges, and their shares.
 
     _title = "Calibration curve"
     _shown = ("predicted", "apparent", "corrected", "out_of_bag", "low", "high")
 
     @staticmethod
-    def _of(grid: jax.Array, estimate: Corrected, kind: Kind) -> "Calibration":
-        fields: tuple[Any, ...] = *_as_calibration(grid, _lines(estimate), kind), estimate, kind == "logits"
+    def _of(layout: tuple[jax.Array, Any], estimate: Corrected | Evaluation, kind: Kind) -> "Calibration":
+        grid, histogram = awaited(layout)
+        lines = _as_calibration(grid, _lines(estimate), kind)
+        fields: tuple[Any, ...] = *lines, estimate, kind == "logits", histogram
         return Calibration(*fields)
+
+    @property
+    def mean_error(self) -> jax.Array:
+        """The mean gap between `corrected` and `predicted`, whose points each stand for as many rows."""
+        return abs(self.corrected - self.predicted).mean(axis=-1)
+
+    @property
+    def largest_error(self) -> jax.Array:
+        """The largest such gap."""
+        return abs(self.corrected - self.predicted).max(axis=-1)
 
     def _shaped(self, values: jax.Array) -> jax.Array:
         return _Curves._shaped(self, values.clip(0, 1) if self._of_chances else values)
 
 
-def _lines(estimate: Corrected) -> tuple[jax.Array, ...]:
+def _lines(estimate: Corrected | Evaluation) -> tuple[jax.Array, ...]:
+    if isinstance(estimate, Evaluation):
+        return estimate.risk, estimate.risk, estimate.risk, *estimate.interval()
     return estimate.apparent, estimate.corrected, estimate.out_of_bag, estimate.low, estimate.high
 
 
@@ -126,16 +159,14 @@ class NetBenefit(_Curves):
     high: jax.Array
     treat_all: jax.Array
     treat_none: jax.Array
-    _estimate: Corrected | None = None
+    _estimate: Corrected | Evaluation | None = None
 
     _title = "Net benefit"
     _shown = ("threshold", "apparent", "corrected", "out_of_bag", "low", "high", "treat_all", "treat_none")
 
     @staticmethod
-    def _of(treat_all: jax.Array, estimate: Corrected) -> "NetBenefit":
-        threshold, treat_none = jax.device_put(
-            [a.astype(estimate.corrected.dtype) for a in (_THRESHOLDS, 0 * _THRESHOLDS)]
-        )
+    def _of(treat_all: jax.Array, estimate: Corrected | Evaluation) -> "NetBenefit":
+        threshold, treat_none = jax.device_put([a.astype(float_type()) for a in (_THRESHOLDS, 0 * _THRESHOLDS)])
         fields: tuple[Any, ...] = threshold, *_lines(estimate), awaited(treat_all), treat_none, estimate
         return NetBenefit(*fields)
 
@@ -197,8 +228,16 @@ def _smoothed(
     return xp.vmap(of_curve)(windows, *_pairs(prediction, y, column)).ravel()
 
 
-def calibration_score(prediction: jax.Array, y: jax.Array, weight: jax.Array, column: Any) -> tuple[Score, jax.Array]:
-    """The score, and its grid `(curves, points)`. A point's window holds two thirds of the all-rows predictions."""
+def _histogram(predicted: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Of all curves' predictions together."""
+    least, most = (side * xp.max(xp.where(weight > 0, side * predicted, -xp.inf)) for side in (-1, 1))
+    bins = xp.clip(xp.nan_to_num(ratio(predicted - least, most - least, 0)) * _BINS, 0, _BINS - 1).astype(xp.int32)
+    shares = xp.segment_sum(xp.broadcast_to(weight, bins.shape).ravel(), bins.ravel(), _BINS)
+    return least + (most - least) * xp.linspace(0, 1, _BINS + 1), shares / shares.sum()
+
+
+def calibration_score(prediction: jax.Array, y: jax.Array, weight: jax.Array, column: Any) -> tuple[Score, Any]:
+    """The score, and its grid `(curves, points)` with a histogram. A window holds two thirds of the predictions."""
     predicted, weight = xp.stop_gradient((_pairs(prediction, y, column)[0], weight))
     grid = Sorted.of(predicted.T).quantiles(weight, _LEVELS)
     distances = xp.abs(predicted[:, None] - grid[:, :, None])
@@ -213,7 +252,7 @@ def calibration_score(prediction: jax.Array, y: jax.Array, weight: jax.Array, co
     inside = (distances < radius[..., None]) * weight
     shares = ratio(inside, inside.sum(axis=-1, keepdims=True), 0)
     windows = _Windows(grid, radius, predicted, xp.broadcast_to(weight / weight.sum(), predicted.shape), shares)
-    return Score(Partial(_smoothed, windows, column), None, _traits=_TRAITS), grid
+    return Score(Partial(_smoothed, windows, column), None, _traits=_TRAITS), (grid, _histogram(predicted, weight))
 
 
 def has_curves(kind: Kind, prediction: jax.Array, y: jax.Array) -> bool:

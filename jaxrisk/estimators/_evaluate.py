@@ -1,6 +1,7 @@
 """The risk of one fitted model, from rows that it has never seen."""
 
-from typing import Any, TypedDict, Unpack, overload
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -22,13 +23,16 @@ from jaxrisk._report import Caption, Report
 from jaxrisk.data._labels import Ids, Target, identifiers, is_text_column
 from jaxrisk.data._options import fraction, hyperparameter
 from jaxrisk.data._rows import indexes
+from jaxrisk.data._schema import Schema
 from jaxrisk.engine._replicate import replicate
 from jaxrisk.engine._run import Run, running
 from jaxrisk.engine._tally import Output
 from jaxrisk.learners._base import BaseLearner, LearnerLike
 from jaxrisk.learners._boundary import checked_sample, predictions, ready_model
 from jaxrisk.learners._fit import checked_learner
+from jaxrisk.learners._hosting import expect
 from jaxrisk.learners._model import schema_of
+from jaxrisk.learners._sample import Sample
 from jaxrisk.losses._measure import Loss, Measure, Score
 from jaxrisk.plans._random import shuffled
 from jaxrisk.plans._units import Units, dense
@@ -241,6 +245,39 @@ def _coding(target: Target, model: Tree, y: Tree) -> Target:
     return target._replace(labels=labels)
 
 
+class FreshRows(NamedTuple):
+    """Checked, and lined up with a fitted model."""
+
+    learner: BaseLearner
+    model: Tree
+    x: Tree  # As the user gave it.
+    target: Target
+    sample: Sample
+    schema: Schema
+    groups: Ids
+
+    def measures(self, loss: LossFunction | Losses) -> tuple[Measure, ...]:
+        return bound_measures(loss, self.target, self.schema)
+
+    def predictions(self, measures: tuple[Measure, ...], shows_scores: bool = False) -> Tree:
+        expect(self.target, shows_scores=shows_scores)
+        model = ready_model(self.learner, self.model, self.x, self.schema)
+        if self.target.own or any(measure._traits.name is None for measure in measures):
+            check_integers(_predict_and_score, (self.sample.x, self.sample.y), self.learner, model, measures)
+        return predictions(self.learner, model, self.sample.x)
+
+
+def fresh_rows(
+    learner: BaseLearner, model: Tree, x: Tree, y: Tree, groups: Ids, weight: Any, others: Mapping[str, np.ndarray] = {}
+) -> FreshRows:
+    """`others` are the pandas indexes of the call's further arguments."""
+    target = _coding(learner._target, model, y)
+    sample, schema = checked_sample(
+        [learner], x, y, weight, schema_of(model), {**indexes(groups=groups), **others}, target
+    )
+    return FreshRows(learner, model, x, target, sample, schema, checked_groups(groups, len(sample.weight)))
+
+
 @overload
 def evaluate(
     learner: LearnerLike, model: Tree, x: Tree, y: Tree = None, *, loss: LossFunction, **options: Unpack[_Options]
@@ -290,15 +327,10 @@ def evaluate(
     >>> float(result.risk), round(float(result.interval().high), 3)
     (0.0, 0.1)
     """
-    learner = checked_learner(learner)
-    target = _coding(learner._target, model, y)
-    sample, schema = checked_sample([learner], x, y, weight, schema_of(model), indexes(groups=groups), target)
-    groups = checked_groups(groups, len(sample.weight))
-    measures = bound_measures(loss, target, schema)
-    model = ready_model(learner, model, x, schema)
-    if target.own or any(measure._traits.name is None for measure in measures):
-        check_integers(_predict_and_score, (sample.x, sample.y), learner, model, measures)
-    prediction = predictions(learner, model, sample.x)
+    rows = fresh_rows(checked_learner(learner), model, x, y, groups, weight)
+    *_, sample, schema, groups = rows
+    measures = rows.measures(loss)
+    prediction = rows.predictions(measures)
     data = (sample.y, sample.weight, groups)
     with running(run, "evaluate", predictions=prediction, data=data, loss=measures) as run:
         results = [evaluated(measure, prediction, sample.y, sample.weight, groups, run) for measure in measures]

@@ -30,7 +30,7 @@ def _measure_for(kind: Kind, prediction: jax.ShapeDtypeStruct, y: Tree) -> Measu
     if kind in ("logits", "margins"):
         return losses.auc if prediction.ndim == 2 and targets == 1 else None
     if kind == "hazards":
-        return losses.concordance if prediction.size == rows and targets == 2 else None
+        return losses.concordance if prediction.size == rows and targets in (2, 3) else None
     if kind == "labels":
         return losses.zero_one if prediction.size == rows and targets == 1 else None
     return losses.r2 if prediction.ndim <= 2 and prediction.size == rows * targets else None

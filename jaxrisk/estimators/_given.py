@@ -202,7 +202,7 @@ def _of_labels(given: dict[str, Tree], y: Any, labels: Labels, measure: Measure)
     return Reading(measure._bind(labels), said, codes, schema)
 
 
-def _by_name(prediction: Tree, name: str, y: Tree) -> Tree:
+def by_name(prediction: Tree, name: str, y: Tree) -> Tree:
     """Columns that have the names of those of `y`, in their order."""
     ours = Table.of(prediction)
     theirs = Table.of(y)
@@ -224,7 +224,7 @@ def _without_offset(given: dict[str, Tree], y: Tree) -> tuple[dict[str, Tree], T
 def _of_values(given: dict[str, Tree], y: Tree, measure: Measure, counts: Any, kind: Kind | None) -> Reading:
     traits = measure._traits
     shapes = (_row_shape(given["prediction"], "prediction"), _row_shape(y, "y"))
-    given = {name: _by_name(value, name, y) for name, value in given.items()}
+    given = {name: by_name(value, name, y) for name, value in given.items()}
     if shapes == ((), (2,)) and traits.name in ("concordance", "calibration_slope"):
         target = Target(outcome="survival")
     else:

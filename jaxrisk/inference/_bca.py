@@ -1,4 +1,4 @@
-"""The bias-corrected and accelerated interval (Efron 1987), and the quantiles of a bootstrap distribution."""
+"""The bias-corrected and accelerated interval (Efron 1987)."""
 
 import jax
 import numpy as np
@@ -22,13 +22,3 @@ def adjusted(z: jax.Array, bias: jax.Array, a: jax.Array) -> jax.Array:
     xp = namespace(bias)
     stretch = xp.maximum(1 - a * (bias + z), 1e-6)  # Past its pole, the formula would change tails.
     return xp.where(xp.isfinite(bias), special(bias).ndtr(bias + (bias + z) / stretch), np.nan)
-
-
-def quantile(ordered: jax.Array, level: jax.Array) -> jax.Array:
-    """NumPy's linear quantile along sorted rows that end in their NaNs, with a `level` for each entry."""
-    xp = namespace(ordered)
-    last = xp.sum(~xp.isnan(ordered), axis=0) - 1
-    place = level * last
-    index = xp.floor(xp.nan_to_num(place)).astype(last.dtype)
-    below, above = xp.take_along_axis(ordered, xp.stack([index, xp.minimum(index + 1, last)]), axis=0)
-    return below + (place - index) * (above - below)

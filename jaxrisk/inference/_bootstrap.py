@@ -17,6 +17,7 @@ from jaxrisk._numerics.compiling import awaited, deferred
 from jaxrisk._numerics.host import namespace, on_host, special, stop_gradient
 from jaxrisk._numerics.masked import count_true, deviation, ratio, safe_sqrt, weighted_mean
 from jaxrisk._numerics.modes import public
+from jaxrisk._numerics.ordered import quantile
 from jaxrisk._pytree import Flag, Tree, is_traced, pytree, replace, static
 from jaxrisk._report import Columns, Report, as_python
 from jaxrisk.data._options import Key, OnFailure, fraction, one_of, random_key
@@ -180,7 +181,7 @@ def _limits(method: str, level: Any, distribution: Tree, estimate: Tree, error: 
             values = estimate + xp.where(own > 0, ratio(gaps * a, own, 0), xp.sign(gaps) * largest)
         ordered = xp.sort(values, axis=0)
         last = xp.sum(~xp.isnan(values), axis=0, dtype=values.dtype) - 1
-        low, high = (xp.where(xp.isnan(error), np.nan, _bca.quantile(ordered, s)) for s in levels)
+        low, high = (xp.where(xp.isnan(error), np.nan, quantile(ordered, s)) for s in levels)
         low, high = (2 * estimate - high, 2 * estimate - low) if method in ("basic", "studentized") else (low, high)
         if method == "studentized":
             low, high = (xp.where(abs(limit) > 1e-9 * largest, limit * np.inf, limit) for limit in (low, high))

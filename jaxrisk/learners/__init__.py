@@ -21,12 +21,14 @@ from jaxrisk.learners.neural._mlp import mlp
 from jaxrisk.learners.objectives._minimize import minimize
 from jaxrisk.learners.objectives._ordinal import ordinal
 from jaxrisk.learners.steps._impute import impute
+from jaxrisk.learners.steps._interactions import interactions
 from jaxrisk.learners.steps._one_hot import one_hot
 from jaxrisk.learners.steps._pca import pca
 from jaxrisk.learners.steps._polynomial import polynomial
 from jaxrisk.learners.steps._select_features import select_features
 from jaxrisk.learners.steps._splines import splines
 from jaxrisk.learners.steps._standardize import standardize
+from jaxrisk.learners.steps._target_encode import target_encode
 from jaxrisk.learners.steps._transform import transform
 from jaxrisk.learners.trees._boosting import boosting
 
@@ -43,6 +45,7 @@ __all__ = [
     "glm",
     "gradient_descent",
     "impute",
+    "interactions",
     "kernel_ridge",
     "knn",
     "lasso",
@@ -61,5 +64,6 @@ __all__ = [
     "standardize",
     "svm",
     "tabular",
+    "target_encode",
     "transform",
 ]

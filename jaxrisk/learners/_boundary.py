@@ -140,7 +140,9 @@ def _check_without_targets(learners: Sequence[Fitter], target: Target) -> None:
 
 
 def _check_exposure(learners: Sequence[Fitter], matrix: Tree, header: Header | None) -> None:
-    wanted = tuple(column for learner in learners for column in learner._spared)
+    wanted = tuple(
+        column for learner in learners if learner._target.outcome != "survival" for column in learner._spared
+    )
     if wanted and header and header.columns and not is_traced(matrix):
         for place in places_of(wanted, header.columns, "exposure"):
             if (bad := ~(np.asarray(matrix)[:, place] > 0)).any():
@@ -148,6 +150,17 @@ def _check_exposure(learners: Sequence[Fitter], matrix: Tree, header: Header | N
                     f"The exposure {header.columns[place].name!r} is {matrix[bad.argmax(), place]:g} in row "
                     f"{bad.argmax()}, but it must be positive. Drop the rows that have none."
                 )
+
+
+def _with_strata(learners: Sequence[Fitter], y: Tree, matrix: Tree, header: Header | None) -> Tree:
+    """Times and events, with a third column if the learner has strata, so that scores compare rows within those."""
+    wanted = {column for learner in learners if learner._target.outcome == "survival" for column in learner._spared}
+    if not wanted or not header or not header.columns:
+        return y
+    if len(places := places_of(tuple(wanted), header.columns, "strata")) > 1:
+        raise ValueError("The candidates have different strata, so their scores would compare different rows.")
+    stack: Any = jnp if is_traced((y, matrix)) else np
+    return stack.column_stack([y, matrix[:, places[0]]]).astype(matrix.dtype)
 
 
 def checked_sample(
@@ -174,7 +187,9 @@ def checked_sample(
         features, header = _features(learners, target, x, row_count(arrays), fitted)
     n = row_count(arrays)
     _check_exposure(learners, features, header)
-    sample = Sample(features, arrays, weights(weight, "weight", n)).told(sizes=(n,) if weight is None else None)
+    sample = Sample(features, _with_strata(learners, arrays, features, header), weights(weight, "weight", n)).told(
+        sizes=(n,) if weight is None else None
+    )
     check_order({**indexes(x=x, y=y, weight=weight), **others})
     if target.neighbours and weight is not None and fitted is None and not is_traced(sample.weight):
         _check_counts(np.asarray(sample.weight), target.neighbours)

@@ -110,9 +110,8 @@ def expect(
     call.reads_scores |= shows_scores
     call.drops_failures |= drops_failures
     for traits in (measure._traits for measure in measures):
-        picks = traits.takes == "class scores" and not (traits.normalises or traits.has_gradient)
-        call.picks_classes |= picks
-        call.reads_scores |= not picks
+        call.picks_classes |= traits.picks_highest
+        call.reads_scores |= not traits.picks_highest
 
 
 def with_moved_column(model: Tree, column: jax.Array, rows: jax.Array) -> Tree:

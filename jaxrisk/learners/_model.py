@@ -14,6 +14,7 @@ from jaxrisk._numerics.linalg import dot
 from jaxrisk._pytree import Number, Tree, is_traced, pytree, replace, static
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._schema import Header, Labels, Schema
+from jaxrisk.learners._baseline import Proportional
 from jaxrisk.learners._hosting import claimed, is_estimator
 from jaxrisk.learners._printing import coefficient_table
 
@@ -230,7 +231,7 @@ def described(value: Tree, schema: Schema) -> str | None:
             return None
         inner = last.model if type(last.model) is tuple else (last.model,)
         return f"{last._verdict}\n{described((*steps, *inner), schema) or repr(last.model)}"
-    last, spared = (last._linear, [last._place]) if isinstance(last, Rates) else (last, [])
+    last, spared = (last._linear, [last._place]) if isinstance(last, Rates | Proportional) else (last, [])
     if not isinstance(last, Linear) or not all(map(is_array, last[:2])):
         return None
     return coefficient_table(steps, np.asarray(last.coef), np.asarray(last.intercept), schema, spared)

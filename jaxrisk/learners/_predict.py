@@ -1,5 +1,6 @@
 """One way to predict, whatever the learner."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -14,6 +15,7 @@ from jaxrisk.data._schema import Labels
 from jaxrisk.learners import _boundary
 from jaxrisk.learners._base import LearnerLike
 from jaxrisk.learners._fit import checked_learner
+from jaxrisk.learners._horizon import at_horizon, check_follow_up, checked_horizon
 from jaxrisk.learners._model import schema_of
 from jaxrisk.losses._probabilities import are_probabilities
 
@@ -54,7 +56,12 @@ def _labels(prediction: Tree, labels: Labels | None) -> Any:
 
 @public
 def predict(
-    learner: LearnerLike, model: Tree, x: Tree, *, kind: Literal["probabilities", "labels"] | None = None
+    learner: LearnerLike,
+    model: Tree,
+    x: Tree,
+    *,
+    kind: Literal["probabilities", "labels"] | None = None,
+    horizon: float | Sequence[float] | None = None,
 ) -> Tree:
     """A fitted model's predictions for new rows.
 
@@ -64,6 +71,8 @@ def predict(
         x: rows with the columns of the fit. Named columns are matched by name.
         kind: for a classifier, "probabilities" or "labels". None gives what the losses take: values, or for a
             classifier its logits or margins.
+        horizon: for `cox`, a time. It then gives the chance of the event by that time, and for several times a column
+            for each. A time past the follow-up is refused, and under a trace gives NaN.
 
     Returns:
         One for each row. Probabilities and scores have a column for each class, in the order of the model's `.labels`.
@@ -77,6 +86,12 @@ def predict(
     """
     learner = checked_learner(learner)
     target = learner._target
+    if horizon is not None:
+        one_of(kind, "With horizon=, kind", (None, "probabilities"))
+        horizon = checked_horizon(horizon, several=True)
+        log_hazard = _boundary.predict(at_horizon(learner, horizon), model, x)
+        check_follow_up(log_hazard, horizon)
+        return -jnp.expm1(-jnp.exp(log_hazard))
     if one_of(kind, "kind", (None, "probabilities", "labels")) and not (target.classifies or target.own):
         raise ValueError(f"kind={kind!r} is for classifiers, but the learner predicts values. It may need classes=.")
     prediction = _boundary.predict(learner, model, x, decides=kind == "labels")

@@ -46,7 +46,7 @@ def _final_terms(names: Sequence[Hashable], steps: Sequence[Tree]) -> list[Term]
 
 
 def coefficient_table(
-    steps: Sequence[Tree], coef: np.ndarray, intercept: np.ndarray, schema: Schema, spared: Sequence[int]
+    steps: Sequence[Tree], coef: np.ndarray, intercept: np.ndarray, schema: Schema, spared: Sequence[int | None]
 ) -> str | None:
     """None unless these are the parts of one model whose columns have names. The `spared` have no coefficient."""
     labels = schema.labels

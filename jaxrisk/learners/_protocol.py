@@ -9,7 +9,7 @@ from jaxrisk._backends import xp
 from jaxrisk._numerics.branching import fall_back
 from jaxrisk._numerics.compiling import deferred
 from jaxrisk._numerics.host import is_small
-from jaxrisk._pytree import Tree, pytree, replace
+from jaxrisk._pytree import Flag, Tree, pytree, replace
 from jaxrisk.data._columns import Columns, refuse_categories, require_numbers
 from jaxrisk.data._labels import Target
 from jaxrisk.learners._lineage import Lineage
@@ -103,6 +103,10 @@ class Fitter:
         if not self._members:
             require_numbers(columns, "the learner", self._tags.takes_missing)
             refuse_categories([c.name for c in columns if c.kind == "category" and len(c.levels) > 2])
+        return None
+
+    def _shrinks(self, sample: Sample) -> Flag | None:
+        """Whether a penalty shrinks its coefficients. None if its model has none."""
         return None
 
     def _bind(self, later: Sequence["Fitter"]) -> Any:

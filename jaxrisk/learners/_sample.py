@@ -25,6 +25,7 @@ class Facts:
     is_standardized: bool = static(default=False)  # By a step, as far as a step from the fit on all rows must know.
     host: Any = None  # A `HostLink`, if a scikit-learn estimator is among the learners.
     exposure: jax.Array | None = None  # Once a learner of rates has taken that column out of `x`.
+    strata: jax.Array | None = None  # Likewise, for a stratified one.
 
 
 @pytree

@@ -17,8 +17,9 @@ from jaxrisk.learners._model import unwrapped
 
 
 def one_loss(loss: Any, name: str) -> jax.Array:
-    if isinstance(loss, Report) or jnp.shape(loss) != ():
-        found = f"the whole {type(loss).__name__}" if isinstance(loss, Report) else f"shape {jnp.shape(loss)}"
+    is_other = loss is None or isinstance(loss, Report)
+    if is_other or jnp.shape(loss) != ():
+        found = f"the type {type(loss).__name__}" if is_other else f"shape {jnp.shape(loss)}"
         raise ValueError(f"{name} one number, such as a result's .risk, but got {found}.")
     return lax.stop_gradient(jnp.asarray(loss, float_type()))
 

@@ -6,6 +6,7 @@ from functools import reduce
 from operator import mul
 
 import jax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrisk._backends import xp
@@ -14,10 +15,11 @@ from jaxrisk._numerics.conditioning import nonzero
 from jaxrisk._numerics.derivatives import with_derivative_rule
 from jaxrisk._numerics.masked import any_weighted, ratio, safe_sqrt, weighted_mean
 from jaxrisk._numerics.ordered import fetched
-from jaxrisk._pytree import Tree
+from jaxrisk._pytree import Tree, replace
 from jaxrisk.data._arrays import columns, single_column
 from jaxrisk.losses._classification import class_scores
-from jaxrisk.losses._measure import Traits
+from jaxrisk.losses._efron import Ties
+from jaxrisk.losses._measure import Measure, Traits
 from jaxrisk.losses._ranking import log_odds
 from jaxrisk.losses._regression import residuals
 from jaxrisk.losses._scores import ClassScore, checked_column, if_usable
@@ -114,25 +116,36 @@ def _logistic_intercept(logit: jax.Array, positive: jax.Array, weight: jax.Array
 
 
 def _cox_step(point: Point, data: Tree) -> tuple[Point, Point]:
-    z, sets = data
+    """`last` is the timeline's, for Efron's ties; or None for Breslow's."""
+    z, sets, last = data
     hazards, totals = sets.hazards(point[0] * z)
-    mean, square = ratio(hazards.at_risk(sets.weight * xp.stack([z, z**2])), totals, 0)
-    gradient = xp.sum(sets.deaths * mean - sets.weight * sets.event * z)
-    return (gradient,), (-ratio(gradient, xp.sum(sets.deaths * (square - mean**2))),)
+    powers = sets.weight * xp.stack([z, z**2])
+    means = ratio(hazards.at_risk(powers), totals, 0)
+    if last is None:
+        first, second = sets.deaths * means
+        squares = sets.deaths * means[0] ** 2
+    else:
+        ties = Ties.of(sets, last, hazards, totals)
+        own = ties.means(powers)
+        gaps = means - own
+        first, second = sets.deaths * own + ties.sums.first * gaps
+        squares = own[0] * (first + ties.sums.first * gaps[0]) + ties.sums.second * gaps[0] ** 2
+    gradient = xp.sum(first - sets.weight * sets.event * z)
+    return (gradient,), (-ratio(gradient, xp.sum(second - squares)),)
 
 
-def _cox_slope(risk: jax.Array, y: Tree, weight: jax.Array) -> jax.Array:
+def _cox_slope(risk: jax.Array, y: Tree, weight: jax.Array, efron: bool = False) -> jax.Array:
     timeline = Timeline.of(y)
     sets = timeline.risk_sets(weight)
     z, spread = _standardised(fetched(risk, timeline.order), sets.weight)
     # Unless some event has a lower risk than a row at risk with it, and some a higher one, no slope is finite.
     fails = sets.weight * (sets.event > 0)
     above, below = (
-        fetched(xp.cummax(xp.where(sets.weight > 0, side, -xp.inf)), timeline.last) > side
+        fetched(sets.highest(xp.where(sets.weight > 0, side, -xp.inf)), timeline.last) > side
         for side in xp.stop_gradient((z, -z))
     )
     exists = any_weighted(above, fails) & any_weighted(below, fails)
-    return _minimum(_cox_step, (z, sets), (0 * spread,), exists)[0] / nonzero(spread)
+    return _minimum(_cox_step, (z, sets, timeline.last if efron else None), (0 * spread,), exists)[0] / nonzero(spread)
 
 
 def _of_classes(
@@ -181,7 +194,7 @@ def _calibration_slope(prediction: Tree, y: Tree, weight: jax.Array, column: int
     ours, theirs = _widths(prediction, y)
     if ours > theirs or column is not None:
         return _of_classes(_logistic_slope, prediction, y, weight, column)
-    if (ours, theirs) == (1, 2):
+    if ours == 1 and theirs in (2, 3):
         return _cox_slope(single_column(xp.asarray(prediction, weight.dtype)), y, weight)
 
     def least_squares(values: jax.Array, residual: jax.Array) -> jax.Array:
@@ -219,7 +232,7 @@ def _calibration_intercept(prediction: Tree, y: Tree, weight: jax.Array, column:
     ours, theirs = _widths(prediction, y)
     if ours > theirs or column is not None:
         return _of_classes(_logistic_intercept, prediction, y, weight, column)
-    if (ours, theirs) == (1, 2):
+    if ours == 1 and theirs in (2, 3):
         raise ValueError("A Cox model has no intercept to calibrate. Use losses.calibration_slope.")
     return xp.mean(weighted_mean(residuals(prediction, y).T, weight))
 
@@ -228,3 +241,12 @@ _TRAITS = Traits(takes="logits", needs_several_rows=True, normalises=True)
 
 calibration_slope = ClassScore(_calibration_slope, None, _traits=_TRAITS._replace(name="calibration_slope", chance=0.0))
 calibration_intercept = ClassScore(_calibration_intercept, None, _traits=_TRAITS._replace(name="calibration_intercept"))
+
+
+def _efron_slope(prediction: jax.Array, y: Tree, weight: jax.Array) -> jax.Array:
+    return _cox_slope(single_column(prediction), y, weight, efron=True)
+
+
+def with_efron_ties(measure: Measure) -> Measure:
+    """A model's slope on its own rows is 1 only if both treat ties alike."""
+    return replace(measure, fn=Partial(_efron_slope)) if measure._traits.name == "calibration_slope" else measure

@@ -16,7 +16,7 @@ from jaxrisk.data._arrays import single_column
 from jaxrisk.losses._classification import class_scores, predicted_class
 from jaxrisk.losses._measure import Score, Traits
 from jaxrisk.losses._scores import OF_CLASSES, ClassScore, checked_column, if_usable
-from jaxrisk.losses._survival import times_and_events
+from jaxrisk.losses._survival import strata_of, times_and_events
 
 
 def log_odds(scores: jax.Array) -> jax.Array:
@@ -145,8 +145,8 @@ def _average_precision(prediction: ArrayLike, y: ArrayLike, weight: jax.Array, c
     return _by_ranks(_one_average_precision, prediction, y, weight, column)
 
 
-def _outranked(rank: jax.Array, weight: jax.Array, limit: jax.Array) -> jax.Array:
-    """For each row: the weight of the rows before place `limit` that have a lower rank, with equal ones counting half.
+def _outranked(rank: jax.Array, weight: jax.Array, first: jax.Array, limit: jax.Array) -> jax.Array:
+    """For each row: the weight from place `first` to before `limit` that has a lower rank. Equal ones count half.
 
     From the highest bit of the ranks down, the rows are parted by that bit and keep their order otherwise (a wavelet
     matrix). Those that are before a row's limit and share its bits so far then lie side by side, from `start` to `end`.
@@ -158,7 +158,7 @@ def _outranked(rank: jax.Array, weight: jax.Array, limit: jax.Array) -> jax.Arra
         return unfused(lambda: running_sum(values) - values, limit)
 
     # One more row makes room for the end of all, and further ones fill the blocks of a running sum.
-    rank, weight, limit = (xp.pad(part, (0, 64 - n % 64)) for part in (rank, weight, limit))
+    rank, weight, first, limit = (xp.pad(part, (0, 64 - n % 64)) for part in (rank, weight, first, limit))
 
     def part(state: Tree, bit: jax.Array) -> tuple[Tree, None]:
         ranks, weights, start, end, found = state
@@ -178,7 +178,7 @@ def _outranked(rank: jax.Array, weight: jax.Array, limit: jax.Array) -> jax.Arra
         return (fetched(ranks, places), fetched(weights, places), start, end, found), None
 
     bits = 1 << xp.arange(n.bit_length(), dtype=xp.int32)[::-1]
-    _, weights, start, end, found = xp.scan(part, (rank, weight, 0 * limit, limit, 0 * weight), bits)[0]
+    _, weights, start, end, found = xp.scan(part, (rank, weight, first, limit, 0 * weight), bits)[0]
     return (found + (fetched(before(weights), end) - fetched(before(weights), start)) / 2)[:n]
 
 
@@ -190,7 +190,8 @@ def _concordance(prediction: ArrayLike, y: Tree, weight: jax.Array) -> jax.Array
 
     Args:
         prediction: a risk for each row, such as the log hazard ratio of `cox`.
-        y: two columns: the time, and 1 for an event or 0 for a censored row.
+        y: two columns: the time, and 1 for an event or 0 for a censored row. With a third, rows are compared only
+            within its strata.
         weight: the rows' weights; by default 1.
 
     Returns:
@@ -207,12 +208,17 @@ def _concordance(prediction: ArrayLike, y: Tree, weight: jax.Array) -> jax.Array
     if risk.shape != time.shape:
         raise ValueError(f"concordance takes one risk for each of {len(time)} rows, but got shape {risk.shape}.")
     # From the latest time to the earliest, and censored rows first: an event is then compared with the rows before it.
-    order = xp.lexsort(xp.stop_gradient((event, -time)))
+    strata = strata_of(y)
+    order = xp.lexsort(xp.stop_gradient((event, -time) if strata is None else (event, -time, strata)))
     limit = runs(xp.where(event[order] == 1, time[order], xp.nan))[0]  # Events at one time are not comparable.
+    first = 0 * limit if strata is None else runs(strata[order])[0]
+    limit = xp.maximum(limit, first)
     weights = fetched(weight, order)
     asks = fetched(xp.where(weight > 0, weight * event, 0), order)
-    found = _outranked(fetched(ranks(risk, False), order), weights, limit)
-    value = ratio(xp.sum(asks * found), xp.sum(asks * fetched(running_sum(weights) - weights, limit)))
+    found = _outranked(fetched(ranks(risk, False), order), weights, first, limit)
+    before = running_sum(weights) - weights
+    compared = fetched(before, limit) - (0 if strata is None else fetched(before, first))
+    value = ratio(xp.sum(asks * found), xp.sum(asks * compared))
     return xp.where(xp.any(xp.isnan(risk) & (weight > 0)), xp.nan, xp.clip(value, 0, 1))
 
 

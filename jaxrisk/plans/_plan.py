@@ -47,7 +47,6 @@ class Plan:
     _indexes: Mapping[str, np.ndarray] = {}  # Of strata and groups that came from pandas. They stay on the host.
     # Replicates are independent draws, so their spread measures the Monte-Carlo error.
     _independent: ClassVar[bool] = False
-    _has_test_rows: ClassVar[bool] = True
     _without_influence: ClassVar[str | None] = None  # Why it allows neither BCa nor the studentized interval.
     _takes_groups: ClassVar[bool] = True
     _count_field: ClassVar[str | None] = None  # The field that only says how many replicates there are.
@@ -62,6 +61,10 @@ class Plan:
     def _is_bootstrap(self) -> bool:
         """Whether they also hold 63% of the units, whole, as the bootstrap estimates of risk assume."""
         return False
+
+    def _leaves_rows_out(self, n: int | None) -> bool:
+        """Whether replicates have rows to test on, as far as can be told."""
+        return True
 
     def _counts_copies(self, n: int) -> bool:
         """Whether its training weights say how often a row is there. Otherwise they are as a user's `weight`."""
@@ -162,11 +165,9 @@ def checked_plan(plan: object, n: int) -> Plan:
     return plan
 
 
-def check_test_rows(plan: Plan) -> None:
-    if not plan._has_test_rows:
-        raise ValueError(
-            f"{type(plan).__name__} gives every row some weight, which leaves none to test on. Use plans.Bootstrap."
-        )
+def check_test_rows(plan: Plan, n: int | None = None) -> None:
+    if not plan._leaves_rows_out(n):
+        raise ValueError("This plan gives every row some weight, which leaves none to test on. Use plans.Bootstrap.")
 
 
 def keys(key: jax.Array) -> list[jax.Array]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
+from jaxrisk._numerics.jaxprs import depends
 from jaxrisk._numerics.masked import ratio
 from jaxrisk._numerics.ordered import fetched
 from jaxrisk._pytree import assign, is_traced, pytree, static
@@ -20,6 +21,7 @@ from jaxrisk.plans._units import Units
 # A Poisson count of mean 1 is the number of these that a random word reaches. It exceeds 12 with a chance of 6e-11.
 _POISSON_STEPS = np.round(scipy.special.pdtr(np.arange(12), 1) * 2**32).astype(np.uint32)
 _NEVER_EMPTY = 40  # The counts of so many rows are all 0 with a chance of 4e-18.
+_TRIED = 20_000  # So many of a user's weights are drawn to check them.
 
 
 def _with_mean_one(weight: jax.Array, units: Units) -> jax.Array:
@@ -80,10 +82,12 @@ class Bayesian(_ByWeights):
     strata: Ids = None
     groups: Ids = None
 
-    _has_test_rows = False
     _without_influence = "its replicates are a posterior, which is more skewed than the statistic"
 
     def _counts_copies(self, n: int) -> bool:
+        return False
+
+    def _leaves_rows_out(self, n: int | None) -> bool:
         return False
 
     def _draw(self, seed: jax.Array, units: Units, replicate: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -143,11 +147,30 @@ class FromWeights(_ByWeights):
     _takes_groups = False
 
     def _sizes(self, n: int) -> None:
-        weight = jnp.asarray(self.draw(jax.random.key(0), n))
-        if weight.shape != (n,) or jnp.iscomplexobj(weight):
+        traced = jax.make_jaxpr(lambda key: jnp.asarray(self.draw(key, n)))(jax.random.key(0))
+        (weight,) = traced.out_avals
+        if weight.shape != (n,) or weight.dtype.kind == "c":
             raise ValueError(f"draw(key, n) must give n real weights, shape ({n},), but it gave shape {weight.shape}.")
-        if not is_traced(weight) and not np.all(np.isfinite(weight) & (np.asarray(weight) >= 0)):
-            raise ValueError(f"draw(key, n) must give finite weights of 0 or more, but its least is {weight.min():g}.")
+        if not any(depends(traced.jaxpr, [True])):
+            raise ValueError("draw(key, n) ignores its key, so every replicate would be the same. Use jax.random.")
+        if (tried := self._tried(n)) is not None and not np.all(np.isfinite(tried) & (tried >= 0)):
+            raise ValueError(f"draw(key, n) must give finite weights of 0 or more, but it gave {tried.min():g}.")
+
+    def _tried(self, n: int) -> np.ndarray | None:
+        """The weights of some replicates, unless they depend on a traced value."""
+        with jax.ensure_compile_time_eval():
+            keys = jax.random.split(jax.random.key(0), -(-_TRIED // n))
+            weights = jax.vmap(lambda key: jnp.asarray(self.draw(key, n), float))(keys)
+        return None if is_traced(weights) else np.asarray(weights)
+
+    def _leaves_rows_out(self, n: int | None) -> bool:
+        return n is None or (tried := self._tried(n)) is None or not tried.all()
+
+    def _is_like_bootstrap(self, n: int) -> bool:
+        """Whether its weights have a bootstrap's mean, variance and share of 0, as the estimates of risk assume."""
+        if (tried := self._tried(n)) is None:
+            return True
+        return bool(np.allclose([tried.mean(), tried.var(), np.mean(tried == 0)], [1, 1, np.exp(-1)], rtol=0.2))
 
     def _counts_copies(self, n: int) -> bool:
         weight = jax.eval_shape(lambda: jnp.asarray(self.draw(jax.random.key(0), n)))

@@ -2,6 +2,7 @@
 
 from jaxrisk.plot._curves import learning_curve, selection
 from jaxrisk.plot._estimators import estimators, importance
+from jaxrisk.plot._forest import forest
 from jaxrisk.plot._histograms import distribution, stopping_epochs
 from jaxrisk.plot._splits import splits
 from jaxrisk.plot._training import training
@@ -11,6 +12,7 @@ __all__ = [
     "calibration",
     "distribution",
     "estimators",
+    "forest",
     "importance",
     "learning_curve",
     "net_benefit",

@@ -13,11 +13,12 @@ from jaxrisk._backends import xp
 from jaxrisk._numerics.blocks import Weights, are_many
 from jaxrisk._numerics.compiling import deferred, shapes_of
 from jaxrisk._numerics.host import once
-from jaxrisk._pytree import Tree, byte_count, pytree, replace, take
+from jaxrisk._pytree import Tree, byte_count, pytree, replace, static, take
 from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._model import Linear
 from jaxrisk.learners._protocol import Fit, plain_fit, replicate_fit, runs_in_numpy, shared_work
 from jaxrisk.learners._sample import Sample
+from jaxrisk.learners._terms import numbers_of
 from jaxrisk.learners.adapters._functions import check_stackable
 from jaxrisk.plans import Explicit, Plan, TimeSeries
 from jaxrisk.plans._plan import Split, Splitter, as_weights, keys
@@ -82,6 +83,7 @@ class Job:
     spare_key: jax.Array  # For whatever else the method draws.
     own_draw: Callable[[jax.Array], Draw] | None = None  # A method's own splits, in place of the plan's.
     centre: jax.Array | None = None  # If given, a fit's `prediction` is a `Linear` model of the features less this.
+    keeps_coefficients: bool = static(default=False)  # A fit's `model` is then the `numbers_of` it.
 
     def draw(self, replicate: jax.Array) -> Draw:
         if self.own_draw:
@@ -108,6 +110,7 @@ class Job:
             return self.learner._predict(fit.model, row[None])[0]
 
         model = check_stackable(fit.model) if self.problem.keeps_models else None
+        model = numbers_of(fit.model) if self.keeps_coefficients else model
         prediction = fit.prediction
         if self.centre is not None:
             prediction = Linear(jnp.moveaxis(jax.jacrev(predict)(self.centre), -1, 0), predict(self.centre))

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxrisk import plans
 from jaxrisk._pytree import Tree, is_traced, pytree, replace, static
 from jaxrisk.data._arrays import weights
-from jaxrisk.data._labels import Target
+from jaxrisk.data._labels import Ids, Target
 from jaxrisk.data._options import Kept, OnFailure, one_of
 from jaxrisk.data._rows import indexes
 from jaxrisk.data._schema import Schema
@@ -21,6 +21,7 @@ from jaxrisk.learners._boundary import check_users_integers, checked_sample, com
 from jaxrisk.learners._hosting import expect
 from jaxrisk.learners._sample import Sample
 from jaxrisk.losses import zero_one
+from jaxrisk.losses._calibration import with_efron_ties
 from jaxrisk.losses._measure import Measure, as_measure, for_own_learner
 from jaxrisk.plans._inner import inner_plan
 from jaxrisk.plans._plan import Plan, check_test_rows, checked_plan
@@ -67,6 +68,7 @@ class Problem:
     def inside(sample: Sample, measure: Measure, plan: Plan) -> "Problem":
         """Resampling within one fit's own training rows."""
         plan = inner_plan(plan, len(sample.weight), sample.outer.groups, sample.outer.gap, sample.outer.periods)
+        check_test_rows(plan, len(sample.weight))
         measure = measure._bind(sample.facts.labels)
         return Problem(sample.told(sizes=None), sample.weight, (measure,), plan, inner=True)
 
@@ -123,6 +125,7 @@ def checked_measures(loss: LossFunction | Losses, target: Target, plan: Plan | N
             "A score of a whole sample, such as AUC or R², is undefined on the single test row of leave-one-out. "
             "Use plans.KFold (with strata for classes), or a loss for each row."
         )
+    measures = tuple(map(with_efron_ties, measures)) if target.efron else measures
     return tuple(map(for_own_learner, measures)) if target.own else measures
 
 
@@ -158,6 +161,7 @@ def checked_problem(
     on_failure: OnFailure = "nan",
     shows_scores: bool | None = None,
     needs_test_rows: bool = True,
+    by: Ids = None,
 ) -> tuple[Problem, Schema]:
     """An entry point's arguments, checked, and what its models are to remember of the data.
 
@@ -165,12 +169,12 @@ def checked_problem(
     or has no `loss` yet.
     """
     target = common_target(learners)
-    others = indexes(test_weight=test_weight) | getattr(plan, "_indexes", {})
+    others = indexes(test_weight=test_weight, by=by) | getattr(plan, "_indexes", {})
     sample, schema = checked_sample(learners, x, y, weight, others=others)
     n = len(sample.weight)
     plan = checked_plan(plan, n)
     if needs_test_rows:
-        check_test_rows(plan)
+        check_test_rows(plan, n)
     keep = () if keep is None else keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
     keep = [one_of(name, "keep", ("predictions", "models")) for name in keep]
     problem = Problem(

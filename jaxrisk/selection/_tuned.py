@@ -10,7 +10,7 @@ from jax import lax
 from jaxrisk import plans
 from jaxrisk._diagnostics import HEALTHY
 from jaxrisk._numerics.branching import when
-from jaxrisk._pytree import Tree, pytree, replace, static
+from jaxrisk._pytree import Flag, Tree, pytree, replace, static
 from jaxrisk.data._labels import Target
 from jaxrisk.data._schema import Schema
 from jaxrisk.learners._base import BaseLearner, LearnerLike
@@ -112,6 +112,15 @@ class Tuned(BaseLearner):
     @property
     def _members(self) -> list[BaseLearner]:
         return self.candidates.kinds
+
+    def _shrinks(self, sample: Sample) -> Flag | None:
+        """The winners of different families have no coefficients in common."""
+        (family, *others) = self.candidates.families
+        return (
+            None
+            if others or (first := self.candidates.kinds[0]._shrinks(sample)) is None
+            else first | (len(family) > 1)
+        )
 
     def _predict(self, model: Choice, x: Tree) -> Tree:
         wins, predictions = _of_winner(

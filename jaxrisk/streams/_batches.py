@@ -1,7 +1,7 @@
 """One batch as a meter takes it. What a single batch cannot settle is left to the whole stream."""
 
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jaxrisk.data._arrays import (
     is_array_like,
     is_text,
     numeric,
+    place,
     single_column,
     weights,
 )
@@ -26,7 +27,7 @@ from jaxrisk.estimators._given import column_labels
 from jaxrisk.estimators._kinds import Kind, Verdict, finite_logits, logits_by, verdict_on
 from jaxrisk.losses._measure import Measure, Score
 from jaxrisk.plans._random import bits
-from jaxrisk.streams._ledger import MOST_PARTS
+from jaxrisk.streams._ledger import FEWEST_PARTS, MOST_PARTS
 
 _STREAM = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)
 
@@ -46,15 +47,35 @@ def _array(value: Any, name: str, counts: Any) -> Any:
 
 def in_order(prediction: Tree, target: Target) -> Tree:
     """A frame's columns in the order of the labels that name them, and predicted labels as their codes."""
-    if target.classes is None or isinstance(prediction, jax.Array) or not is_array_like(prediction):
+    if isinstance(prediction, jax.Array) or not is_array_like(prediction):
         return prediction
-    labels = target.labels or tuple(range(target.classes))
     if isinstance(table := Table.of(prediction), Table) and len(table.names) > 1:
+        labels = target.labels or tuple(range(len(table.names)))
         named = column_labels(prediction, "prediction", labels) or labels
-        return np.asarray(unframed(table))[:, [named.index(label) for label in labels]]
+        return np.asarray(unframed(table), float)[:, [named.index(label) for label in labels]]
     array = np.asarray(unframed(prediction))
     is_label = target.labels is not None and array.ndim == 1 and array.dtype.kind != "f"
     return targets(array, target, Schema())[0] if is_label else prediction
+
+
+def complement(prediction: Tree) -> np.ndarray | None:
+    """1 less a column on the host, before float32 has rounded the probabilities near 1."""
+    if isinstance(prediction, jax.Array) or not is_array_like(prediction):
+        return None
+    array = single_column(np.asarray(unframed(prediction)))
+    return (1 - array).astype(float_type()) if array.ndim == 1 and array.dtype == np.float64 else None
+
+
+def check_codes(y: Tree, prediction: Tree, classes: int | None) -> None:
+    """As far as they are on the host."""
+    if isinstance(y, np.ndarray) and y.ndim == 1 and hasattr(prediction, "ndim"):
+        are_labels = prediction.ndim == 1 and prediction.dtype.kind != "f"
+        count = classes or (np.inf if are_labels else 2 if prediction.ndim == 1 else prediction.shape[-1])
+        if (bad := (y < 0) | (y >= count) | (y % 1 != 0)).any():
+            raise ValueError(
+                f"{place('y', bad)} is {y[bad][0]:g}, which is no class code. Name the labels, as in "
+                "Meter(classes=(-1, 1)), or if it marks padding give that row a weight of 0."
+            )
 
 
 def arrays_of(value: Tree, name: str, counts: Any) -> Tree:
@@ -70,7 +91,10 @@ def row_weights(weight: Any) -> Any:
 
 
 def coded(y: Any, target: Target, counts: Any) -> Tree:
-    """Labels on the host as their codes. An array on the device holds codes already."""
+    """Labels as their codes. In place of text, an array on the device holds the codes already."""
+    if isinstance(y, jax.Array) and target.labels and np.asarray(target.labels).dtype.kind in "biuf":
+        marks = single_column(y)[..., None] == np.asarray(target.labels)
+        return jnp.where(marks.any(axis=-1), marks.argmax(axis=-1), -1)
     if target.labels is None or isinstance(y, jax.Array):
         is_on_host = is_array_like(y) and not isinstance(y, jax.Array)
         if is_on_host and any(isinstance(first, str) for first in np.ravel(unframed(y))[:1]):
@@ -110,12 +134,22 @@ def check_rows(prediction: Tree, **others: Tree) -> None:
     for name, tree in others.items():
         is_flat = name == "y" or tree is None or tree.ndim == 1
         if rows[name] - {(n,)} or not is_flat:
-            raise ValueError(f"prediction has {n} rows, but {name} has shape {jax.tree.map(np.shape, tree)}.")
+            raise ValueError(
+                f"prediction has {n} rows, but {name} has shape {jax.tree.map(np.shape, tree)}. "
+                "To weigh or group single tokens, make each a row."
+            )
 
 
 def parts_of(ids: jax.Array) -> jax.Array:
     """The first ids have a part each, so that a few rows or groups never share one. The others are hashed."""
-    return jnp.where(ids < MOST_PARTS // 2, ids, bits(jnp.asarray(_STREAM), ids) % MOST_PARTS).astype(jnp.int32)
+    return jnp.where(ids < FEWEST_PARTS, ids, bits(jnp.asarray(_STREAM), ids) % MOST_PARTS).astype(jnp.int32)
+
+
+class ClassBatch(NamedTuple):
+    prediction: Any
+    complement: jax.Array | None
+    counts: jax.Array  # The rows of positive weight.
+    follows_logits: jax.Array  # An earlier batch was plainly so, which settles what a short one holds.
 
 
 def _check_width(width: int, classes: int | None, measures: tuple[Measure, ...]) -> None:
@@ -134,12 +168,13 @@ def _of_codes(codes: jax.Array, classes: int | None, measures: tuple[Measure, ..
 
 
 def as_class_scores(
-    prediction: Any, counts: jax.Array, classes: int | None, kind: Kind | None, measures: tuple[Measure, ...]
+    batch: ClassBatch, classes: int | None, kind: Kind | None, measures: tuple[Measure, ...]
 ) -> tuple[jax.Array, jax.Array]:
     """Logits for the `measures`, and the rows that were read as probabilities, were plainly logits, and were in doubt.
 
     Those in doubt are read as logits, which is right if any other batch is plainly so.
     """
+    prediction, complement, counts, follows_logits = batch
     no_votes = jnp.zeros(3)
     only_ranks = all(measure._traits.normalises for measure in measures)
     if not isinstance(prediction, jax.Array):
@@ -154,7 +189,11 @@ def as_class_scores(
         return values, no_votes
     kind = "values" if is_column and is_whole and kind is None else kind
     probabilities, logits = verdict_on(jax.lax.stop_gradient(values), counts, kind)
+    probabilities &= ~follows_logits
     scores = logits_by(Verdict(probabilities, kind != "probabilities"), values, only_ranks)
+    if complement is not None:
+        exact = logits_by(Verdict(True, False), jnp.stack([complement, values], axis=1), only_ranks)
+        scores = jnp.where(probabilities, exact, scores)
     if kind is not None:
         return scores, no_votes
     logits = (logits | (only_ranks and is_column)) & ~probabilities  # Any one column has an order.

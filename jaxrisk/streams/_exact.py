@@ -58,6 +58,10 @@ class ConfusionLedger(Ledger):
         classes = 2 if measure._options else classes
         return ConfusionLedger(Sums.zeros((_PARTS if classes <= 100 else _PARTS_OF_MANY_CLASSES) * classes, 3), classes)
 
+    @property
+    def parts(self) -> int:
+        return len(self.sums.high) // self.classes
+
     def terms(self, measure: Measure, prediction: Tree, y: Tree, weight: jax.Array) -> Tree:
         scores, is_class = class_scores(prediction, y)
         said, actual = (jnp.argmax(m, axis=0) for m in marks(scores, is_class, **cast(ClassScore, measure)._options))

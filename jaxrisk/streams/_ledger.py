@@ -18,6 +18,7 @@ from jaxrisk.resampling._intervals import Shape
 from jaxrisk.streams._sums import Sums
 
 MOST_PARTS = 1024  # Every ledger's number of parts divides this.
+FEWEST_PARTS = 32
 
 
 class Census(NamedTuple):
@@ -39,6 +40,14 @@ class Ledger:
     def added(self, terms: Tree, weight: jax.Array, part: jax.Array) -> Self:
         """`part` is below `MOST_PARTS`."""
         return replace(self, sums=self.sums.added(part % len(self.sums.high), terms))
+
+    @property
+    def parts(self) -> int:
+        return len(self.sums.high)
+
+    def rotated(self, shift: jax.Array) -> Self:
+        """With each part's sums so many parts further on."""
+        return replace(self, sums=self.sums.rotated(shift % self.parts * (len(self.sums.high) // self.parts)))
 
     def merged(self, other: Self) -> Self:
         return jax.tree.map(Sums.merged, self, other, is_leaf=lambda node: isinstance(node, Sums))

@@ -22,6 +22,7 @@ from jaxrisk.data._options import one_of
 from jaxrisk.data._rows import check_order, indexes
 from jaxrisk.data._schema import Schema
 from jaxrisk.estimators._evaluate import Evaluation
+from jaxrisk.estimators._given import by_name
 from jaxrisk.estimators._kinds import KINDS, Kind
 from jaxrisk.losses._measure import Loss, Measure
 from jaxrisk.losses._scores import ClassScore
@@ -135,7 +136,7 @@ class Meter:
         Args:
             prediction: one for each row. For classes, probabilities or logits `(rows, classes)`; for two, also those of
                 the second alone. Integers are predicted codes.
-            y: the targets or the class labels. In a JAX array, labels are their codes.
+            y: the targets or the class labels. A JAX array cannot hold text, so there it has the labels' codes.
             weight: `(rows,)` weights. Give padding rows 0: they count for nothing, even if they are NaN.
             groups: `(rows,)` ids of rows that belong together. A group may span batches. In a JAX array, integers.
 
@@ -148,11 +149,17 @@ class Meter:
             isinstance(leaf, jax.Array) for leaf in jax.tree.leaves({0: prediction, 1: y}, is_array_like)
         )
         counts = np.asarray(weight) > 0 if is_on_host and weight is not None and not is_traced(weight) else None
-        prediction = _batches.arrays_of(_batches.in_order(prediction, self._settings.target), "prediction", counts)
-        y = _batches.coded(y, self._settings.target, counts)
+        measures, _, target, _ = self._settings
+        of_classes = any(measure._traits.of_classes for measure in measures)
+        prediction = _batches.in_order(prediction, target) if of_classes else by_name(prediction, "prediction", y)
+        complement = _batches.complement(prediction) if of_classes else None
+        prediction = _batches.arrays_of(prediction, "prediction", counts)
+        y = _batches.coded(y, target, counts)
         groups = _batches.group_ids(groups)
         _batches.check_rows(prediction, y=y, weight=weight, groups=groups)
-        return _updated(self, prediction, y, weight, groups) if row_count(prediction) else self
+        if of_classes and target.labels is None:
+            _batches.check_codes(y, prediction, target.classes)
+        return _updated(self, prediction, complement, y, weight, groups) if row_count(prediction) else self
 
     @public
     def merge(self, other: "Meter") -> "Meter":
@@ -187,7 +194,14 @@ class Meter:
 
 
 @jit()
-def _updated(meter: Meter, prediction: Tree, y: Tree, weight: jax.Array | None, groups: jax.Array | None) -> Meter:
+def _updated(
+    meter: Meter,
+    prediction: Tree,
+    complement: jax.Array | None,
+    y: Tree,
+    weight: jax.Array | None,
+    groups: jax.Array | None,
+) -> Meter:
     measures, _, target, kind = meter._settings
     n = row_count(prediction)
     weight = jnp.ones(n) if weight is None else jnp.where(weight >= 0, weight.astype(float), jnp.nan)
@@ -196,7 +210,8 @@ def _updated(meter: Meter, prediction: Tree, y: Tree, weight: jax.Array | None, 
     scores = prediction
     votes: Any = 0
     if of_classes := tuple(measure for measure in measures if measure._traits.of_classes):
-        scores, votes = _batches.as_class_scores(prediction, counts, target.classes, kind, of_classes)
+        batch = _batches.ClassBatch(prediction, complement, counts, meter._votes[1] > 0)
+        scores, votes = _batches.as_class_scores(batch, target.classes, kind, of_classes)
     terms = [
         ledger.terms(measure, scores if measure._traits.of_classes else prediction, y, weight)
         for measure, ledger in zip(measures, meter._ledgers, strict=True)
@@ -222,10 +237,12 @@ def _updated(meter: Meter, prediction: Tree, y: Tree, weight: jax.Array | None, 
 
 @jit()
 def _merged(a: Meter, b: Meter) -> Meter:
+    """Every new meter fills the same parts first, so the rows of `b` move on. Groups have to stay in theirs."""
+    shift = jnp.where(b._census.high[:, 3].any(), 0, _batches.parts_of(a._seen))
     return replace(
         a,
-        _ledgers=tuple(ours.merged(theirs) for ours, theirs in zip(a._ledgers, b._ledgers, strict=True)),
-        _census=a._census.merged(b._census),
+        _ledgers=tuple(ours.merged(theirs.rotated(shift)) for ours, theirs in zip(a._ledgers, b._ledgers, strict=True)),
+        _census=a._census.merged(b._census.rotated(shift)),
         _votes=a._votes + b._votes,
         _seen=a._seen + b._seen,
     )

@@ -43,6 +43,9 @@ class Sums:
         new = _carried(fetched(self.high, cells), fetched(low, cells))
         return Sums(*(table.at[cells].set(part, **options) for table, part in zip((self.high, low), new, strict=True)))  # type: ignore[arg-type]
 
+    def rotated(self, cells: jax.Array) -> "Sums":
+        return Sums(jnp.roll(self.high, cells, 0), jnp.roll(self.low, cells, 0))
+
     def merged(self, other: "Sums") -> "Sums":
         high, rest = _carried(self.high, other.high)
         return Sums(*_carried(high, rest + self.low + other.low))

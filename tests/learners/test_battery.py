@@ -36,6 +36,8 @@ class Case(NamedTuple):
     pickles: bool = True
     gaps: bool = False
     exposed: bool = False
+    stratified: bool = False
+    cross_fits: bool = False  # Its training rows are scored as it trained on them, and not as new rows would be.
     step: float = 0.01  # Of the finite difference, which must not reach across a change of a split.
 
 
@@ -110,6 +112,16 @@ CASES = {
     "ordinal": Case(learners.ordinal(1.0, classes=3), THREE, losses.log_loss),
     "minimize": Case(learners.minimize(zeros, product, loss=log_cosh, penalty=squares, convex=True)),
     "standardize cox": Case(pipeline(standardize(), learners.cox(1.0)), TIMES, against_time),
+    "standardize cox with ties and strata": Case(
+        pipeline(standardize(), learners.cox(1.0, ties="efron", strata=3)), TIMES, against_time, stratified=True
+    ),
+    "interactions": Case(pipeline(learners.interactions(0, [1, 2]), learners.ridge())),
+    "target_encode": Case(
+        pipeline(learners.target_encode(), learners.impute(), learners.ridge()),
+        splits_rows=True,
+        gaps=True,
+        cross_fits=True,
+    ),
     "boosting": Case(learners.boosting(3, 1, 0.5), step=0.001),
     "bagged": Case(learners.bagged(learners.ridge(), plans.Bootstrap(3)), splits_rows=True),
     "averaged": Case(jaxrisk.averaged({"ridge": learners.ridge(), "mean": learners.constant()}, weights=[2, 1])),
@@ -126,6 +138,8 @@ def table(case, x):
     """With gaps and a column of text, or an exposure, if the learner takes them."""
     if case.exposed:
         return np.c_[x, 2 + np.tanh(x[:, 0])]
+    if case.stratified:
+        return np.c_[x, x[:, 1] > 5]
     if not case.gaps:
         return x
     return {"a": np.where(np.arange(N) % 7 == 3, np.nan, x[:, 0]), "b": x[:, 2], "c": np.where(x[:, 1] > 5, "hi", "lo")}
@@ -158,7 +172,7 @@ def assert_same_predictions(ours, expected):
 
 
 def test_every_built_in_learner_is_covered():
-    not_learners = {"BaseLearner", "EarlyStopping", "early_stop", "pipeline"}
+    not_learners = {"BaseLearner", "EarlyStopping", "Stopping", "early_stop", "pipeline"}
     assert set(learners.__all__) - not_learners <= {word for name in CASES for word in name.split()}
 
 
@@ -173,7 +187,7 @@ def test_the_fast_path_equals_the_plain_one(case, rare):
     each = [case.loss(case.learner.predict(member(plain, b), x), case.y) for b in range(len(TRAIN))]
     assert_allclose(result.replicates.test, np.average(each, 1, (TRAIN == 0) * WEIGHT), rtol=3e-3)
     apparent = np.average(case.loss(case.learner.predict(result.model, x), case.y), weights=WEIGHT)
-    assert_allclose(result.apparent, apparent, rtol=1e-3)
+    assert (result.apparent > apparent * 1.001) if case.cross_fits else np.isclose(result.apparent, apparent, 1e-3)
 
 
 @pytest.mark.filterwarnings("ignore::jaxrisk.RiskWarning")  # Replicates that train on such rows may well struggle.

@@ -68,7 +68,7 @@ def test_it_keeps_a_copy_of_a_module_that_is_trained_in_place():
 
 
 def test_bad_input_is_refused_with_its_cause():
-    with pytest.raises(ValueError, match=r"\.risk, but got the whole Evaluation"):
+    with pytest.raises(ValueError, match=r"\.risk, but got the type Evaluation"):
         RULE.start(0.0).update(jaxrisk.assess([0, 1]), 1.0)
     with pytest.raises(ValueError, match="like those that it started with"):
         RULE.start({"w": 0.0}).update(1.0, {"v": 1.0})

@@ -51,3 +51,31 @@ def test_a_comparison_is_drawn_with_its_interval():
     ax = drawn(plot.estimators, found)
     assert_allclose(ax.collections[0].get_segments()[0][:, 0], found.interval())
     assert ax.get_xlabel() == "difference in absolute"
+
+
+def test_calibration_has_equal_axes_over_all_predictions_with_its_band_and_errors(result):
+    ax = drawn(plot.calibration, result)
+    assert ax.get_xlim() == ax.get_ylim() and ax.get_aspect() == 1
+    assert ax.get_xlim()[0] == 0 and ax.get_xlim()[1] >= result.stability.prediction.max()
+    assert {"95% interval", "predictions"} <= set(texts(ax.get_legend().get_texts()))
+    gaps = np.abs(result.calibration.corrected - result.calibration.predicted)
+    assert ax.texts[0].get_text() == f"Mean error {gaps.mean():#.2g}\nLargest error {gaps.max():#.2g}"
+    heights = ax.patches[0].get_data().values
+    assert_allclose(heights / heights.sum(), np.histogram(result.stability.prediction, 50)[0] / 100, atol=0.011)
+
+
+def test_a_second_cohort_has_its_page_and_its_forest_plot():
+    x, y = classification(120)
+    model, centre = (
+        learners.lda().fit(KEY, x, y),
+        np.where(np.arange(120) < 1, "one", np.where(x[:, 0] > 0, TRICKY, "b")),
+    )
+    found = jaxrisk.validate_external(learners.lda(), model, x + np.sin(9 * x), y, loss=losses.auc, by=centre)
+    figure = plot.validation(found, figure=Figure())
+    figure.draw_without_rendering()
+    assert "120 rows, 60 events" in figure.get_suptitle()
+    assert "AUC" in [cell.get_text().get_text() for cell in figure.axes[0].tables[0].get_celld().values()]
+    ax = drawn(plot.forest, found)
+    assert texts(ax.get_yticklabels())[0].startswith(TRICKY) and texts(ax.get_yticklabels())[-1].startswith("All")
+    assert_allclose(ax.collections[0].get_segments()[0][:, 0], found.by[TRICKY]["auc"].interval())
+    assert "too few to tell" in texts(ax.child_axes[0].get_yticklabels())

@@ -53,7 +53,7 @@ def test_every_public_class_and_learner_is_a_kind():
         return {kind}.union(*map(below, kind.__subclasses__()))
 
     classes |= {kind for kind in below(learners.BaseLearner) if kind.__module__.startswith("jaxrisk.")}
-    abstract = {"BaseLearner", "LinearLearner", "ObjectiveLearner", "Plan", "Step"}
+    abstract = {"BaseLearner", "BesideColumn", "LinearLearner", "ObjectiveLearner", "Plan", "Step"}
     assert {kind.__name__ for kind in classes - set(KINDS.values())} <= abstract
 
 

@@ -133,8 +133,9 @@ def awkward_scores():
     rng = np.random.default_rng(0)
     y = rng.random(4000) < 0.2
     z = rng.normal(size=4000) + y
-    yield from [z, z.round(), z.round(1) - 7, z * 1e-5, z * 300, z / 20 - 7, np.exp(z), z * (z > 1), 0 * z]
+    yield from [z, z.round(), z.round(1) - 7, z * 1e-5, z * 300, z / 5 - 7, np.exp(z), z * (z > 1), 0 * z]
     yield from [scipy.special.expit(z / 1e3), scipy.special.expit(3 * z + 6), rng.normal(size=4000), z + 9 * y]
+    yield from [5000.0 + 1000 * y, z.round(1) * 1e4, z * 1e-9, z / 30 - 1]
 
 
 def test_ranks_are_within_a_thousandth_on_awkward_scores():
@@ -144,13 +145,10 @@ def test_ranks_are_within_a_thousandth_on_awkward_scores():
             score, weight = score.astype(np.float32), np.arange(4000) < n
             expected = [f(y[:n], score[:n]) for f in (metrics.roc_auc_score, metrics.average_precision_score)]
             found = jax.jit(Meter.result)(Meter(RANKS).update(score, y, weight=weight))
-            # Where few rows crowd into few bins, as in that one case, a pair or two may be out of order.
-            assert_allclose(
-                risks(found), expected, atol=0.016 if (case, n) == (5, 25) else 1e-3, err_msg=f"case {case}, {n} rows"
-            )
+            assert_allclose(risks(found), expected, atol=1e-3, err_msg=f"case {case}, {n} rows")
 
 
-@pytest.mark.parametrize("move", [lambda z: z / 1e3 - 7, lambda z: z * 1e4])
+@pytest.mark.parametrize("move", [lambda z: z / 1e3 - 7, lambda z: z + 300, lambda z: z.round() + 1e6])
 def test_scores_that_the_histograms_cannot_resolve_give_no_number(move):
     logits, y = classified(4000)
     with pytest.warns(RiskWarning, match="cannot tell these scores apart"):
@@ -225,13 +223,36 @@ def test_labels_are_read_alike_in_every_batch():
     assert "positive class 'cat'" in repr(meter.result()["recall"])
 
 
+def test_columns_go_by_their_names_and_probabilities_keep_their_digits():
+    y = np.arange(4) % 2
+    assert Meter(losses.zero_one).update(pd.DataFrame({"1": y * 1.0, "0": 1.0 - y}), y).result().risk == 0
+    values = pd.DataFrame({"a": [1.0, 2.0], "b": [5.0, 9.0]})
+    assert jax.jit(Meter.result)(Meter(losses.squared).update(values[["b", "a"]], values)).risk == 0
+    chances = np.array([1 - 1e-9, 1 - 1e-10, 0.5, 0.6])
+    found = jax.jit(Meter.result)(Meter({"log_loss": losses.log_loss, "auc": losses.auc}).update(chances, y))
+    assert_allclose(risks(found), [metrics.log_loss(y, chances), 0.75], rtol=1e-5)
+    assert Meter(losses.zero_one, classes=(1, 2)).update(jnp.array([0.1, 0.9]), jnp.array([1, 2])).result().risk == 0
+
+
+def test_neither_a_pattern_in_the_rows_nor_many_small_meters_change_the_error():
+    y = np.arange(600) % 2
+    score = np.random.default_rng(0).normal(size=600) + y
+    measures = {"average_precision": losses.average_precision, "log_loss": losses.log_loss}
+    empty = Meter(measures, kind="logits")
+    rows = score.reshape(-1, 2), y.reshape(-1, 2)
+    merged = lax.scan(lambda meter, batch: (meter.merge(empty.update(*batch)), None), empty, rows)[0]
+    for name, whole in jaxrisk.assess(score, y, loss=measures, kind="logits").items():
+        for meter in (empty.update(score, y), merged):
+            assert meter.result()[name].standard_error == near(whole.standard_error, rel=0.3)
+
+
 def test_the_whole_stream_settles_what_the_predictions_are():
     logits, y = classified(50)
     odd = np.array([[0.3, 0.7]]), [1]  # Logits that look like probabilities.
     with pytest.raises(ValueError, match='kind="logits"'):
-        Meter(losses.log_loss).update(logits, y).update(*odd).result()
-    assert np.isnan(jax.jit(Meter.result)(Meter(losses.log_loss).update(logits, y).update(*odd)).risk)
-    for kind, last in (("logits", odd[0]), (None, odd[0] + 2)):
+        Meter(losses.log_loss).update(*odd).update(logits, y).result()
+    assert np.isnan(jax.jit(Meter.result)(Meter(losses.log_loss).update(*odd).update(logits, y)).risk)
+    for kind, last in (("logits", odd[0]), (None, odd[0]), (None, odd[0] + 2)):
         found = Meter(losses.log_loss, kind=kind).update(logits, y).update(last, [1]).result()
         assert found.risk == near(metrics.log_loss([*y, 1], scipy.special.softmax(np.r_[logits, last], 1)), rel=1e-5)
 
@@ -246,6 +267,7 @@ def test_the_whole_stream_settles_what_the_predictions_are():
         (lambda: Meter(losses.f1).update(*classified(9, 3)), "for 3 classes, but this Meter for 2"),
         (lambda: Meter(losses.f1).update([0.2, 0.9], ["a", "b"]), r"Meter\(classes=\)"),
         (lambda: Meter(losses.log_loss).update([0, 1], [0, 1]), "takes no predicted labels"),
+        (lambda: Meter(losses.log_loss).update([0.2, 0.9], [-1, 1]), "no class code"),
         (lambda: Meter(losses.r2).update(np.ones((4, 2)), np.ones((4, 2))), "of one target"),
         (lambda: Meter(losses.squared).update([1.0, 2.0], [1.0]), "has 2 rows, but y"),
         (lambda: Meter(losses.squared).update([1.0, np.nan], [1.0, 2.0]), r"prediction\[1\] is NaN"),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import jax
 
 from jaxrisk._diagnostics import merged
-from jaxrisk._pytree import Tree, pytree, replace
+from jaxrisk._pytree import Flag, Tree, pytree, replace
 from jaxrisk.data._columns import Columns
 from jaxrisk.data._labels import Target
 from jaxrisk.learners._base import BaseLearner, LearnerLike
@@ -86,6 +86,9 @@ class Pipeline(BaseLearner):
     @property
     def _spared(self) -> tuple[Hashable, ...]:
         return self.steps[-1]._spared
+
+    def _shrinks(self, sample: Sample) -> Flag | None:
+        return self.steps[-1]._shrinks(sample)
 
     def _keyed(self, key: jax.Array) -> Iterator[tuple[BaseLearner, jax.Array]]:
         for place, step in enumerate(self.steps[:-1]):

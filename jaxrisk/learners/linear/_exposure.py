@@ -1,27 +1,21 @@
 """A learner of rates, for a table in which one column says how long or how much each row was exposed."""
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from jaxrisk._backends import xp
-from jaxrisk._pytree import Tree, pytree, replace, static
-from jaxrisk.data._arrays import columns as as_matrix
-from jaxrisk.data._columns import Columns, places_of, require_numbers
-from jaxrisk.data._labels import Target
-from jaxrisk.learners._base import BaseLearner
+from jaxrisk._pytree import Tree, pytree, replace
+from jaxrisk.data._columns import Column, require_numbers
 from jaxrisk.learners._model import Rates
-from jaxrisk.learners._protocol import Fit, Shared, Stepper, Tags, likelihood, one_step
+from jaxrisk.learners._protocol import Fit, Stepper, one_step
 from jaxrisk.learners._sample import Sample
+from jaxrisk.learners.linear._beside import BesideColumn, split
 
 
-def _split(x: Tree, place: int) -> tuple[jax.Array, jax.Array]:
-    """The features, and the exposure. That is NaN if it is not positive, which a trace cannot refuse."""
-    matrix = as_matrix(x)
-    exposure = matrix[:, place]
-    return matrix[:, np.delete(np.arange(matrix.shape[1]), place)], xp.where(exposure > 0, exposure, xp.nan)
+def _positive(exposure: jax.Array) -> jax.Array:
+    """NaN where it is not, which a trace cannot refuse."""
+    return xp.where(exposure > 0, exposure, xp.nan)
 
 
 class _SteppedRates(NamedTuple):
@@ -34,71 +28,25 @@ class _SteppedRates(NamedTuple):
 
 
 @pytree
-class Exposed(BaseLearner):
-    learner: BaseLearner
-    column: Hashable = static()
+class Exposed(BesideColumn):
+    _argument = "exposure"
 
-    @staticmethod
-    def of(learner: BaseLearner, column: Any) -> "Exposed":
-        column = column.item() if isinstance(column, np.generic) else column
-        if not isinstance(column, str | int) or isinstance(column, bool) or (isinstance(column, int) and column < 0):
-            raise ValueError(
-                f"exposure must be the name or the position of a column of x, but it is a {type(column).__name__}. "
-                "Put the values in the table, so that new rows bring their own."
-            )
-        return Exposed(learner, column)
+    def _check(self, column: Column) -> None:
+        require_numbers([column], "exposure")
 
-    @property
-    def _tags(self) -> Tags:  # type: ignore[override]
-        return self.learner._tags._replace(shares_without_y=False)
+    def _told(self, sample: Sample, values: jax.Array) -> Sample:
+        return sample.knowing(exposure=_positive(values))
 
-    @property
-    def _target(self) -> Target:
-        return self.learner._target._replace(picks_columns=True, reads_columns=True)
-
-    @property
-    def _spared(self) -> tuple[Hashable, ...]:
-        return (self.column,)
-
-    def _place(self, columns: Columns) -> int:
-        return places_of(self._spared, columns, "exposure")[0]
-
-    def _passes_on(self, columns: Columns) -> None:
-        place = self._place(columns)
-        require_numbers(columns[place : place + 1], "exposure")
-        if len(columns) < 2:
-            raise ValueError("x has no feature beside the exposure.")
-        self.learner._passes_on(columns[:place] + columns[place + 1 :])
-
-    def _without_exposure(self, sample: Sample) -> Sample:
+    def _completed(self, fit: Fit, sample: Sample) -> Fit:
         place = self._place(sample.described)
-        x, exposure = _split(sample.x, place)
-        others = np.delete(np.arange(x.shape[1] + 1), place)
-        lineage = sample.lineage and sample.lineage.of_features(others)
-        return replace(sample, x=x, lineage=lineage).knowing(columns=None, exposure=exposure)
-
-    def _counted(self, fit: Fit, sample: Sample) -> Fit:
-        place = self._place(sample.described)
-        return fit._replace(model=Rates(fit.model, place), prediction=fit.prediction * _split(sample.x, place)[1])
-
-    def _fit(self, key: jax.Array, sample: Sample) -> Fit:
-        return self._counted(self.learner._fit(key, self._without_exposure(sample)), sample)
-
-    def _share(self, key: jax.Array, sample: Sample) -> Shared:
-        state, all_rows = self.learner._share(key, self._without_exposure(sample))
-        return Shared(state, all_rows and self._counted(all_rows, sample))
-
-    def _fit_replicate(self, state: Any, key: jax.Array, sample: Sample) -> Fit:
-        return self._counted(self.learner._fit_replicate(state, key, self._without_exposure(sample)), sample)
+        exposure = _positive(split(sample.x, place)[1])
+        return fit._replace(model=Rates(fit.model, place), prediction=fit.prediction * exposure)
 
     def _predict(self, model: Rates, x: Tree) -> jax.Array:
-        features, exposure = _split(x, model._place)
-        return self.learner._predict(model._linear, features) * exposure
-
-    def _likelihood(self, fit: Fit, sample: Sample) -> tuple[jax.Array, jax.Array]:
-        return likelihood(self.learner, fit, self._without_exposure(sample))
+        features, exposure = split(x, model._place)
+        return self.learner._predict(model._linear, features) * _positive(exposure)
 
     def _one_step(self, key: jax.Array, sample: Sample) -> tuple[Fit, Stepper]:
-        fit, stepper = one_step(self.learner, key, self._without_exposure(sample))  # type: ignore[misc]
-        fit = self._counted(fit, sample)
+        fit, stepper = one_step(self.learner, key, self._without_column(sample))  # type: ignore[misc]
+        fit = self._completed(fit, sample)
         return fit, _SteppedRates(stepper, fit.model)

@@ -17,6 +17,7 @@ from jaxrisk.learners._model import Linear, predict_linear
 from jaxrisk.learners._protocol import Fit
 from jaxrisk.learners._responses import target_array
 from jaxrisk.learners._sample import Sample
+from jaxrisk.learners.linear._beside import checked_column
 from jaxrisk.learners.linear._exposure import Exposed
 from jaxrisk.learners.linear._family import Family, Penalty
 from jaxrisk.learners.linear._learner import LinearLearner
@@ -161,7 +162,7 @@ def glm(
     shape = _shape(family, power, dispersion)
     if not callable(family):
         learner = Glm(alpha, one_of(family, "family", tuple(_FAMILIES)), shape, ratio)
-        return learner if exposure is None else Exposed.of(learner, exposure)
+        return learner if exposure is None else Exposed(learner, checked_column(exposure, "exposure"))
     if exposure is not None:
         raise ValueError("exposure is for the named families. In your own, make it a second column of y.")
     return OwnGlm(alpha, family if isinstance(family, Loss) else as_partial(family), ratio)

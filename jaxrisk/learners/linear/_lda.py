@@ -146,6 +146,9 @@ class Lda(BaseLearner):
     def _target(self) -> Target:
         return self.classes
 
+    def _shrinks(self, sample: Sample) -> bool:
+        return False
+
     def _whitened(self, sample: Sample) -> _Whitened:
         return _Whitened.of(sample.source, xp.one_hot(sample.y, self.classes.classes or 2), sample.weight)
 

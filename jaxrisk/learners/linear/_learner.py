@@ -6,7 +6,7 @@ import jax
 
 from jaxrisk._backends import xp
 from jaxrisk._numerics.branching import when
-from jaxrisk._pytree import Tree, replace
+from jaxrisk._pytree import Flag, Tree, replace
 from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._model import Linear, predict_linear
 from jaxrisk.learners._protocol import Fit, Shared, Stepper, Tags, Unshared, plain_fit
@@ -43,6 +43,10 @@ class LinearLearner(BaseLearner):
 
     def _predict(self, model: Linear, x: Tree) -> jax.Array:
         return predict_linear(model, x)
+
+    def _shrinks(self, sample: Sample) -> Flag:
+        strengths = jax.tree.leaves(self._penalty(sample))
+        return sum(xp.sum(strength) for strength in strengths) > 0
 
     def _regression(self, sample: Sample, family: Family | None = None) -> Regression:
         """A shared `family` has the units that it found on all rows."""

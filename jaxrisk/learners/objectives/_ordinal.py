@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxrisk._backends import xp
 from jaxrisk._numerics.conditioning import anchor, subtract
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._pytree import Flag, Tree, pytree, static
@@ -88,6 +89,9 @@ class Ordinal(ObjectiveLearner):
 
     convex = True
     steps = 100
+
+    def _shrinks(self, sample: Sample) -> Flag:
+        return xp.sum(self.alpha) > 0
 
     @property
     def _target(self) -> Target:

@@ -92,18 +92,20 @@ class OneHot(Step):
             if len(column.levels) > _MOST_LEVELS:
                 raise ValueError(
                     f"The column {column.name!r} has {len(column.levels):,} levels, as an id, a date or free text may, "
-                    f"and one_hot would make a feature of each. Drop it or convert it; above {_MOST_LEVELS:,} levels, "
-                    "one_hot takes only columns that are named in columns=."
+                    f"and one_hot would make a feature of each. Drop it, or put target_encode first. Above "
+                    f"{_MOST_LEVELS:,} levels, one_hot takes only columns that are named in columns=."
                 )
         if (count := sum(len(column.levels) for column in chosen)) > _MOST_DUMMIES:
             raise ValueError(
-                f"one_hot would make {count:,} features, and its limit is {_MOST_DUMMIES:,}. Merge the rare levels."
+                f"one_hot would make {count:,} features, and its limit is {_MOST_DUMMIES:,}. Use target_encode."
             )
 
         def dummies(column: Column) -> Columns:
             gap = "(no value)" if "missing" in column.levels else "missing"
             levels = [*column.levels, *[gap] * bool(column.missing)][self.drop_first :]
-            return tuple(Column(f"{column.label}={level}", "binary") for level in levels)
+            return tuple(
+                Column(f"{column.label}={level}", "binary", parent=(column.name, column.position)) for level in levels
+            )
 
         return list(map(dummies, chosen))
 

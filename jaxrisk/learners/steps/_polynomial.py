@@ -31,6 +31,11 @@ def _products(chosen: Columns, degree: int, skips_powers: bool = True) -> list[l
 class Powers(StepModel):
     # For each chosen column, if their values were not known beforehand: whether it has more than two.
     _has_powers: jax.Array | None
+    _degree: int = static(default=0, repr=False)
+
+    @property
+    def _products(self) -> list[tuple[int, ...]]:
+        return [term for terms in _products(self._arrangement.taken, self._degree) for term in terms]
 
 
 @pytree
@@ -62,7 +67,7 @@ class Polynomial(Step):
         if any(column.missing is None for column in arrangement.taken):  # As under `jit`.
             x = arrangement.picked(sample.features)
             has_powers = xp.any((x != x.min(axis=0)) & (x != x.max(axis=0)), axis=0)
-        model = Powers(arrangement, has_powers)
+        model = Powers(arrangement, has_powers, self.degree)
         return Fit(model, self._predict(model, sample.x), {})
 
     def _predict(self, model: StepModel, x: Tree) -> jax.Array:

@@ -18,7 +18,7 @@ from jaxrisk.data._options import whole_number
 from jaxrisk.learners._base import BaseLearner
 from jaxrisk.learners._protocol import Fit, Fitter, Shared, Tags
 from jaxrisk.learners._sample import Sample
-from jaxrisk.losses._survival import Timeline
+from jaxrisk.losses._survival import martingale_residuals
 
 _ALL = -1  # In place of a number of classes: as many as `y` has.
 _KEPT = 0.03  # The share of a mean square that a variance must be, if it is found by subtracting.
@@ -53,8 +53,8 @@ class SelectFeatures(BaseLearner):
         )
 
     def _passes_on(self, columns: Columns) -> Columns:
-        require_numbers(columns, "select_features")
-        spared = tuple(columns[place] for place in places_of(self.spared, columns, "exposure"))
+        spared = tuple(columns[place] for place in places_of(self.spared, columns, "The learner"))
+        require_numbers([column for column in columns if column not in spared], "select_features")
         return tuple(Column(f"selected{place + 1}") for place in range(self.k)) + spared
 
     def _share(self, key: jax.Array, sample: Sample) -> Shared:
@@ -66,10 +66,8 @@ class SelectFeatures(BaseLearner):
         return Shared((x, x**2, y, least_square(x), least_square(y)))
 
     def _targets(self, sample: Sample) -> jax.Array:
-        if self.ranks_hazards:  # Events less those expected without any feature, as in the log-rank test.
-            timeline = Timeline.of(sample.y)
-            sets = timeline.risk_sets(sample.weight)
-            return (sets.event - sets.expected(*sets.hazards(0 * sample.weight)))[timeline.place, None]
+        if self.ranks_hazards:
+            return martingale_residuals(sample.y, sample.weight)[:, None]
         classes = sample.facts.host.classes if sample.facts.host and self.ranks_classes == _ALL else self.ranks_classes
         return columns(sample.y) if classes is None else jax.nn.one_hot(sample.y, classes)
 
@@ -98,7 +96,7 @@ class SelectFeatures(BaseLearner):
         return self._fit_replicate(None, key, sample)
 
     def _fit_replicate(self, state: _SharedSums | None, key: jax.Array, sample: Sample) -> Fit:
-        spared = np.array(places_of(self.spared, sample.described, "exposure"), np.int32)
+        spared = np.array(places_of(self.spared, sample.described, "The learner"), np.int32)
         if self.k > (d := sample.source.shape[1] - len(spared)):
             raise ValueError(f"select_features(k={self.k}) asks for more than the {d} features of x.")
         explained, exact = (self._explained(sample), None) if state is None else self._from_sums(state, sample.weight)

@@ -63,9 +63,10 @@ class Arrangement(NamedTuple):
         ends = len(given) + np.cumsum([0, *map(len, made)])
         new = {place: range(start, end) for place, start, end in zip(chosen, ends, ends[1:], strict=False)}
         order = tuple(source for place in range(len(given)) for source in new.get(place, [place]))
-        positions = {given[place].name: given[place].position for place in chosen}
+        taken = [given[place] for place in chosen]
+        lasting: Any = {column.name: {"position": column.position, "parent": column.parent} for column in taken}
         fresh = _named_apart(made, given, chosen)
-        every = given + tuple(column._replace(position=positions.get(column.name)) for column in fresh)
+        every = given + tuple(column._replace(**lasting.get(column.name, {"position": None})) for column in fresh)
         return Arrangement(given, tuple(chosen), order, tuple(every[source] for source in order))
 
     @property
@@ -151,7 +152,7 @@ class Step(BaseLearner):
             chosen = [place for place, column in enumerate(columns) if self._applies_to(column)]
         else:
             chosen = places_of(self.columns, columns, self._name)
-        spared = places_of(self.spared, columns, "exposure")
+        spared = places_of(self.spared, columns, "The learner")
         chosen = [place for place in chosen if place not in spared]
         return Arrangement.of(columns, chosen, self._made(tuple(columns[place] for place in chosen)) if chosen else [])
 
