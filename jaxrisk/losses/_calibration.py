@@ -137,7 +137,7 @@ def _cox_step(point: Point, data: Tree) -> tuple[Point, Point]:
 def _cox_slope(risk: jax.Array, y: Tree, weight: jax.Array, efron: bool = False) -> jax.Array:
     timeline = Timeline.of(y)
     sets = timeline.risk_sets(weight)
-    z, spread = _standardised(fetched(risk, timeline.order), sets.weight)
+    z, spread = _standardised(fetched(risk, timeline.order), sets.weight / xp.sum(weight))
     # Unless some event has a lower risk than a row at risk with it, and some a higher one, no slope is finite.
     fails = sets.weight * (sets.event > 0)
     above, below = (

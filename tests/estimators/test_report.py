@@ -107,7 +107,7 @@ def test_a_second_cohort_gets_the_measures_and_curves(learner):
     x, y = NUMBERS[90:], ILL[90:]
     found = jaxrisk.validate_external(learner, model, x, labels[90:], by=X.site[90:])
     chance = np.asarray(jaxrisk.predict(learner, model, x, kind="probabilities"))[:, 1]
-    slope = smf.logit("y ~ z", {"y": y, "z": np.log(chance / (1 - chance))}).fit(disp=0).params["z"]
+    slope = smf.logit("y ~ z", pd.DataFrame({"y": y, "z": np.log(chance / (1 - chance))})).fit(disp=0).params["z"]
     expected = [metrics.roc_auc_score(y, chance), metrics.brier_score_loss(y, chance), slope]
     assert_allclose([found[name].risk for name in ("auc", "brier", "calibration_slope")], expected, rtol=1e-3)
     assert_allclose(found["auc"].interval(), jaxrisk.assess(chance, y, loss=losses.auc).interval(), rtol=1e-5)

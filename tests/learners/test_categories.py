@@ -17,7 +17,7 @@ TABLE = pd.DataFrame({"age": [30.0, 40, 50, 60], "sex": list("fmfm"), "stage": l
 def test_a_categorical_columns_name_stands_for_its_dummies():
     learner = pipeline(one_hot(), standardize(columns="stage"), interactions(["age", "sex"], ["sex", "stage"]))
     model = learner.fit(KEY, TABLE)
-    assert model[1].scale.round(2).tolist() == near([1, 1, 1, 0.5, 0.43, 0.43])
+    assert_allclose(model[1].scale, [1, 1, 1, 0.5, 0.433, 0.433], rtol=1e-3)
     found = pd.DataFrame(np.asarray(learner.predict(model, TABLE)), columns=model[2].names)
     assert len(found.columns) == 6 + 5 + 6
     for name in found.columns[6:]:
