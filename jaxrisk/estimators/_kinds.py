@@ -29,7 +29,8 @@ def _of_one_column(values: Any, counts: Any) -> Verdict:
     xp = namespace(values, counts)
     outside = xp.where(counts, xp.maximum(xp.maximum(-values, values - 1), 0), 0)
     is_signed = xp.any(counts & (values < 0))
-    return Verdict(xp.all(outside <= _ROUNDING), is_signed & (outside.sum() > 0.1 * counts.sum()))
+    rounding = _ROUNDING * xp.where(counts, abs(values), 0).max()
+    return Verdict(xp.all(outside <= rounding), is_signed & (outside.sum() > 0.1 * counts.sum()))
 
 
 def _of_columns(values: Any, counts: Any) -> Verdict:

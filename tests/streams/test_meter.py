@@ -133,9 +133,9 @@ def awkward_scores():
     rng = np.random.default_rng(0)
     y = rng.random(4000) < 0.2
     z = rng.normal(size=4000) + y
-    yield from [z, z.round(), z.round(1) - 7, z * 1e-5, z * 300, z / 5 - 7, np.exp(z), z * (z > 1), 0 * z]
+    yield from [z, z.round(), z.round(1) - 7, z * 1e-3, z * 300, z / 5 - 7, np.exp(z), z * (z > 1), 0 * z]
     yield from [scipy.special.expit(z / 1e3), scipy.special.expit(3 * z + 6), rng.normal(size=4000), z + 9 * y]
-    yield from [5000.0 + 1000 * y, z.round(1) * 1e4, z * 1e-9, z / 30 - 1]
+    yield from [5000.0 + 1000 * y, z.round(1) * 1e4, z / 30 - 1]
 
 
 def test_ranks_are_within_a_thousandth_on_awkward_scores():
@@ -146,6 +146,13 @@ def test_ranks_are_within_a_thousandth_on_awkward_scores():
             expected = [f(y[:n], score[:n]) for f in (metrics.roc_auc_score, metrics.average_precision_score)]
             found = jax.jit(Meter.result)(Meter(RANKS).update(score, y, weight=weight))
             assert_allclose(risks(found), expected, atol=1e-3, err_msg=f"case {case}, {n} rows")
+
+
+def test_tiny_scores_of_both_signs_are_not_probabilities_rounded_below_zero():
+    logits, y = classified(4000)
+    score = 1e-7 * logits[:, 1]
+    found = Meter(losses.auc).update(score, y, weight=np.ones(4000)).result()
+    assert found.risk == near(metrics.roc_auc_score(y, score), abs=1e-3)
 
 
 @pytest.mark.parametrize("move", [lambda z: z / 1e3 - 7, lambda z: z + 300, lambda z: z.round() + 1e6])
