@@ -142,7 +142,7 @@ class Evaluation(Report):
             Maurer and Pontil (2009), "Empirical Bernstein bounds and sample variance penalization".
         """
         if self._extremes is None or self._shape is None:
-            raise ValueError("A bound needs each row's loss, from evaluate or assess of this release. Use .interval().")
+            raise ValueError("A bound needs a loss for each row, which scores and old pickles lack. Use .interval().")
         most = self._shape.most if maximum is None else hyperparameter(maximum, "maximum", positive=True)
         warn_or_raise([(self._extremes, most)], ["units_unequal", "loss_unbounded", "loss_out_of_bounds"])
         log = jnp.log(2 / (1 - fraction(level, "level")))

@@ -231,10 +231,11 @@ def described(value: Tree, schema: Schema) -> str | None:
             return None
         inner = last.model if type(last.model) is tuple else (last.model,)
         return f"{last._verdict}\n{described((*steps, *inner), schema) or repr(last.model)}"
+    is_cox = isinstance(last, Proportional)
     last, spared = (last._linear, [last._place]) if isinstance(last, Rates | Proportional) else (last, [])
     if not isinstance(last, Linear) or not all(map(is_array, last[:2])):
         return None
-    return coefficient_table(steps, np.asarray(last.coef), np.asarray(last.intercept), schema, spared)
+    return coefficient_table(steps, np.asarray(last.coef), np.asarray(last.intercept), schema, spared, is_cox)
 
 
 def is_float(leaf: Any) -> bool:

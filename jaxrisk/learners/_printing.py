@@ -46,7 +46,12 @@ def _final_terms(names: Sequence[Hashable], steps: Sequence[Tree]) -> list[Term]
 
 
 def coefficient_table(
-    steps: Sequence[Tree], coef: np.ndarray, intercept: np.ndarray, schema: Schema, spared: Sequence[int | None]
+    steps: Sequence[Tree],
+    coef: np.ndarray,
+    intercept: np.ndarray,
+    schema: Schema,
+    spared: Sequence[int | None],
+    is_cox: bool,
 ) -> str | None:
     """None unless these are the parts of one model whose columns have names. The `spared` have no coefficient."""
     labels = schema.labels
@@ -68,6 +73,8 @@ def coefficient_table(
         headings = [f"log odds of {labels[1]!r}"]
     names = [f"x[{term.name}]" if isinstance(term.name, int) else str(term.name) for term in terms]
     rows = [(name, *map(cell, row)) for name, row in zip(["(intercept)", *names], table, strict=True)]
+    if is_cox:  # Its baseline hazard stands in for an intercept.
+        headings, rows = ["log hazard ratio"], rows[1:]
     lines = ["Linear model", *aligned([("", *headings), *rows])]
     if derived := [name for name, term in zip(names, terms, strict=True) if term.of_scaled]:
         lines.append(f"Note: {listed(derived)} are made from standardised columns, and not in the table's units.")

@@ -312,3 +312,9 @@ def test_splines_of_mostly_zeros_take_knots_among_the_distinct_values():
 def test_a_column_of_countless_levels_is_refused_even_by_name():
     with pytest.raises(ValueError, match="20,000 features, and its limit is 10,000"):
         one_hot(columns="id").fit(KEY, {"id": np.arange(20_000) / 2}, np.zeros(20_000))
+
+
+def test_a_cox_model_prints_hazard_ratios_and_no_intercept():
+    x, y = {"age": np.array([20.0, 40, 60, 80])}, [[3, 1], [4, 1], [1, 1], [2, 0]]
+    _, heading, line = repr(tabular(learners.cox()).fit(KEY, x, y)).splitlines()
+    assert heading.strip() == "log hazard ratio" and line.startswith("age")

@@ -173,7 +173,10 @@ def signatures():
     """Every public name, with the name, kind and default of each parameter that it takes."""
 
     def parameters(member):
-        if not (inspect.isfunction(member) or inspect.isclass(member)) or member is jaxrisk.RiskWarning:
+        if not (inspect.isfunction(member) or inspect.isclass(member)) or member in (
+            jaxrisk.RiskWarning,
+            jaxrisk.Subgroups,
+        ):
             return []
         return [
             [p.name, p.kind.name, None if p.default is p.empty else getattr(p.default, "__name__", repr(p.default))]
@@ -214,8 +217,9 @@ def readings(value, path="", found=None):
         if isinstance(value, jaxrisk.Validation):
             readings({name: getattr(value, name) for name in VALIDATION}, path, found)
     else:
+        had_interval = not isinstance(value, jaxrisk.RiskInterval | jaxrisk.CrossValidation)
         for name in dir(value):
-            if name in ("interval", "optimism_interval") and type(value).__name__ != "RiskInterval":  # It had none.
+            if name in ("interval", "optimism_interval") and had_interval:
                 readings(getattr(value, name)(0.9), f"{path}.{name}", found)
             elif name == "to_dict":
                 readings(value.to_dict(), f"{path}.{name}", found)
