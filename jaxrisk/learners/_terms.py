@@ -120,7 +120,7 @@ class Reading:
         ends = np.cumsum([np.prod(shape, dtype=int) for part in shapes for shape in part])
         blocks = iter(self.xp.split(numbers, ends[:-1], axis=1))
         # The fits go last, so that an index picks a column.
-        arrays = [[self.xp.moveaxis(next(blocks).reshape(-1, *shape), 0, -1) for shape in part] for part in shapes]
+        arrays = [[next(blocks).T.reshape(*shape, len(numbers)) for shape in part] for part in shapes]
         *steps, self.last = _parts(model)
         self.coef, *self.intercept = arrays[-1]
         self.columns: list[Polynomial] = [{(Variable((place,), _shown(name)),): 1} for place, name in enumerate(names)]

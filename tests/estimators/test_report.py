@@ -55,6 +55,11 @@ def test_odds_ratios_are_in_the_tables_units_and_against_the_first_level():
     assert "site=a" in repr(table) and "shrunk" not in repr(table)
 
 
+def test_steps_that_have_no_column_to_work_on_change_no_coefficient():
+    assert_table(coefficients(learners.tabular(LINE), NUMBERS), by_formula("age + dose"))
+    assert_table(coefficients(learners.tabular(LINE), X[["site"]]), by_formula("site"))
+
+
 @pytest.mark.parametrize("drop_first", [False, True])
 def test_products_of_standardised_columns_are_multiplied_out(drop_first):
     steps = standardize(), one_hot(drop_first=drop_first), learners.interactions("dose", ["age", "site"])
