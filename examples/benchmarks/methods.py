@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import numpy as np
+import pandas as pd
 import peers
 from jobs import load
 from models import encoded, table
@@ -35,6 +37,33 @@ def validate(name, data):
 
     report(name, 1000, timing, loop(False))
     beside("with the measures written in NumPy", timing[1] / 1000, loop(True)[1])
+
+
+def validate_horizon(name):
+    x, y = encoded(*table("survival", "rotterdam", ["dtime", "death"], "pid", "rtime", "recur"))
+    timing = warm(lambda: jaxrisk.validate(KEY, learners.cox(), x, 1.0 * y, horizon=1826)["auc"].out_of_bag, 3)
+
+    def loop(fits):
+        return peers.on_all_cores({k: partial(peers.horizon_loop, fit, 1826, x, y) for k, fit in fits.items()}, 4.0)
+
+    report(name, 1000, timing, loop({"scikit-survival": peers.sksurv_cox, "statsmodels": peers.statsmodels_cox}))
+    beside("with the fits written in NumPy", timing[1] / 1000, loop({"NumPy": peers.numpy_cox})[1])
+
+
+def many_levels(name):
+    """Of 3,000 levels, each has eight rows on average."""
+    rng = np.random.default_rng(0)
+    level, age = rng.integers(0, 3000, 24_000), rng.normal(size=24_000)
+    x, y = (
+        pd.DataFrame({"shop": pd.Categorical(level), "age": age}),
+        rng.normal(size=3000)[level] + age + rng.normal(size=24_000),
+    )
+    learner = learners.pipeline(learners.target_encode(), learners.ridge())
+    first, seconds, risk = warm(lambda: jaxrisk.cross_validate(KEY, learner, x, y, loss=losses.squared).risk, 3)
+    whole, _ = once(lambda: jaxrisk.validate(KEY, learner, x, y)["r2"].corrected)
+    print(
+        f"{name}: ten folds in {first:.1f} s, then {seconds:.2f} s; risk {risk:.3f}; a first validate in {whole:.0f} s"
+    )
 
 
 def permutation(name, learner, estimators, loss, data):
@@ -86,6 +115,8 @@ def two_stage(name):
 WORK = {
     "validate_332": (validate, diabetic),
     "validate_8802": (validate, insured),
+    "validate_horizon": (validate_horizon,),
+    "many_levels": (many_levels,),
     "permutation_logistic": (
         permutation,
         learners.logistic(),

@@ -159,6 +159,13 @@ def statsmodels_cox(x, y):
     return PHReg(y[:, 0], x, y[:, 1]).fit().params
 
 
+def sksurv_cox(x, y):
+    from sksurv.linear_model import CoxPHSurvivalAnalysis
+    from sksurv.util import Surv
+
+    return CoxPHSurvivalAnalysis().fit(x, Surv.from_arrays(y[:, 1] > 0, y[:, 0])).coef_
+
+
 def numpy_cox(x, y):
     """Newton's method, vectorised by hand."""
     order = np.argsort(-y[:, 0])
@@ -221,6 +228,38 @@ def validation_loop(estimator, by_hand, x, y, replicates, rng):
         logit, out = estimator.fit(x[rows], y[rows]).decision_function(x), np.bincount(rows, minlength=n) == 0
         found.append([_measures(logit[part], y[part], by_hand) for part in (rows, slice(None), out)])
     return np.mean(found, axis=0)[-1, 0]
+
+
+def horizon_loop(fit, horizon, x, y, replicates, rng):
+    """A Cox model's four measures on the three sets of rows, but no curves. Returns the out-of-bag AUC."""
+    from sksurv.linear_model.coxph import BreslowEstimator
+    from sksurv.metrics import concordance_index_censored
+    from sksurv.nonparametric import CensoringDistributionEstimator
+    from sksurv.util import Surv
+
+    n, time, event, found = len(y), y[:, 0], y[:, 1] > 0, []
+    label = event & (time <= horizon)
+    censoring = CensoringDistributionEstimator().fit(Surv.from_arrays(event, time))
+    weight = (label | (time >= horizon)) / censoring.predict_proba(np.minimum(time, horizon))
+
+    def measures(ratio, risk, part):
+        concordance = concordance_index_censored(event[part], time[part], ratio[part])[0]
+        scored = {"y_true": label[part], "sample_weight": weight[part]}
+        slope = fit(ratio[part, None], y[part])[0]
+        return (
+            concordance,
+            slope,
+            brier_score_loss(y_proba=risk[part], **scored),
+            roc_auc_score(y_score=risk[part], **scored),
+        )
+
+    for _ in range(replicates):
+        rows = rng.integers(0, n, n)
+        ratio, out = x @ fit(x[rows], y[rows]), np.bincount(rows, minlength=n) == 0
+        hazard = BreslowEstimator().fit(ratio[rows], event[rows], time[rows]).cum_baseline_hazard_(horizon)
+        risk = -np.expm1(-hazard * np.exp(ratio))
+        found.append([measures(ratio, risk, part) for part in (rows, slice(None), out)])
+    return np.mean(found, axis=0)[-1, -1]
 
 
 def permutation_loop(estimator, x, y, permutations, rng):
