@@ -53,13 +53,13 @@ def _range(curve: Calibration) -> tuple[float, float]:
     return (0, min(most + margin, 1)) if curve._of_chances else (least - margin, most + margin)
 
 
-def calibration(result: Report | Calibration, *, simultaneous: bool = False, ax: Axes | None = None) -> Axes:
+def calibration(result: Report | Calibration, *, ax: Axes | None = None, simultaneous: bool = False) -> Axes:
     """The mean of `y` against the prediction on equal axes, over a histogram of the predictions.
 
     Args:
         result: of `validate` or `validate_external`, or its `.calibration`.
-        simultaneous: draw the band that holds the whole curve, in place of the intervals of its points.
         ax: the axes to draw on; by default those of a new figure.
+        simultaneous: draw the band that holds the whole curve, in place of the intervals of its points.
 
     Returns:
         The axes. Several classes or targets each get their corrected curve alone.
@@ -87,13 +87,13 @@ def calibration(result: Report | Calibration, *, simultaneous: bool = False, ax:
     return legend(ax, loc="upper left", fontsize="small", frameon=False)
 
 
-def net_benefit(result: Report | NetBenefit, *, simultaneous: bool = False, ax: Axes | None = None) -> Axes:
+def net_benefit(result: Report | NetBenefit, *, ax: Axes | None = None, simultaneous: bool = False) -> Axes:
     """The decision curve: the net benefit of treating by the model, beside treating all and none.
 
     Args:
         result: of `validate` or `validate_external`, for two classes or at a horizon; or its `.net_benefit`.
-        simultaneous: draw the band that holds the whole curve, in place of the intervals of its points.
         ax: the axes to draw on; by default those of a new figure.
+        simultaneous: draw the band that holds the whole curve, in place of the intervals of its points.
 
     Returns:
         The axes. They end soon after the last threshold at which the model does any good.

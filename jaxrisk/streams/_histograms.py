@@ -73,7 +73,8 @@ class _Order(NamedTuple):
 
     def at_most(self, end: int) -> "_Order":
         """With 1 or 0 for what is guessed."""
-        return _Order(*(jnp.where(self.is_guess, end, part) for part in self[:3]), self.is_guess)
+        above, passed, reached = (jnp.where(self.is_guess, end, part) for part in self[:3])
+        return _Order(above, passed, reached, self.is_guess)
 
 
 def _higher(weight: jax.Array) -> jax.Array:

@@ -315,6 +315,6 @@ def test_a_column_of_countless_levels_is_refused_even_by_name():
 
 
 def test_a_cox_model_prints_hazard_ratios_and_no_intercept():
-    x, y = {"age": np.array([20.0, 40, 60, 80])}, [[3, 1], [4, 1], [1, 1], [2, 0]]
+    x, y = {"age": np.array([20.0, 40, 60, 80])}, [[4, 1], [2, 1], [1, 1], [3, 0]]
     _, heading, line = repr(tabular(learners.cox()).fit(KEY, x, y)).splitlines()
-    assert heading.strip() == "log hazard ratio" and line.startswith("age")
+    assert heading.strip() == "log hazard ratio" and line.split()[0] == "age"

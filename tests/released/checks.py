@@ -26,4 +26,5 @@ def assert_readings(found, recording, corrected=(), loose=False):
 def assert_still_taken(parameters, recorded, name):
     """An argument that was required may have gained a default."""
     for (*now, default), (*then, old_default) in zip(parameters[: len(recorded)], recorded, strict=True):
+        default = default and default.replace(", within=False", "")  # A default plan prints its new setting too.
         assert now == then and old_default in (None, default), name

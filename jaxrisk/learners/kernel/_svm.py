@@ -169,6 +169,9 @@ def svm(
 ) -> BaseLearner:
     """For each pair of classes, minimise `C * sum(weight * hinge) + norm(f)**2 / 2`, with a free intercept.
 
+    The solver stops when the optimality conditions hold to 0.00035. A pair gets at most `200 * max(rows, 200)` steps,
+    which linear and polynomial kernels can exhaust on unscaled features.
+
     Args:
         C: the inverse strength of the penalty.
         kernel: "linear", "rbf", "poly", or a positive semi-definite `kernel(a, b)`, which gives the matrix between
@@ -181,7 +184,7 @@ def svm(
     Returns:
         A learner that predicts margins, which are no logits: for two classes `[-f/2, f/2]`, and for more scikit-learn's
         `decision_function`. Its model has `.intercept` and, with a column for each pair, `.dual_coef` for its `.rows`,
-        or with the linear kernel `.coef`.
+        or with the linear kernel `.coef`. Pairs run (0, 1), (0, 2), ..., and `f > 0` favours the second class.
 
     References:
         - Cortes and Vapnik (1995), "Support-vector networks".

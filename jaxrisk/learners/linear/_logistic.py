@@ -71,7 +71,8 @@ def logistic(C: ArrayLike | Sequence[float] = 1.0, classes: Classes = 2, l1_rati
 
     Returns:
         A learner that predicts logits. Its model has `.coef` of shape `(features, classes)` and `.intercept`. With two
-        classes, the difference of the two columns is scikit-learn's one.
+        classes, the difference of the two columns is scikit-learn's one. A class without training rows scores the log
+        of machine precision.
 
     References:
         Cox (1958), "The regression analysis of binary sequences".

@@ -161,7 +161,7 @@ def boosting(
         depth: of every tree, up to 10.
         learning_rate: the share of each tree's values that is added.
         classes: their number, or their labels; None for regression.
-        bins: the most for each feature, up to 1,024.
+        bins: the most for each feature, up to 1,024. Each fit finds its own, of equal weight, on its training rows.
         alpha: the penalty on squared leaf values, which is XGBoost's `reg_lambda`.
         min_child_weight: the least sum of weighted curvatures in a leaf; for regression, of weights.
         subsample: the chance that a row takes part in a round.
