@@ -251,6 +251,11 @@ DIAGNOSTICS: dict[str, Diagnostic] = {
         "The targets vary too little beside their distance from 0 for Meters that were added up, so r2 is NaN. "
         "Subtract an offset from the targets and the predictions, or use merge.",
     ),
+    "levels_unseen": Diagnostic(
+        str,
+        "The model has not seen the levels of {found}, so it predicts those rows as if they had none. If the cohorts "
+        "only name their levels differently, recode them.",
+    ),
     # A bound, given the extremes of the losses and their maximum.
     "units_unequal": Diagnostic(
         lambda r: np.isnan(r[0]).any(),

@@ -83,6 +83,11 @@ REALISTIC = {
         1000,
         5,
     ),
+    "target_encode interactions": (
+        pipeline(learners.target_encode(), learners.interactions(1, 2), learners.ridge()),
+        1000,
+        5,
+    ),
     "elastic_net": (learners.elastic_net(), 100, 2000),
     "glm": (learners.glm(), 1000, 20),
     "cox": (learners.cox(), 1000, 20),
@@ -105,6 +110,8 @@ def test_the_cuda_program_neither_loops_over_replicates_nor_outgrows_the_card(na
         y, loss = np.c_[y, y % 2], losses.concordance
 
     def risk(x):
+        if "target_encode" in name:
+            x = {"shop": np.array([f"shop {row % 50}" for row in range(n)])} | {f"x{j}": x[:, j] for j in range(d)}
         return jaxrisk.bootstrap_risk(KEY, learner, x, y, loss=loss, plan=plans.Bootstrap(count)).risk
 
     with accelerator():
@@ -189,7 +196,15 @@ def test_a_looping_factorisation_would_be_noticed(factorise):
 def test_every_learner_is_lowered_and_checked():
     for names in (REALISTIC, CHECK["CASES"]):
         words = {word.strip(",") for name in names for word in name.split()}
-        others = {"BaseLearner", "EarlyStopping", "early_stop", "pipeline", "standardize", "select_features"}
+        others = {
+            "BaseLearner",
+            "EarlyStopping",
+            "Stopping",
+            "early_stop",
+            "pipeline",
+            "standardize",
+            "select_features",
+        }
         assert set(learners.__all__) - others <= words
 
 

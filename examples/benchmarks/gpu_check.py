@@ -26,12 +26,14 @@ from jaxrisk.learners import pipeline, standardize
 
 
 def table(n, d, classes=None, kind=None):
-    """Correlated features in mixed units. `kind` is "gaps", "counts" or "times"."""
+    """Correlated features in mixed units. `kind` is "gaps", "levels", "counts" or "times"."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(n, d)) + rng.normal(size=(n, 1))
     y = x[:, :5] @ rng.normal(size=5) + rng.normal(size=n)
     if kind == "gaps":
         x[rng.random(x.shape) < 0.05] = np.nan
+    elif kind == "levels":
+        x[:, 0] = np.round(4 * x[:, 0])
     elif kind == "counts":
         y = rng.poisson(np.exp(y / 5))
     elif kind == "times":
@@ -77,6 +79,11 @@ LEARNERS = {
             learners.transform(jnp.tanh), learners.polynomial(), learners.pca(3), learners.splines(), learners.ridge()
         ),
         (400, 5),
+        losses.squared,
+    ),
+    "target_encode, interactions": (
+        pipeline(learners.target_encode(columns=0), learners.interactions(1, 2), learners.ridge()),
+        (400, 5, None, "levels"),
         losses.squared,
     ),
     "elastic_net": (learners.elastic_net(0.3), (60, 200), losses.squared),

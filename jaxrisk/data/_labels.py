@@ -198,7 +198,7 @@ def _code(y: Any, array: np.ndarray, target: Target, is_fitted: bool) -> tuple[n
     if (codes < 0).any():
         raise ValueError(
             f"{place('y', codes < 0)} is {array[codes < 0].tolist()[0]!r}, which is not among the labels "
-            f"{labels}. Name all labels in classes= when you fit."
+            f"{labels}. Code y as it was for the fit, or name all labels in classes= when you fit."
         )
     if target.own and not is_text(array) and (codes != array).any():
         raise ValueError(

@@ -15,7 +15,7 @@ from jaxrisk.data._labels import Ids
 from jaxrisk.data._rows import indexes
 from jaxrisk.engine._run import Run, running
 from jaxrisk.estimators._curves import Calibration, NetBenefit
-from jaxrisk.estimators._evaluate import Evaluation, evaluated, fresh_rows
+from jaxrisk.estimators._evaluate import Evaluation, FreshRows, evaluated, fresh_rows
 from jaxrisk.estimators._horizon import check_horizon
 from jaxrisk.estimators._measures import Asked, Measures, named_measures
 from jaxrisk.estimators._subgroups import Estimate, Subgroups, subgroups, within
@@ -71,6 +71,16 @@ class ExternalValidation(Measures):
     def _notes(self) -> list[str]:
         each = zip(self._shown_names, self._measures, strict=True)
         return [f"{name}: {note}" for name, measure in each for note in measure._notes()]
+
+
+def _unseen(cohort: FreshRows) -> str:
+    """Each column of text that has levels which the fit lacked, with the number of those rows."""
+    columns = {place: column for place, column in enumerate(cohort.sample.facts.columns or ()) if column.kind == "text"}
+    if not columns or is_traced(cohort.sample.x):
+        return ""
+    counts = (np.asarray(cohort.sample.x)[:, list(columns)] < 0).sum(axis=0)
+    each = zip(columns.values(), counts, strict=True)
+    return ", ".join(f"{column.name!r} in {count:,} rows" for column, count in each if count)
 
 
 @public
@@ -152,5 +162,6 @@ def validate_external(
     with running(run, "validate_external", **job) as run:
         whole = result(weight, run)
         parts = Subgroups((level, result(within(weight, rows), run)) for level, rows in levels.items())
+    warn_or_raise([_unseen(cohort)], ["levels_unseen"])
     warn_or_raise(whole._measures, Evaluation._checks)
     return replace(whole, by=parts or None)

@@ -37,8 +37,9 @@ def check_horizon(y: Tree, weight: jax.Array, horizon: float) -> None:
     stratum = strata[0] if strata else 0 * time
     if len(short := np.setdiff1d(stratum, stratum[is_free])):
         end = time[stratum == short[0]].max()
+        which = f" of the stratum of row {np.flatnonzero(np.asarray(weight) > 0)[np.argmax(stratum == short[0])]}"
         raise ValueError(
-            f"horizon={horizon:g} is past the follow-up{' of a stratum' * len(strata)}, which ends at {end:g}: no "
+            f"horizon={horizon:g} is past the follow-up{which * len(strata)}, which ends at {end:g}: no "
             "row is known to be free of the event then. Choose an earlier time, in the units of y."
         )
     if not np.any((time <= horizon) & (event == 1)):

@@ -61,7 +61,9 @@ class Subgroups(Results):
     def _notes(self) -> list[str]:
         lines = [(level, line) for level, each in self.items() for line in estimates_of(each)]
         small = [f"{line.measure} in {level}" for level, line in lines if np.isnan(line.estimate).all()]
-        return [f"There are too few rows, or too few of a class, for {', '.join(small)}."] * bool(small)
+        has_horizon = getattr(next(iter(self.values())), "horizon", None) is not None
+        lack = "too few events, or too short a follow-up" if has_horizon else "too few of a class"
+        return [f"There are too few rows, or {lack}, for {', '.join(small)}."] * bool(small)
 
     def __repr__(self) -> str:
         return super(Results, self).__repr__()

@@ -276,7 +276,9 @@ def validate(
     result = replace(report(0, None), by=of_subgroups or None)
     if job.keeps_coefficients:
         refits = jax.device_put(_completed(tally.kept.coefficients, job, run))
-        result = replace(result, _refits=refits, _width=len(problem.sample.described), _is_shrunk=awaited(is_shrunk))
+        classes = shapes_of(all_rows.prediction).shape[1] if kind == "logits" else 0
+        sizes = {"_width": len(problem.sample.described), "_classes": classes}
+        result = replace(result, _refits=refits, _is_shrunk=awaited(is_shrunk), **sizes)
     warn_or_raise([measure._risk for measure in result._measures], FIT_CHECKS)
     warn_or_raise(result._measures, Corrected._checks)
     warn_or_raise([result], result._checks)

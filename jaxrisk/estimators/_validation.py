@@ -9,7 +9,7 @@ from jaxrisk._diagnostics import SPLIT_CHECKS, sentences, troubles
 from jaxrisk._numerics.modes import lenient
 from jaxrisk._pytree import Flag, Number, Tree, is_traced, pytree, static
 from jaxrisk._report import Columns
-from jaxrisk.estimators._coefficients import Coefficients, coefficients_of
+from jaxrisk.estimators._coefficients import Coefficients, Refits, coefficients_of
 from jaxrisk.estimators._corrected import Corrected
 from jaxrisk.estimators._curves import Calibration, NetBenefit
 from jaxrisk.estimators._measures import Measures
@@ -55,6 +55,7 @@ class Validation(Measures):
     horizon: float | None = static(default=None)
     _refits: jax.Array | None = None  # For a linear model: the `numbers_of` each,
     _width: int = static(default=0)  # the columns of `x`,
+    _classes: int = static(default=0)  # the classes of `y`,
     _is_shrunk: Flag = False  # and whether it has a penalty.
 
     _title = "Validation by the bootstrap"
@@ -78,7 +79,9 @@ class Validation(Measures):
             return None
         if np.ndim(self.level):  # A stack of results, out of vmap.
             return jax.vmap(lambda result: result.coefficients)(self)
-        return coefficients_of(self.model, self._refits, self._width, self._is_shrunk, self.level, self._positive)
+        separated = self._measures[0].replicates.info.get("separated", np.zeros(1))
+        refits = Refits(self._refits, self._is_shrunk, (separated != 0).mean())
+        return coefficients_of(self.model, refits, self._width, self._classes, self.level, self._positive)
 
     @property
     def _heading(self) -> str:

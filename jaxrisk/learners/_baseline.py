@@ -17,7 +17,7 @@ class Proportional:
 
     _linear: Any  # A `Linear`.
     _times: jax.Array
-    _logs: jax.Array  # Of Breslow's cumulative hazard by that time, for a prediction of 0.
+    _logs: jax.Array  # Of the cumulative hazard by that time, for a prediction of 0.
     _is_present: jax.Array  # The row had weight.
     _ends_tie: jax.Array  # It is the last of a time that has events.
     _strata: jax.Array | None = None  # As the matrix codes them.
@@ -36,7 +36,7 @@ class Proportional:
     def baseline(self) -> dict[str, np.ndarray]:
         """Columns for a frame: each "time" of an event, any "stratum", and the "cumulative_hazard" by then.
 
-        That is Breslow's, for a prediction of 0.
+        That is for a prediction of 0, and treats ties as the fit did.
         """
         if is_traced(self) or np.ndim(self._times) > 1:
             raise ValueError("baseline is a table of one model, outside jit and vmap. Use jaxrisk.predict(horizon=).")

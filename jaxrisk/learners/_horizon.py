@@ -12,8 +12,8 @@ from jaxrisk.learners._base import BaseLearner
 
 def checked_horizon(horizon: Any, several: bool = False) -> Any:
     times = None if is_traced(horizon) else real_numbers(horizon, "horizon")
-    if times is None or times.ndim > several or not times.size or not np.isfinite(times).all():
-        raise ValueError(f"horizon must be a time in the units of y, as a Python number, but it is {horizon!r}.")
+    if times is None or times.ndim > several or not times.size or not (np.isfinite(times) & (times >= 0)).all():
+        raise ValueError(f"horizon must be a time in the units of y, as a Python number from 0 up, not {horizon!r}.")
     return tuple(times.tolist()) if times.ndim else times.item()
 
 
@@ -44,5 +44,6 @@ def check_follow_up(log_hazard: Any, horizon: Any) -> None:
     ):
         raise ValueError(
             f"The model says nothing about row {is_unknown.argmax()} at horizon={np.max(horizon):g}. That is past the "
-            "follow-up of the rows that it was fitted on, or of those in that row's stratum. Choose an earlier time."
+            "follow-up of the rows that it was fitted on. With strata, only those of the row's own count, and a new "
+            "stratum has none."
         )

@@ -93,7 +93,8 @@ def predict(
         check_follow_up(log_hazard, horizon)
         return -jnp.expm1(-jnp.exp(log_hazard))
     if one_of(kind, "kind", (None, "probabilities", "labels")) and not (target.classifies or target.own):
-        raise ValueError(f"kind={kind!r} is for classifiers, but the learner predicts values. It may need classes=.")
+        remedy = "For a risk, pass horizon=" if target.outcome == "survival" else "It may need classes="
+        raise ValueError(f"kind={kind!r} is for classifiers, but the learner predicts values. {remedy}.")
     prediction = _boundary.predict(learner, model, x, decides=kind == "labels")
     if kind == "labels":
         return _labels(prediction, schema_of(model).labels or target.labels)

@@ -18,6 +18,7 @@ from jaxrisk._numerics.host import namespace
 from jaxrisk._pytree import Tree
 from jaxrisk.learners._baseline import Proportional
 from jaxrisk.learners._model import Linear, Rates
+from jaxrisk.learners.objectives._ordinal import FAR, Ordered
 from jaxrisk.learners.steps._impute import Imputer
 from jaxrisk.learners.steps._interactions import Products
 from jaxrisk.learners.steps._one_hot import Encoder
@@ -74,7 +75,8 @@ def _arrays(model: Tree) -> list[list[jax.Array]]:
 
     *steps, last = _parts(model)
     last = last._linear if isinstance(last, Rates | Proportional) else last
-    return [*map(of_step, steps), [last.coef, last.intercept] if isinstance(last, Linear) else [last.coef]]
+    own = [last.intercept] if isinstance(last, Linear) else [last.thresholds] if isinstance(last, Ordered) else []
+    return [*map(of_step, steps), [last.coef, *own]]
 
 
 def is_readable(model: Tree) -> bool:
@@ -123,6 +125,8 @@ class Reading:
         arrays = [[next(blocks).T.reshape(*shape, len(numbers)) for shape in part] for part in shapes]
         *steps, self.last = _parts(model)
         self.coef, *self.intercept = arrays[-1]
+        self.cuts: Any = self.intercept.pop() if isinstance(self.last, Ordered) else None
+        self.selects = any(map(_is_selection, steps))
         self.columns: list[Polynomial] = [{(Variable((place,), _shown(name)),): 1} for place, name in enumerate(names)]
         for step, own in zip(steps, arrays, strict=False):
             self.columns = self._after(step, *own)
@@ -137,6 +141,17 @@ class Reading:
         columns = [column for place, column in enumerate(self.columns) if place != spared]
         found = _sum(zip([*self.coef, *self.intercept], columns + [_ONE] * len(self.intercept), strict=True))
         return dict(sorted(found.items(), key=lambda item: (len(item[0]), [v.place for v in item[0]])))
+
+    @property
+    def scale(self) -> str:
+        """What a coefficient changes, unless that is a value or a class's log odds."""
+        if isinstance(self.last, Proportional):
+            return "the log hazard"
+        return "the log odds of a higher class" if isinstance(self.last, Ordered) else ""
+
+    def thresholds(self, constant: Any) -> Any:
+        """Of an ordinal model whose columns add up to that `constant` term. NaN beside an end class without rows."""
+        return self.xp.where(abs(self.cuts) < FAR / 2, self.cuts - constant, np.nan)
 
     def _new(self, source: Polynomial, number: int, name: Hashable, owner: Hashable = None) -> Variable:
         """It stands just after the last variable that `source` has."""

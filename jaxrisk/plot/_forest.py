@@ -66,4 +66,6 @@ def forest(result: Any, measure: Any = None, *, ax: Axes | None = None) -> Axes:
 def _as_text(line: Estimate) -> str:
     if np.isnan(line.estimate):
         return "too few to tell"
-    return f"{line.estimate:#.3g}" + (f"  ({line.low:#.3g} to {line.high:#.3g})" if np.isfinite(line.low) else "")
+    size = np.nanmax(np.abs(line[1:]))
+    form = "z.3f" if 0.01 <= size < 10 else "#.3g"
+    return f"{line.estimate:{form}}" + f"  ({line.low:{form}} to {line.high:{form}})" * bool(np.isfinite(line.low))

@@ -101,7 +101,7 @@ def net_benefit(result: Report | NetBenefit, *, ax: Axes | None = None, simultan
     curve = _part(result, "net_benefit", NetBenefit)
     ax = canvas(ax)
     x = np.asarray(curve.threshold)
-    top = float(np.nanmax([*curve.treat_all, *curve.apparent]))
+    top = float(np.nanmax([*curve.treat_all, *curve.apparent, *curve.high, 0.01]))
     ax.plot(x, curve.treat_all, color="grey", label="treat all")
     ax.plot(x, curve.treat_none, color="grey", linestyle=":", label="treat none")
     _lines(ax, result, curve, x, simultaneous)

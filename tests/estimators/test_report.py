@@ -10,11 +10,12 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from sklearn import metrics
 from sklearn.linear_model import Lasso, LogisticRegression
+from statsmodels.miscmodels.ordinal_model import OrderedModel
 from statsmodels.nonparametric.smoothers_lowess import lowess
 
 import jaxrisk
 from jaxrisk import Run, learners, losses, plans
-from jaxrisk.learners import impute, one_hot, pipeline, standardize
+from jaxrisk.learners import one_hot, pipeline, standardize
 from tests.helpers import KEY, near
 
 RNG, N = np.random.default_rng(0), 240
@@ -92,11 +93,57 @@ def test_splines_on_their_own_knots_have_no_interval_and_the_other_columns_keep_
     assert np.isfinite(fixed.standard_error).all() and fixed.name[2] == "age'"
 
 
-def test_a_refit_that_lacks_a_level_has_no_say_in_its_coefficient():
-    x = X.assign(site=np.where(np.arange(N) == 0, "z", X.site))
-    table = coefficients(pipeline(impute(), one_hot(), learners.ridge(1e-3)), x)
-    assert table.name[-1] == "site=z" and table.selected[-1] == 1 and "lack a level" in repr(table)
-    assert table.standard_error[-1] < 0.3 * abs(table.estimate[-1])
+@pytest.mark.parametrize("values", [("no", "yes"), (False, True), (1, 0)])
+def test_a_level_of_two_rows_has_an_estimate_and_no_interval(values):
+    x = NUMBERS.assign(rare=np.where(np.arange(N) < 2, *values[::-1]))
+    table = jaxrisk.validate(KEY, learners.tabular(LINE), x, VALUES, plan=plans.Bootstrap(60)).coefficients
+    assert_allclose(
+        table.estimate,
+        smf.ols("y ~ age + dose + z", x.assign(y=VALUES, z=1.0 * (x.rare == max(values)))).fit().params,
+        2e-3,
+    )
+    assert np.isnan(table.low[1:]).tolist() == [False, False, True] and "too few rows" in repr(table)
+
+
+def test_a_level_without_events_has_no_interval():
+    x = NUMBERS.assign(site=(np.arange(N) < 60) & (ILL == 0))
+    with pytest.warns(jaxrisk.RiskWarning, match="separated"):
+        table = coefficients(LOGIT, x, ILL)
+    assert np.isnan(table.high[1:]).tolist() == [False, False, True] and "no finite value" in repr(table)
+
+
+def test_a_column_and_its_copy_in_other_units_are_named():
+    table = coefficients(learners.tabular(LINE), NUMBERS.assign(months=12 * X.age))
+    assert "cannot tell 'age', 'months' apart" in repr(table) and "'age', 'months' apart" in repr(table.exp())
+    assert "apart" not in repr(coefficients(learners.tabular(LINE)))
+
+
+def test_an_ordinal_model_has_its_thresholds():
+    y = np.digitize(VALUES, [6, 7.5])
+    table = coefficients(pipeline(standardize(), learners.ordinal(0.0, classes=3)), NUMBERS, y)
+    assert table.name == ("age", "dose", "0|1", "1|2")
+
+    def fit(rows):
+        model = OrderedModel(y[rows], NUMBERS.to_numpy()[rows], distr="logit")
+        found = model.fit(method="newton", disp=0).params
+        return np.r_[found[:2], model.transform_threshold_params(found)[1:-1]]
+
+    assert_table(table, fit)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_classes_are_compared_with_the_first_also_when_y_is_traced(classes):
+    learner, y = learners.logistic(classes=classes), np.digitize(VALUES, [6, 7.5][: classes - 1])
+    traced, plain = jax.jit(lambda y: coefficients(learner, NUMBERS, y))(y), coefficients(learner, NUMBERS, y)
+    assert traced.name == plain.name
+    assert_allclose([traced.estimate, traced.high], [plain.estimate, plain.high], rtol=2e-3, atol=2e-4)
+
+
+def test_a_second_cohort_that_names_its_levels_otherwise_is_warned_of():
+    learner = learners.tabular(LOGIT)
+    model = jaxrisk.fit(KEY, learner, X[:90], ILL[:90])
+    with pytest.warns(jaxrisk.RiskWarning, match=f"'site' in {(X.site[90:] == 'b').sum()} rows"):
+        jaxrisk.validate_external(learner, model, X[90:].replace("b", "second"), ILL[90:], loss=losses.brier)
 
 
 def test_coefficients_are_the_same_under_jit_and_absent_without_a_linear_model():

@@ -110,10 +110,14 @@ class PartialLikelihood(Family):
         """Without an intercept, the predictions carry the columns' offsets, and lose digits to large ones."""
         return is_coarse(model.intercept, spread)
 
+    def _counted_events(self, hazards: Hazards, totals: jax.Array) -> jax.Array:
+        """Over the hazard at risk, they are the steps of the baseline."""
+        return self.sets.deaths
+
     def presented(self, model: Linear, linear: jax.Array, sample: Sample) -> tuple[Any, jax.Array]:
         order = self.timeline.order
         hazards, totals = self.sets.hazards(linear[:, 0])
-        cumulative = hazards.running_sum(ratio(self.sets.deaths, totals, 0), reverse=True)
+        cumulative = hazards.running_sum(ratio(self._counted_events(hazards, totals), totals, 0), reverse=True)
         logs = xp.log(xp.where(cumulative > 0, cumulative, 1)) - hazards.units + model.intercept[0]
         fitted = Proportional(
             Linear(model.coef[:, 0], xp.zeros_like(model.intercept[0])),
@@ -142,6 +146,9 @@ class EfronLikelihood(PartialLikelihood):
         spared = ties.shares * fetched(ties.sums.first - self.sets.deaths, ties.last)
         expected = xp.maximum(hazards.exposed_to(ratio(ties.sums.first, totals, 0)) - spared, 0)
         return (expected - self.sets.event)[None], EfronHessian(expected, hazards, totals, self.sets, ties)
+
+    def _counted_events(self, hazards: Hazards, totals: jax.Array) -> jax.Array:
+        return Ties.of(self.sets, self.timeline.last, hazards, totals).sums.first
 
 
 def _by_horizon(log_ratio: jax.Array, log_baseline: jax.Array) -> jax.Array:
@@ -223,10 +230,10 @@ def cox(
 
     Args:
         alpha: a number or one penalty for each feature.
-        ties: how to treat events at one time. "efron" is R's default, and the better one if ties are many. It takes an
-            event of weight 2 for two tied ones.
+        ties: how the fit and its baseline treat events at one time. "efron" is R's default, and the better one if ties
+            are many. It takes an event of weight 2 for two tied ones.
         strata: the name or the position of a column of `x`, each of whose levels has a baseline hazard of its own. It
-            is no feature, and steps leave it alone. Scores then compare rows only within a stratum.
+            is no feature, and steps leave it alone. The concordance and the slope then compare rows within a stratum.
 
     Returns:
         A learner that predicts the log hazard ratio `x @ coef`. Score it with `losses.concordance`. Its model has

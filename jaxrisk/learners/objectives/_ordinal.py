@@ -20,7 +20,7 @@ from jaxrisk.learners._responses import as_prediction
 from jaxrisk.learners._sample import Sample
 from jaxrisk.learners.objectives._learner import ObjectiveLearner
 
-_FAR = 1e4  # The threshold below the lowest class that has rows, and above the highest.
+FAR = 1e4  # The threshold below the lowest class that has rows, and above the highest.
 
 
 class Ordered(NamedTuple):
@@ -36,7 +36,7 @@ class Ordered(NamedTuple):
 
     def bounds(self) -> tuple[jax.Array, jax.Array]:
         """Of each class."""
-        return jnp.append(-_FAR, self.cuts), jnp.append(self.cuts, _FAR)
+        return jnp.append(-FAR, self.cuts), jnp.append(self.cuts, FAR)
 
     def linear(self, x: Tree) -> jax.Array:
         return dot(subtract(columns(x), self.origin), self.coef)
@@ -65,8 +65,8 @@ class _Thresholds:
         cuts, coef = jnp.split(theta, [len(self.counts) - 1])
         places = jnp.arange(len(self.counts))
         last_present = lax.cummax(jnp.where(self.counts > 0, places, -1))
-        cuts = jnp.where(last_present[:-1] < 0, -_FAR, cuts[last_present[:-1]])
-        return Ordered(coef, self.origin, jnp.where(last_present[:-1] == last_present[-1], _FAR, cuts))
+        cuts = jnp.where(last_present[:-1] < 0, -FAR, cuts[last_present[:-1]])
+        return Ordered(coef, self.origin, jnp.where(last_present[:-1] == last_present[-1], FAR, cuts))
 
     def row_losses(self, theta: jax.Array, x: Tree, y: jax.Array) -> jax.Array:
         model = self.model(theta)

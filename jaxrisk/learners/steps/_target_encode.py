@@ -175,6 +175,9 @@ def target_encode(*, columns: Chosen = None) -> BaseLearner:
     which keep copies, groups and time order, so a column of noise gains it nothing. The scores of training rows, such
     as an apparent one, are of those encodings too. A missing value is a level, and an unseen one gets the mean of all.
 
+    An encoding is `(sum of the level's targets + m * mean of all) / (its rows + m)`. The smoothing `m` is the variance
+    within levels over that between them.
+
     Before a classifier of more than two classes there is a column for each. Before `cox`, the target is the martingale
     residual of the model without features.
 
