@@ -139,6 +139,19 @@ def _pad(values: np.ndarray, widths: Any, constant_values: Any = 0) -> np.ndarra
     return result
 
 
+def _in_double(product: Callable[..., Any]) -> Callable[..., Any]:
+    """BLAS rounds the last few rows in another way than the rest, which would break the ties among equal rows."""
+
+    def rounded_once(*args: Any, **options: Any) -> Any:
+        arrays = [arg for arg in args if isinstance(arg, np.ndarray)]
+        if np.result_type(*arrays) != np.float32:
+            return product(*args, **options)
+        wide = (np.asarray(arg, np.float64) if isinstance(arg, np.ndarray) else arg for arg in args)
+        return np.asarray(product(*wide, **options), np.float32)
+
+    return rounded_once
+
+
 # These take or give trees, and leave their arrays as they are.
 _OF_TREES: dict[str, Callable[..., Any]] = {
     "blank": lambda fn: None,
@@ -162,9 +175,10 @@ _OF_ARRAYS: dict[str, Callable[..., Any]] = {
     "cholesky": _cholesky,
     "cummax": partial(_running, np.maximum),
     "cummin": partial(_running, np.minimum),
-    "einsum": partial(np.einsum, optimize=True),
+    "einsum": _in_double(partial(np.einsum, optimize=True)),
     "log_softmax": partial(scipy.special.log_softmax, axis=-1),
     "logsumexp": scipy.special.logsumexp,
+    "matmul": _in_double(np.matmul),
     "norm": np.linalg.norm,
     "one_hot": lambda codes, count, dtype=float: np.equal.outer(codes, np.arange(count)).astype(dtype),
     "pad": _pad,
@@ -175,6 +189,7 @@ _OF_ARRAYS: dict[str, Callable[..., Any]] = {
     "softmax": partial(scipy.special.softmax, axis=-1),
     "softplus": lambda values: np.maximum(values, 0) + np.log1p(np.exp(-np.abs(values))),
     "solve_triangular": _solve_triangular,
+    "tensordot": _in_double(np.tensordot),
     "top_k": _top_k,
 }
 

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -210,7 +209,10 @@ def predict_linear(model: Linear, x: Tree) -> jax.Array:
     features = columns(x)
     if features.shape[1] != len(model.coef):
         raise ValueError(f"x has {features.shape[1]} features, but the model was fitted on {len(model.coef)}.")
-    times_coef = partial(xp.tensordot, b=model.coef, axes=1)
+
+    def times_coef(rows: jax.Array) -> jax.Array:
+        return xp.tensordot(rows, model.coef, 1)
+
     if model.anchor is None:
         return times_coef(features) + model.intercept
     point, prediction = xp.stop_gradient(model.anchor)

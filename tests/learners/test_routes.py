@@ -9,6 +9,8 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from sklearn import linear_model
 from sklearn.base import BaseEstimator, clone
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -151,3 +153,15 @@ def test_a_replicate_that_lacks_a_rare_level_keeps_the_shared_work(family, monke
     kept = ~x[:, 3].astype(bool)
     assert not any(inexact)
     assert_allclose(models.coef[0], learner.fit(KEY, x[kept], y[kept]).coef, atol=1e-4)
+
+
+@pytest.mark.parametrize("steps", [(), (learners.standardize(),)], ids=["bare", "standardize"])
+def test_equal_rows_stay_tied(steps):
+    x, y, plan = np.arange(60).reshape(30, 2) ** 2 % 17, np.arange(30) % 2, plans.Bootstrap(10)
+    found = jaxrisk.bootstrap_risk(
+        KEY, learners.pipeline(*steps, learners.logistic()), x, y, loss=losses.auc, plan=plan
+    )
+    theirs = make_pipeline(*[StandardScaler()] * len(steps), LogisticRegression(tol=1e-9))
+    samples = [np.arange(30), *(np.repeat(np.arange(30), c) for c in np.asarray(plan.splits(KEY, 30).train, int))]
+    expected = [roc_auc_score(y, theirs.fit(x[rows], y[rows]).decision_function(x)) for rows in samples]
+    assert_allclose([found.apparent, *found.replicates.full], expected, atol=1e-6)

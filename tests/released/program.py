@@ -217,7 +217,7 @@ def readings(value, path="", found=None):
         if isinstance(value, jaxrisk.Validation):
             readings({name: getattr(value, name) for name in VALIDATION}, path, found)
     else:
-        had_interval = not isinstance(value, jaxrisk.RiskInterval | jaxrisk.CrossValidation)
+        had_interval = type(value).__name__ not in ("RiskInterval", "CrossValidation", "Calibration", "NetBenefit")
         for name in dir(value):
             if name in ("interval", "optimism_interval") and had_interval:
                 readings(getattr(value, name)(0.9), f"{path}.{name}", found)

@@ -95,5 +95,6 @@ def test_a_stored_checkpoint_resumes(name, tmp_path, monkeypatch):
     expected = program.readings(call(program.SAMPLES, Run(jobs=1)))
     monkeypatch.setattr("jaxrisk.engine._replicate.progress_bar", lambda *_: nullcontext(worked.append))
     resumed = call(program.SAMPLES, Run(checkpoint=shutil.copy(RELEASE / f"{name}.ckpt", tmp_path), jobs=1))
-    assert sum(worked) == (0 if name == "assess" else program.SAMPLES.replicates - program.SAVED)
+    again = program.SAVED if name == "validate" else 0  # For the coefficients, which it did not keep.
+    assert sum(worked) == (0 if name == "assess" else program.SAMPLES.replicates - program.SAVED + again)
     assert_readings(program.readings(resumed), expected)
