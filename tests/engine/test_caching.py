@@ -35,6 +35,7 @@ def little_room(monkeypatch):
     monkeypatch.setattr("jaxrisk._numerics.caching._MOST_PROGRAMS", np.inf)
 
 
+@pytest.mark.slow
 def test_new_shapes_push_out_old_programs_but_neither_those_in_use_nor_the_users(little_room):
     own, counts = jax.jit(lambda a: a + 1), []
     own(1.0)
@@ -49,6 +50,7 @@ def test_new_shapes_push_out_old_programs_but_neither_those_in_use_nor_the_users
     assert counts[-1] <= counts[2]
 
 
+@pytest.mark.slow
 def test_a_new_function_for_each_call_is_bounded_too(little_room):
     counts = []
     for _ in range(24):
@@ -65,6 +67,7 @@ def test_a_call_that_needs_more_than_the_bound_is_warm_the_second_time(little_ro
     assert seen == []
 
 
+@pytest.mark.slow
 def test_what_jaxs_own_functions_compile_in_our_calls_is_bounded(monkeypatch):
     monkeypatch.setattr("jaxrisk._numerics.caching._MOST_PROGRAMS", 12)
 

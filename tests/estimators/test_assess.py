@@ -120,6 +120,7 @@ def eager_and_traced(prediction, y, loss, **options):
     return [risk(prediction, y), jax.jit(risk)(prediction, y)]
 
 
+@pytest.mark.slow
 def test_what_is_plain_is_read_alike_under_jit():
     for form in (CHANCES, LOGITS, np.log(CHANCES), jnp.asarray(CHANCES, jnp.bfloat16)):
         assert_allclose(eager_and_traced(form, FIVE, losses.log_loss), metrics.log_loss(FIVE, CHANCES), 1e-3)

@@ -132,6 +132,7 @@ def test_an_ordinal_model_has_its_thresholds():
 
 
 @pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.slow
 def test_classes_are_compared_with_the_first_also_when_y_is_traced(classes):
     learner, y = learners.logistic(classes=classes), np.digitize(VALUES, [6, 7.5][: classes - 1])
     traced, plain = jax.jit(lambda y: coefficients(learner, NUMBERS, y))(y), coefficients(learner, NUMBERS, y)
@@ -146,6 +147,7 @@ def test_a_second_cohort_that_names_its_levels_otherwise_is_warned_of():
         jaxrisk.validate_external(learner, model, X[90:].replace("b", "second"), ILL[90:], loss=losses.brier)
 
 
+@pytest.mark.slow
 def test_coefficients_are_the_same_under_jit_and_absent_without_a_linear_model():
     x, learner = NUMBERS.to_numpy(), pipeline(standardize(), LINE)
     assert_allclose(jax.jit(lambda x: coefficients(learner, x).high)(x), coefficients(learner, x).high, rtol=1e-3)
@@ -206,6 +208,7 @@ def test_internal_external_validation_gives_each_centre_the_interval_of_its_mode
 
 
 @pytest.mark.parametrize("plan", [plans.KFold(4), plans.LeaveOneOut()])
+@pytest.mark.slow
 def test_a_subgroups_cross_validated_loss_is_that_of_its_rows(plan):
     def by_site(y):
         return jaxrisk.cross_validate(KEY, LINE, NUMBERS, y, loss=losses.squared, plan=plan, by=X.site)

@@ -124,6 +124,7 @@ def test_the_default_equals_plain_loops(groups):
     assert results["r2"].method == "repeated_cv"
 
 
+@pytest.mark.slow
 def test_average_precision_is_of_whole_passes_and_auc_of_folds():
     """On folds of six rows the first would be far too high. The model ignores the data, so a pass has one value."""
     x, y = classification(60)

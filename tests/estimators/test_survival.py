@@ -43,6 +43,7 @@ def test_a_stratified_model_is_rs(ties):
 
 @pytest.mark.parametrize("steps", [(), (learners.standardize(),)], ids=["bare", "standardize"])
 @pytest.mark.parametrize("strata", [None, 3])
+@pytest.mark.slow
 def test_efrons_ties_take_a_bootstraps_copies_for_tied_rows(strata, steps):
     plan, learner = plans.Bootstrap(3), learners.pipeline(*steps, learners.cox(ties="efron", strata=strata))
     y = np.c_[np.minimum(Y[:, 0], 7), np.maximum(Y[:, 1], Y[:, 0] >= 7)]  # All that are left die at once.
@@ -53,6 +54,7 @@ def test_efrons_ties_take_a_bootstraps_copies_for_tied_rows(strata, steps):
         assert_allclose(models[-1].coef[b] / (models[0].scale[b, :strata] if steps else 1), expected, 1e-3, 1e-5)
 
 
+@pytest.mark.slow
 def test_efrons_ties_keep_their_digits_on_large_weights_and_have_a_gradient():
     learner, weight = learners.cox(ties="efron"), np.full(len(Y), 50)
     x, (time, event) = np.repeat(NUMBERS, 50, axis=0), np.repeat(Y, 50, axis=0).T

@@ -270,6 +270,7 @@ def nearly_collinear(seed, offset, gap):
     return x, hidden, rng
 
 
+@pytest.mark.slow
 def test_an_l1_logistic_fit_follows_a_small_difference_of_columns():
     for seed, gap in enumerate((4e-4, 2e-3, 1e-2)):
         x, hidden, rng = nearly_collinear(seed, 5, gap)

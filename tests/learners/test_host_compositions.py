@@ -126,6 +126,7 @@ def test_under_plain_folds_a_classifier_is_left_as_it_is(name):
     assert_allclose(ours(estimator, X, CLASSES, loss).replicates.test, theirs(estimator, X, CLASSES, loss), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_study_of_all_estimators_on_one_that_has_several_targets():
     main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "studies" / "host_estimators.py"))["main"]
     assert main(["MultiTaskLasso"]) == {"equal": 3}

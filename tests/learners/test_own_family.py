@@ -53,6 +53,7 @@ def test_huber_regression_whatever_the_units(unit, level, delta):
     assert_allclose((found - level) / unit, design @ best, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_after_steps_it_equals_the_built_in_family_of_the_same_loss():
     frame, y = messy_table()
     counts = np.random.default_rng(0).poisson(200 * np.exp(y / 3)).astype(float)

@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import jaxrisk
-from jaxrisk import learners, plans
+from jaxrisk import learners, losses, plans
 from jaxrisk.engine._driver import Driver
 from jaxrisk.learners import pipeline, standardize
 from jaxrisk.learners.linear import _learner
@@ -132,6 +132,7 @@ def test_a_route_is_taken_and_right(case, monkeypatch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_fit_in_numpy_is_the_fit_under_jit(family):
     learner, (x, y) = FAMILIES[family][0], data(family, 120, 4)
     x = x * [1, 30, 0.1, 1] + [0, 500, 0, 0]

@@ -72,6 +72,7 @@ def test_measures_of_classes_are_scikit_learns_on_the_whole(classes):
 
 
 @pytest.mark.parametrize("offset", [0, 1e4])
+@pytest.mark.slow
 def test_measures_of_values_are_scikit_learns_even_far_from_zero(offset):
     y = (np.sort(np.random.default_rng(0).normal(size=2000)) + offset).astype(np.float32)
     prediction = y + np.random.default_rng(1).normal(size=2000).astype(np.float32) / 2
@@ -88,6 +89,7 @@ def test_measures_of_values_are_scikit_learns_even_far_from_zero(offset):
         assert_allclose(risks(added.result()), expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_few_rows_get_the_interval_of_assess():
     logits, y = classified(30)
     found = streamed(Meter(OF_CLASSES, classes=2), 10, logits, y).result()
@@ -112,6 +114,7 @@ def test_groups_may_span_batches(ids):
     assert found.standard_error == near(clustered.bse[0], rel=0.07)
 
 
+@pytest.mark.slow
 def test_intervals_cover_with_rows_and_with_groups():
     """Each of 300 streams has 200 groups of 5 rows, which share most of their noise."""
     rng = np.random.default_rng(0)
@@ -138,6 +141,7 @@ def awkward_scores():
     yield from [5000.0 + 1000 * y, z.round(1) * 1e4, z / 30 - 1]
 
 
+@pytest.mark.slow
 def test_ranks_are_within_a_thousandth_on_awkward_scores():
     y = np.random.default_rng(0).random(4000) < 0.2
     for case, score in enumerate(awkward_scores()):
@@ -162,6 +166,7 @@ def test_scores_that_the_histograms_cannot_resolve_give_no_number(move):
         assert np.isnan(risks(Meter(RANKS).update(move(logits[:, 1]), y, weight=np.ones(4000)).result())).all()
 
 
+@pytest.mark.slow
 def test_sums_do_not_drift():
     """A start of 2**30 rows is made by doubling. In plain float32, a batch would then add nothing."""
     y = jnp.arange(64) % 2
@@ -174,6 +179,7 @@ def test_sums_do_not_drift():
     assert results["auc"].risk == near(0.5 + share - share**2 / 2, rel=3e-7)
 
 
+@pytest.mark.slow
 def test_a_scan_a_vmap_several_devices_and_a_pickle_give_one_answer():
     logits, y = classified(3 * 2 * 1100)
     measures = {"own": lambda p, y: p[:, 0] * y, "f1": losses.f1.using(threshold=0.3), "auc": losses.auc}
@@ -230,6 +236,7 @@ def test_labels_are_read_alike_in_every_batch():
     assert "positive class 'cat'" in repr(meter.result()["recall"])
 
 
+@pytest.mark.slow
 def test_columns_go_by_their_names_and_probabilities_keep_their_digits():
     y = np.arange(4) % 2
     assert Meter(losses.zero_one).update(pd.DataFrame({"1": y * 1.0, "0": 1.0 - y}), y).result().risk == 0
@@ -241,6 +248,7 @@ def test_columns_go_by_their_names_and_probabilities_keep_their_digits():
     assert Meter(losses.zero_one, classes=(1, 2)).update(jnp.array([0.1, 0.9]), jnp.array([1, 2])).result().risk == 0
 
 
+@pytest.mark.slow
 def test_neither_a_pattern_in_the_rows_nor_many_small_meters_change_the_error():
     y = np.arange(600) % 2
     score = np.random.default_rng(0).normal(size=600) + y
