@@ -48,6 +48,7 @@ class Coefficients(Report):
     _is_shrunk: Flag
     _is_rare: jax.Array  # For each term.
     _separated: Number  # The share of the refits.
+    _is_slope: tuple[bool, ...] = static()  # It is neither an intercept nor a threshold.
     _remarks: tuple[str, ...] = static()
     _subject: str = static()  # What they are coefficients of.
     _is_exp: bool = static(default=False)
@@ -89,15 +90,13 @@ class Coefficients(Report):
     def _moves_with_another(self) -> np.ndarray:
         """As the coefficient of a column does with that of its copy in other units."""
         refits = np.asarray(self._refits, float)
-        is_used = np.isfinite(refits).any(axis=1) & (np.asarray(self.selected) == 1)
-        is_used &= [not name.endswith("(intercept)") and "|" not in name for name in self.name]
+        is_used = np.array(self._is_slope) & (np.asarray(self.selected) == 1)
         refits = refits[is_used][:, np.isfinite(refits[is_used]).all(axis=0)]
         found = np.zeros(len(is_used), bool)
         if len(refits) > 1 and refits.shape[1] >= 10:
             with np.errstate(all="ignore"):
-                found[is_used] = (abs(np.corrcoef(np.log(refits) if self._is_exp else refits)) > _AS_ONE).sum(
-                    axis=1
-                ) > 1
+                correlations = np.corrcoef(np.log(refits) if self._is_exp else refits)
+            found[is_used] = np.sum(abs(correlations) > _AS_ONE, axis=1) > 1
         return found
 
     def exp(self) -> "Coefficients":
@@ -205,10 +204,11 @@ def coefficients_of(model: Tree, refits: Refits, width: int, classes: int, level
         high,
         selected,
         tuple(names),
-        own,
-        refits.is_shrunk,
-        is_rare,
-        refits.separated,
-        tuple(remarks),
-        scale and f" of {scale}",
+        _refits=own,
+        _is_shrunk=refits.is_shrunk,
+        _is_rare=is_rare,
+        _separated=refits.separated,
+        _is_slope=tuple(map(bool, terms)),
+        _remarks=tuple(remarks),
+        _subject=scale and f" of {scale}",
     )
