@@ -145,7 +145,8 @@ class Score:
         with needing_jax("The score", "For a NumPy function, pass host=True to losses.Score."):
             value = (partial(host_score, self.fn) if self.host else self.fn)(prediction, y, weight)
         value = xp.asarray(value, float_type())
-        if value.ndim > 1 or value.size == 0 or (value.shape == weight.shape and len(weight) > 1):
+        is_by_rows = _is_users(self) and value.shape == weight.shape and len(weight) > 1
+        if value.ndim > 1 or value.size == 0 or is_by_rows:
             raise ValueError(
                 f"A Score must return one number or a vector for the sample, but returned shape {value.shape}. For a "
                 "number for each row, pass the function itself as the loss."

@@ -140,6 +140,14 @@ def test_classes_are_compared_with_the_first_also_when_y_is_traced(classes):
     assert_allclose([traced.estimate, traced.high], [plain.estimate, plain.high], rtol=2e-3, atol=2e-4)
 
 
+@pytest.mark.parametrize("n", [25, 99])
+def test_there_may_be_as_many_rows_as_a_curve_has_points(n):
+    result = jaxrisk.validate(KEY, learners.logistic(), NUMBERS[:n], ILL[:n], plan=PLAN, loss=losses.brier)
+    assert n in (result.calibration.corrected.size, result.net_benefit.corrected.size)
+    chance = LogisticRegression(tol=1e-9).fit(NUMBERS[:n], ILL[:n]).predict_proba(NUMBERS[:n])[:, 1]
+    assert result.net_benefit.apparent[49] == near(np.mean((chance >= 0.5) * (2 * ILL[:n] - 1)))
+
+
 def test_a_second_cohort_that_names_its_levels_otherwise_is_warned_of():
     learner = learners.tabular(LOGIT)
     model = jaxrisk.fit(KEY, learner, X[:90], ILL[:90])

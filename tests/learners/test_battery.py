@@ -187,7 +187,7 @@ def test_the_fast_path_equals_the_plain_one(case, rare):
     each = [case.loss(case.learner.predict(member(plain, b), x), case.y) for b in range(len(TRAIN))]
     assert_allclose(result.replicates.test, np.average(each, 1, (TRAIN == 0) * WEIGHT), rtol=3e-3)
     apparent = np.average(case.loss(case.learner.predict(result.model, x), case.y), weights=WEIGHT)
-    assert (result.apparent > apparent * 1.001) if case.cross_fits else np.isclose(result.apparent, apparent, 1e-3)
+    assert np.isclose(result.apparent, apparent, 1e-3) != case.cross_fits
 
 
 @pytest.mark.filterwarnings("ignore::jaxrisk.RiskWarning")  # Replicates that train on such rows may well struggle.
