@@ -38,7 +38,7 @@ def test_other_losses_on_many_rows():
         "squared": left**2,
     }.items():
         found = results[name].replicates
-        assert_replicates(found.train, found.test, values, weight, rows, 3e-5)  # In row 0, terms of 30 nearly cancel.
+        assert_replicates(found.train, found.test, values, weight, rows, 1e-5)
 
 
 @pytest.mark.parametrize("correlation", [0, 100])
