@@ -155,7 +155,7 @@ def test_a_replicates_solver_does_not_wait_for_the_host_at_every_step(name, monk
             CHECK["risks"](learner, shape, loss)
     on_card, on_cpu = traces
     assert not list(waits(on_card))
-    assert name in ("ridge", "boosting") or list(waits(on_cpu))
+    assert name == "ridge" or list(waits(on_cpu))
 
 
 def test_a_draw_has_no_branch():
@@ -226,6 +226,24 @@ def test_an_accelerators_sizes_and_solvers_give_the_cpus_results(name):
     expected = CHECK["numbers"](name)
     with accelerator():
         assert_allclose(CHECK["numbers"](name), expected, rtol=0.02 if "svm" in name else 2e-3)
+
+
+@pytest.mark.parametrize("depth", [1, pytest.param(5, marks=pytest.mark.slow)])
+def test_trees_grown_by_levels_are_those_grown_by_nodes(depth):
+    rng = np.random.default_rng(depth)
+    x = np.c_[rng.normal(size=(400, 4)), rng.poisson(0.3, (400, 2)), rng.random(400) < 0.1, np.ones(400)]
+    y = np.sin(3 * x[:, 0]) + x[:, 4] + 3 * x[:, 6] + rng.normal(size=400)
+    x[rng.random(400) < 0.2, 0] = np.nan
+    weights = rng.poisson(rng.uniform(0.02, 1.5, (8, 1)), (8, 400)) * rng.uniform(0.5, 2, 400)
+    learner = learners.boosting(3, depth, 0.5, bins=11, min_child_weight=3.0)
+
+    def fitted():
+        return [learner.predict(learner.fit(KEY, x, y, weight), x)[weight > 0] for weight in weights]
+
+    expected = np.concatenate(fitted())
+    with accelerator():
+        assert_allclose(np.concatenate(fitted()), expected, atol=1e-4)
+    assert np.ptp(expected) > 1
 
 
 @pytest.mark.slow

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 
 from jaxrisk._backends import xp
 from jaxrisk._numerics.jaxprs import cost
@@ -35,15 +36,17 @@ def any_in_batch(flag: jax.Array) -> jax.Array:
     return xp.any(flag) if xp.in_numpy() else _any(flag)
 
 
-@custom_vmap
-def most_in_batch(count: jax.Array) -> jax.Array:
-    """The largest of any member of any enclosing `vmap`. Likewise it is never batched."""
-    return jnp.max(count)
+def in_turn(fn: Callable[..., T]) -> Callable[..., T]:
+    """On CPU the members of a `vmap` take turns at `fn`, so that its loops and its cache are each one's own.
 
-
-@most_in_batch.def_vmap
-def _most_batched(size: int, batched: Tree, count: jax.Array) -> tuple[jax.Array, bool]:
-    return most_in_batch(count), False
+    It must close over no array. Its derivative is that of `fn` under a plain `vmap`.
+    """
+    if not on_cpu():
+        return fn
+    traced_once = jax.jit(partial(fn))  # A new function, so that JAX lets go of its traces.
+    turns = jax.custom_jvp(sequential_vmap(traced_once))
+    turns.defjvp(partial(jax.jvp, traced_once))
+    return turns
 
 
 def when(flag: jax.Array, compute: Callable[[], T], otherwise: T) -> T:

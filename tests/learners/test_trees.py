@@ -1,5 +1,7 @@
 """Boosting against XGBoost, and bagging against a loop."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -126,6 +128,22 @@ def test_rows_that_do_not_train_move_no_edge(seed):
     before, after = (learner.predict(learner.fit(KEY, table, y, weight), x) for table in (x, other))
     assert_allclose(after, before, atol=1e-6)
     assert np.ptp(before) > 0.5
+
+
+@pytest.mark.internals
+@pytest.mark.parametrize("x64", [False, True])
+def test_the_loops_over_rows_compile_whole(x64):
+    """Otherwise a fit takes twenty times as long."""
+    x, y = regression(3000, 12)
+    x[::7, 0] = np.nan
+    learner = learners.boosting(2, 3, 1.0)
+    with jax.enable_x64(x64):
+        fit = jax.jit(lambda x, y: learner.predict(learner.fit(KEY, x, y), x)).lower(x, y).compile()
+        assert r2_score(y, fit(x, y)) > 0.3
+    computations = re.findall(r"^%(\S+) .*?\{\n(.*?)^\}", fit.as_text(), re.DOTALL | re.MULTILINE)
+    whole = set(re.findall(r'to_apply=%([^,]+), frontend_attributes=\{xla_cpu_small_call="true"', fit.as_text()))
+    in_search = [name for name, body in computations if name in whole and "_searched)/while/body/cond" in body]
+    assert len(in_search) >= 3  # One for a histogram, and two to part the rows.
 
 
 def test_text_and_great_depth_are_refused():

@@ -1,5 +1,6 @@
 """The bins of a fit, which come from its training rows alone, and the splits that a tree may choose from."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -8,12 +9,13 @@ import numpy as np
 from jax import lax
 
 from jaxrisk._backends import xp
-from jaxrisk._numerics.ordered import fetched, running_sum
+from jaxrisk._numerics.branching import in_turn, unfused
+from jaxrisk._numerics.ordered import fetched, flipped, ordered_bits, running_sum
 from jaxrisk._pytree import pytree, static
 from jaxrisk.data._columns import Columns
 
 _LEVELLINGS = 8  # Each finds more of the values that deserve a bin to themselves.
-_FEW_BINS = 64  # Up to so many, one product with a triangle of ones is the quickest running sum.
+_BLOCK = 8  # Of a running sum over bins. XLA would hand a larger product to other threads, at thrice the cost.
 
 
 class Splits(NamedTuple):
@@ -23,6 +25,9 @@ class Splits(NamedTuple):
     threshold: jax.Array
     missing_left: jax.Array
 
+    def of(self, places: jax.Array) -> "Splits":
+        return Splits(*(fetched(part, places) for part in self))
+
     def sends_left(self, values: jax.Array) -> jax.Array:
         return (values < self.threshold) | (jnp.isnan(values) & self.missing_left)
 
@@ -30,22 +35,18 @@ class Splits(NamedTuple):
 class Ranked(NamedTuple):
     """All that fits share. Both have shape `(columns, n)`."""
 
-    values: jax.Array  # Each column's distinct values in rising order, and then inf.
-    ranks: jax.Array  # Each row's place among them.
+    values: jax.Array  # Each column in rising order, with inf for missing values.
+    ranks: jax.Array  # The first place there of each row's value.
 
     @staticmethod
     def of(x: jax.Array) -> "Ranked":
         columns = xp.stop_gradient(xp.where(xp.isnan(x), xp.inf, x).T)
-        order = xp.argsort(columns, axis=1)
-        each = xp.arange(len(columns))[:, None]
-        ordered = columns[each, order]
-        ranks = xp.cumsum(xp.pad(ordered[:, 1:] != ordered[:, :-1], ((0, 0), (1, 0))), axis=1, dtype=xp.int32)
-        values = xp.full_like(columns, xp.inf).at[each, ranks].set(ordered)
-        return Ranked(values, xp.zeros_like(ranks).at[each, order].set(ranks))
+        values = xp.bitcast_convert_type(flipped(xp.sort(ordered_bits(columns), axis=1)), x.dtype)
+        return Ranked(values, xp.vmap(xp.searchsorted)(values, columns).astype(xp.int32))
 
 
 def _codes(mass: jax.Array, bins: int) -> jax.Array:
-    """The bin of each distinct value of a column, from their weights.
+    """The bin of each value of a column, from their weights. Of equal values, the first has all.
 
     Bins have equal weight, except that no value counts for more than one bin. So ties leave no bin empty.
     """
@@ -69,7 +70,7 @@ def _binned(column: Ranked, weight: jax.Array, bins: int) -> tuple[jax.Array, ja
     """Each training row's bin, or `bins` if its value is missing; and the least value above each bin."""
     is_present = column.values < jnp.inf
     mass = jnp.zeros_like(weight).at[column.ranks].add(weight, mode="promise_in_bounds") * is_present
-    codes = jnp.where(mass > 0, _codes(mass, bins), bins)
+    codes = unfused(lambda: jnp.where(mass > 0, _codes(mass, bins), bins), column.ranks)
     least = jnp.full(bins + 1, jnp.inf, weight.dtype).at[codes].min(jnp.where(mass > 0, column.values, jnp.inf))
     return fetched(codes, column.ranks), lax.cummin(least[1:], reverse=True)
 
@@ -93,6 +94,8 @@ class Bins:
 
     columns: jax.Array  # The features, transposed.
     cells: jax.Array  # (n, columns): where a training row's values fall.
+    rows: jax.Array  # The places of the training rows come first,
+    count: jax.Array  # and are so many.
     splits: Splits  # In the order of preference among equals: by column, missing values right, falling thresholds.
     preference: jax.Array  # Each of `left_sums` has this place among them.
     positions: jax.Array  # And the reverse.
@@ -109,9 +112,9 @@ class Bins:
         for group in groups:
             places = np.array(group.columns, np.int32)
             own = Ranked(*(part[places] for part in ranked))
-            codes, edges = jax.vmap(_binned, (0, None, None))(own, weight, group.bins)
+            codes, edges = jax.vmap(in_turn(partial(_binned, bins=group.bins)), (0, None))(own, weight)
             first = start + group.bins * np.arange(len(places), dtype=np.int32)
-            cells.append(jnp.where(codes < group.bins, first[:, None] + codes, last).T)
+            cells.append(jnp.where(codes < group.bins, first[:, None] + codes, last).astype(np.min_scalar_type(last)).T)
             start += group.bins * len(places)
             for missing_left in (False, True)[: 1 + group.has_missing]:
                 splits.append((np.repeat(places, group.bins), edges.ravel(), np.full(edges.size, missing_left)))
@@ -120,9 +123,16 @@ class Bins:
         side = np.concatenate(sides)
         order = np.lexsort((-np.arange(len(feature)), side, feature))
         preferred = Splits(jnp.asarray(feature[order]), jnp.concatenate(thresholds)[order], jnp.asarray(side[order]))
-        preference = jnp.asarray(np.argsort(order), weight.dtype if len(order) <= 2**24 else jnp.int32)
-        columns = lax.stop_gradient(x.T)
-        return Bins(columns, jnp.concatenate(cells, axis=1), preferred, preference, jnp.asarray(order), groups)
+        return Bins(
+            columns=lax.stop_gradient(x.T),
+            cells=jnp.concatenate(cells, axis=1),
+            rows=jnp.nonzero(weight, size=len(weight))[0].astype(jnp.int32),
+            count=jnp.count_nonzero(weight),
+            splits=preferred,
+            preference=jnp.asarray(np.argsort(order), jnp.int32),
+            positions=jnp.asarray(order),
+            groups=groups,
+        )
 
     @property
     def size(self) -> int:
@@ -136,7 +146,7 @@ class Bins:
         start = 0
         for group in self.groups:
             stop = start + group.bins * len(group.columns)
-            left = running_sum(histogram[..., start:stop].reshape(*lead, -1, group.bins), block=_FEW_BINS)
+            left = running_sum(histogram[..., start:stop].reshape(*lead, -1, group.bins), block=_BLOCK)
             parts += [left, left + (total[..., None, None] - left[..., -1:])][: 1 + group.has_missing]
             start = stop
         return jnp.concatenate([part.reshape(*lead, -1) for part in parts], axis=-1)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxrisk._numerics.branching import in_turn
 from jaxrisk._numerics.conditioning import centred, lengths, nonzero
 from jaxrisk._numerics.linalg import dot
 from jaxrisk._numerics.masked import weighted_mean
@@ -87,6 +88,9 @@ class Boosting(BaseLearner):
         return self._fit_replicate(None, key, sample)
 
     def _fit_replicate(self, state: Ranked | None, key: jax.Array, sample: Sample) -> Fit:
+        return in_turn(Boosting._boosted)(self, state, key, sample)
+
+    def _boosted(self, state: Ranked | None, key: jax.Array, sample: Sample) -> Fit:
         weight = sample.weight
         split_key, rows_key = jax.random.split(key)
         stopping = self.early_stopping
