@@ -41,7 +41,7 @@ def in_turn(fn: Callable[..., T]) -> Callable[..., T]:
 
     It must close over no array. Its derivative is that of `fn` under a plain `vmap`.
     """
-    if not on_cpu():
+    if xp.in_numpy() or not on_cpu():
         return fn
     traced_once = jax.jit(partial(fn))  # A new function, so that JAX lets go of its traces.
     turns = jax.custom_jvp(sequential_vmap(traced_once))

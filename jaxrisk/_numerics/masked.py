@@ -33,7 +33,8 @@ def count_true(flags: jax.Array) -> jax.Array:
 
 def any_weighted(flags: jax.Array, weight: jax.Array) -> jax.Array:
     """Whether a row of positive weight is flagged. As a floating sum, for the same reason."""
-    return namespace(flags, weight).sum(flags.astype(weight.dtype) * weight, axis=-1) > 0
+    xp = namespace(flags, weight)
+    return xp.sum(xp.where(flags, weight, 0), axis=-1) > 0
 
 
 def safe_sqrt(value: jax.Array) -> jax.Array:

@@ -69,6 +69,23 @@ def flipped(bits: jax.Array) -> jax.Array:
     return xp.where(bits < 0, np.iinfo(bits.dtype).min - bits, bits)
 
 
+def sorted_and_ranks(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The values in rising order, and how many lie below each.
+
+    On CPU, sorting their bits and then searching takes a fifth of an `argsort`.
+    """
+    keys = ordered_bits(values)
+    ordered = xp.sort(keys, stable=False)
+    n = len(keys)
+
+    def halved(turn: jax.Array, rank: jax.Array) -> jax.Array:
+        further = rank + (1 << (n.bit_length() - 1 - turn))
+        return xp.where(fetched(ordered, xp.minimum(further, n) - 1) < keys, further, rank)
+
+    ranks = xp.fori_loop(xp.int32(0), xp.int32(n.bit_length()), halved, xp.zeros(n, xp.int32))
+    return xp.bitcast_convert_type(flipped(ordered), values.dtype), ranks
+
+
 def least_reaching(values: jax.Array, weight: jax.Array, needed: jax.Array) -> jax.Array:
     """Along the last axis, the least value up to which the weights sum to `needed`, or inf. It never sorts."""
     keys = ordered_bits(values)

@@ -22,7 +22,7 @@ from jaxrisk.engine._checkpoint import NO_CHECKPOINT_IN_TRACE, Section
 from jaxrisk.engine._driver import Driver, fit_program
 from jaxrisk.engine._run import Run, progress_bar
 from jaxrisk.engine._scan import scanned
-from jaxrisk.engine._sizing import MANY, batch_size, batches_in_range, size_until, thread_count
+from jaxrisk.engine._sizing import MANY, batch_size, batches_in_range, scores_in_turn, size_until, thread_count
 from jaxrisk.engine._stages import BlockScorer, Fitting, Layout, fit_one, score_one
 from jaxrisk.engine._tally import Output, Tally, add_range, blanks, host_tally, with_keys, without_keys
 from jaxrisk.engine._until import Until, stretches
@@ -95,6 +95,8 @@ def replicate(
         tally = scanned(Layout(size, 1, buckets, tuple(run.devices or ())), count, *awaited((score, fitting, until)))
         return tally._replace(kept=with_keys(tally.kept))
 
+    in_turn = fitting is not None and scores_in_turn(run, costs[-1])
+
     @cache
     def driver_of(size: int) -> tuple[Driver, int]:
         """Also the most batches that it is given at once."""
@@ -102,7 +104,7 @@ def replicate(
             run, count, size, threads, buckets, costs[0], byte_count(subject) if fitting else kept, for_host
         )
         with tracing():
-            driver = Driver(layout, threads, count, traces, score, fitting)
+            driver = Driver(layout, threads, count, traces, score, fitting, in_turn)
         drivers.enter_context(driver.working())
         return driver, min(layout.batches, batches_in_range(size, sum(stage.work for stage in costs)))
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxrisk._numerics.blocks import Block, block_rows, over_blocks
-from jaxrisk._numerics.branching import fall_back
+from jaxrisk._numerics.branching import fall_back, in_turn
 from jaxrisk._numerics.caching import jit
 from jaxrisk._numerics.derivatives import fixed_unless
 from jaxrisk._pytree import Tree
@@ -90,6 +90,7 @@ class Layout(NamedTuple):
     buckets: int
     devices: tuple[jax.Device, ...]  # Empty for the default one.
     for_host: bool = False  # The host reads the tally: what is kept is `packed`, and is not blanked past its end.
+    in_turn: bool = False  # The members of a batch are mapped one after another.
 
     def numbers(self, first: jax.Array, stop: jax.Array) -> jax.Array:
         """The replicates of a batch. Padding repeats a real one, so that it brings no new NaN into a gradient."""
@@ -104,7 +105,7 @@ class Layout(NamedTuple):
 
     def map(self, fn: Callable[[Tree, Tree], Tree], context: Tree, batch: Tree) -> Tree:
         """`fn(context, member)` for all members of a batch at once, each device taking its part."""
-        mapped = jax.vmap(fn, (None, 0))
+        mapped = jax.vmap(in_turn(fn) if self.in_turn else fn, (None, 0))
         part = jax.P("replicates")
         if self.devices:
             # The check of varying axes would reject ordinary scans in users' code.

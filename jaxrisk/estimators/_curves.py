@@ -8,6 +8,8 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxrisk._backends import xp
+from jaxrisk._numerics.blocks import Weights, block_rows
+from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.compiling import awaited
 from jaxrisk._numerics.conditioning import nonzero
 from jaxrisk._numerics.host import on_host
@@ -30,6 +32,7 @@ _LEVELS = tuple(np.linspace(0.02, 0.98, 25).tolist())  # The grid lies at these 
 _SPAN = 2 / 3
 _REACH = 1.5  # A window's radius is at least this many times the distance of rows that it must hold.
 _FEWEST = 0.05  # A window that holds less than this share of a refit's predictions has been left.
+_GLANCE = 7  # One row in so many is mostly enough to show that no window has been left.
 _MOST_CURVES = 10
 _BINS = 50
 _TRAITS = Traits(name="curve", chance=np.nan, normalises=True)
@@ -197,12 +200,19 @@ class _Windows(NamedTuple):
         refits out would keep only those that agree with the model, and the band would be too narrow.
         """
         predicted = xp.stop_gradient(predicted)
-        is_inside = xp.abs(predicted - self.grid[:, None]) < self.radius[:, None]
-        is_left = xp.sum(is_inside.astype(predicted.dtype) * self.weight, axis=1) < _FEWEST
-        move = xp.where(self.weight > 0, predicted - self.predicted, 0)
-        mean, square = dot(xp.stack([move, move**2]), self.shares.T)
-        radius = xp.maximum(self.radius, _REACH * safe_sqrt(square - mean**2))
-        return xp.where(is_left, self.grid + mean, self.grid), xp.where(is_left, radius, self.radius)
+
+        def are_left(stride: int) -> jax.Array:
+            is_inside = xp.abs(predicted[::stride] - self.grid[:, None]) < self.radius[:, None]
+            return xp.sum(xp.where(is_inside, self.weight[::stride], 0), axis=1) < _FEWEST
+
+        def moved() -> tuple[jax.Array, jax.Array]:
+            is_left = are_left(1)
+            move = xp.where(self.weight > 0, predicted - self.predicted, 0)
+            mean, square = dot(xp.stack([move, move**2]), self.shares.T)
+            radius = xp.maximum(self.radius, _REACH * safe_sqrt(square - mean**2))
+            return xp.where(is_left, self.grid + mean, self.grid), xp.where(is_left, radius, self.radius)
+
+        return when(are_left(_GLANCE).any(), moved, (self.grid, self.radius))
 
 
 def _smoothed(
@@ -213,14 +223,17 @@ def _smoothed(
     def of_curve(windows: _Windows, predicted: jax.Array, observed: jax.Array) -> jax.Array:
         centre = windows.grid[len(windows.grid) // 2]
         grid, radius = windows.following(predicted)
-        gap = (predicted - grid[:, None]) / radius[:, None]
-        near = xp.maximum(1 - xp.abs(gap) ** 3, 0) ** 3
-        observed = observed - centre
-        both = xp.stack([weight, weight * observed])
-        mass, total = dot(both, near.T)
-        first, cross = dot(both, (near * gap).T)
+
+        def moments(weight: jax.Array, predicted: jax.Array, observed: jax.Array) -> list[jax.Array]:
+            gap = (predicted[:, None] - grid) * (1 / radius)
+            near = xp.maximum(1 - xp.abs(gap) ** 3, 0) ** 3
+            both = xp.stack([weight, weight * observed])
+            return [*dot(both, near), *dot(both, near * gap), dot(weight, near * gap**2)]
+
+        mass, total, first, cross, second = Weights.of(weight).summed(
+            moments, predicted, observed - centre, size=block_rows()
+        )
         place = ratio(first, mass, 0)
-        second = dot(weight, (near * gap**2).T)
         # Where the predictions hardly vary, the line is flat.
         slope = ratio(cross - place * total, second - place * first + 1e-5 * mass, 0)
         return centre + ratio(total, mass) - place * slope

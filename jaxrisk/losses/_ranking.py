@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxrisk._backends import xp
 from jaxrisk._numerics.branching import unfused
 from jaxrisk._numerics.masked import ratio, weighted_mean
-from jaxrisk._numerics.ordered import fetched, flipped, ordered_bits, running_sum, runs
+from jaxrisk._numerics.ordered import fetched, running_sum, runs, sorted_and_ranks
 from jaxrisk._pytree import Tree
 from jaxrisk.data._arrays import single_column
 from jaxrisk.losses._classification import class_scores, predicted_class
@@ -38,40 +38,31 @@ def _rounding(ordered: jax.Array) -> jax.Array:
 
 
 def ranks(score: jax.Array, rounded: bool) -> jax.Array:
-    """How many scores lie below each. On CPU, sorting integers and then searching takes a fifth of an `argsort`."""
-    keys = ordered_bits(score)
-    ordered = xp.sort(keys, stable=False)
-    n = len(keys)
-
-    def halved(turn: jax.Array, rank: jax.Array) -> jax.Array:
-        further = rank + (1 << (n.bit_length() - 1 - turn))
-        below = ordered.at[xp.minimum(further, n) - 1].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return xp.where(below < keys, further, rank)
-
-    rank = xp.fori_loop(xp.int32(0), xp.int32(n.bit_length()), halved, xp.zeros(n, xp.int32))
+    """How many scores lie below each."""
+    values, rank = sorted_and_ranks(score)
     if not rounded:
         return rank
-    values = xp.bitcast_convert_type(flipped(ordered), score.dtype)
     changes = ~(values[1:] - values[:-1] <= _rounding(values)) & (values[1:] != values[:-1])
-    return xp.cummax(xp.where(xp.append(True, changes), xp.arange(n), 0))[rank]
+    return xp.cummax(xp.where(xp.append(True, changes), xp.arange(len(rank)), 0))[rank]
 
 
-def _at_ranks(rank: jax.Array, weight: jax.Array) -> jax.Array:
-    return xp.zeros_like(weight).at[rank].add(weight, mode="promise_in_bounds", wrap_negative_indices=False)
+def _at_ranks(rank: jax.Array, positive: jax.Array, weight: jax.Array) -> jax.Array:
+    """The weight of the negative rows at each rank, and that of the positive ones."""
+    places = rank + len(rank) * positive.astype(rank.dtype)
+    sums = xp.zeros(2 * len(rank), weight.dtype)
+    return sums.at[places].add(weight, mode="promise_in_bounds", wrap_negative_indices=False).reshape(2, -1)
 
 
 def _one_auc(rank: jax.Array, positive: jax.Array, weight: jax.Array) -> jax.Array:
-    hits = xp.where(positive, weight, 0)
-    tied = _at_ranks(rank, xp.where(positive, 0, weight))
+    misses, hits = _at_ranks(rank, positive, weight)
     # Counted from above, so that separable rows have no pair out of order and give exactly 1 however sums round.
-    above = running_sum(tied, reverse=True)
-    return xp.maximum(1 - ratio(xp.sum(hits * fetched(above - tied / 2, rank)), xp.sum(hits) * xp.sum(tied)), 0)
+    above = running_sum(misses, reverse=True)
+    return xp.maximum(1 - ratio(xp.sum(hits * (above - misses / 2)), xp.sum(hits) * xp.sum(misses)), 0)
 
 
 def _one_average_precision(rank: jax.Array, positive: jax.Array, weight: jax.Array) -> jax.Array:
-    hits = _at_ranks(rank, xp.where(positive, weight, 0))
-    everyone = _at_ranks(rank, weight)
-    precisions = ratio(running_sum(hits, reverse=True), running_sum(everyone, reverse=True), 0)
+    misses, hits = _at_ranks(rank, positive, weight)
+    precisions = ratio(running_sum(hits, reverse=True), running_sum(hits + misses, reverse=True), 0)
     return xp.where(xp.any(~positive & (weight > 0)), xp.minimum(weighted_mean(precisions, hits), 1), xp.nan)
 
 

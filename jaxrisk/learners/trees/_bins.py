@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxrisk._backends import xp
 from jaxrisk._numerics.branching import in_turn, unfused
-from jaxrisk._numerics.ordered import fetched, flipped, ordered_bits, running_sum
+from jaxrisk._numerics.ordered import fetched, running_sum, sorted_and_ranks
 from jaxrisk._pytree import pytree, static
 from jaxrisk.data._columns import Columns
 
@@ -40,9 +40,7 @@ class Ranked(NamedTuple):
 
     @staticmethod
     def of(x: jax.Array) -> "Ranked":
-        columns = xp.stop_gradient(xp.where(xp.isnan(x), xp.inf, x).T)
-        values = xp.bitcast_convert_type(flipped(xp.sort(ordered_bits(columns), axis=1)), x.dtype)
-        return Ranked(values, xp.vmap(xp.searchsorted)(values, columns).astype(xp.int32))
+        return Ranked(*xp.vmap(sorted_and_ranks)(xp.where(xp.isnan(x), xp.inf, x).T))
 
 
 def _codes(mass: jax.Array, bins: int) -> jax.Array:
