@@ -297,9 +297,7 @@ def numbers(b):
 
 def test_counters_reach_the_last_replicate():
     score, last = Partial(numbers), 2**31 - 1
-    driver = Driver(
-        Layout(300, 4, 1, (), for_host=True), 1, last, [score_one.trace(score, np.int32(0))], score, None, False
-    )
+    driver = Driver(Layout(300, 4, 1, (), for_host=True), 1, last, [score_one.trace(score, np.int32(0))], score, None)
     (part,) = driver.tallies(last - 1000, last - 1000, last, 4)
     assert part.sums == part.used == 1000 and part.kept[:1000].tolist() == list(range(last - 1000, last))
     with pytest.raises(ValueError, match="has 2,147,483,648"):

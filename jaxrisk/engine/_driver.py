@@ -146,7 +146,7 @@ class Driver:
         traces: list[Traced],
         score: Callable[..., Output],
         fitting: Fitting | None,
-        scores_in_turn: bool,
+        scores_in_turn: bool = False,
     ) -> None:
         self.device = current_device()
         self.has_x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
@@ -162,9 +162,8 @@ class Driver:
             self.fitted = self.fit_range.shapes
             self.donated = _donated_fits(self.fit_range)
         self.kept_shapes = traces[-1].out_info.kept
-        self.score_range = _program(
-            layout._replace(in_turn=scores_in_turn), _score_range, traces[-1], score, self.fitted
-        )
+        scoring = layout._replace(in_turn=scores_in_turn)
+        self.score_range = _program(scoring, _score_range, traces[-1], score, self.fitted)
         stages = awaited((score, fitting))
         self.score, self.fitting = jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), stages)
         # Only the caller's thread can trace, so a thread that meets an inexact fit asks it for the plain path.

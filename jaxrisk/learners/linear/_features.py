@@ -40,6 +40,7 @@ class Features:
     origin: jax.Array
     unit: jax.Array | None
     span: Span
+    total: jax.Array  # Of the weights under which the span was found.
 
     @staticmethod
     def of(sample: Sample, strength: jax.Array) -> "Features":
@@ -52,7 +53,7 @@ class Features:
             unit = sample.scaling.scale if is_wide(sample) else xp.stop_gradient(sample.scaling.scale)
             x /= unit
         span = Span.of(x, weight, strength, source, unit, dot(weight, x) / weight.sum())
-        return Features(span.rotated(x), origin, unit, span)
+        return Features(span.rotated(x), origin, unit, span, weight.sum())
 
     def without_rows(self) -> "Features":
         """All that replicates need of them, once a design has been made."""
@@ -92,6 +93,6 @@ class Features:
         coef = self.span.unrotated(coef.T).T
         return coef if self.unit is None else coef / self.unit
 
-    def is_noisy(self, coef: jax.Array, weight: jax.Array, residual_size: Number) -> jax.Array:
+    def is_noisy(self, coef: jax.Array, residual_size: Number) -> jax.Array:
         """Whether these coefficients magnify the rounding of the columns until it shows beside the residuals."""
-        return xp.any(xp.norm(self.span.noise * coef, axis=1) / xp.sqrt(weight.sum()) > NOISIEST * residual_size)
+        return xp.any(xp.norm(self.span.noise * coef, axis=1) / xp.sqrt(self.total) > NOISIEST * residual_size)

@@ -89,7 +89,7 @@ def ridge_path(alphas: jax.Array, sample: Sample) -> Path:
         spread = xp.sqrt(xp.maximum(errors, COARSEST**2 * dot(weight, y**2)) / weight.sum())
         level = intercept + y_origin
         model = linear_model(sample, features.of_source(coef).T, level, features.origin, spread)
-        coarse = is_coarse(level, spread) | features.is_noisy(coef, weight, xp.where(spread > 0, spread, xp.inf))
+        coarse = is_coarse(level, spread) | features.is_noisy(coef, xp.where(spread > 0, spread, xp.inf))
         return model.mapped(lambda part: part.reshape(part.shape[:-1] + sample.y.shape[1:])), coarse
 
     models, coarse = xp.vmap(model)(u, errors)

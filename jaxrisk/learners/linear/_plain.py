@@ -231,7 +231,7 @@ class Minimum(NamedTuple):
         eta = self.objective.predict(self.u)
         residual_size = family.residual_size(eta, weight)
         info = dict(self.coordinates.info)
-        info["imprecise"] |= self.features.is_noisy(coef, weight, residual_size) & ~family.is_trivial
+        info["imprecise"] |= self.features.is_noisy(coef, residual_size) & ~family.is_trivial
         if "converged" in info:
             info["converged"] &= family.is_convex(eta, weight)
         return Solution(self.features.of_source(coef), level, self.features.origin, eta, info, None, residual_size)

@@ -148,6 +148,6 @@ class SharedBasis:
             exact &= self.shareable
         coef, level = self.coordinates.model(u)
         info = dict(self.coordinates.info)
-        info["imprecise"] |= self.features.is_noisy(coef, sample.weight, 1.0)
+        info["imprecise"] |= self.features.is_noisy(coef, 1.0)
         coef, level = map(family.lifted, self.features.shortest(sample, coef, level))
         return Solution(self.features.of_source(coef), level, self.features.origin, eta, info, exact)
