@@ -79,6 +79,15 @@ def unfused(compute: Callable[[], T], counts: jax.Array) -> T:
     return lax.cond(any_in_batch(counts.ravel()[0] >= 0), compute, lambda: jax.tree.map(jnp.zeros_like, shapes))
 
 
+def out_of_place(array: jax.Array) -> jax.Array:
+    """`array`, for a loop that is about to update all of it.
+
+    On CPU, an update where the array lies may run without vector instructions, and take eight times as long. XLA
+    writes it elsewhere if it also reads the first entry.
+    """
+    return array if xp.in_numpy() or not on_cpu() else array + jnp.minimum(jnp.abs(array.ravel()[0]), 0)
+
+
 def fall_back(broken: jax.Array, value: T, compute: Callable[..., T], *args: Tree) -> T:
     """`value`, or `compute(*args)` where `broken`: a fast path's way out to the plain one.
 

@@ -12,6 +12,11 @@ def weighted_sum(values: jax.Array, weight: jax.Array) -> jax.Array:
     return xp.sum(weight * xp.where((weight == 0) & ~xp.isfinite(values), 0, values), axis=-1)
 
 
+def sum_of_few(values: jax.Array) -> jax.Array:
+    """Along the first axis. XLA reduces a short one slowly inside a batch, so a few terms are written out."""
+    return sum(values[1:], start=values[0]) if len(values) <= 16 else values.sum(axis=0)
+
+
 def ratio(top: jax.Array, bottom: jax.Array, otherwise: float = np.nan) -> jax.Array:
     """`top / bottom`, or `otherwise` where `bottom` is 0, with a finite gradient."""
     xp = namespace(top, bottom)

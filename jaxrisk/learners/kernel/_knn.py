@@ -11,6 +11,7 @@ from jax.custom_batching import custom_vmap
 from jaxrisk._numerics import memory
 from jaxrisk._numerics.branching import when
 from jaxrisk._numerics.linalg import dot
+from jaxrisk._numerics.masked import sum_of_few
 from jaxrisk._pytree import Tree, by_row, pytree, static
 from jaxrisk.data._arrays import columns
 from jaxrisk.data._labels import Classes, Target
@@ -44,7 +45,7 @@ def _mean_of(k: int, model: Neighbours, places: jax.Array) -> tuple[jax.Array, j
     # On CPU, a short running sum is quicker as a product.
     before = dot(jnp.tri(count, k=-1, dtype=weight.dtype), weight) if count <= 64 else jnp.cumsum(weight, 0) - weight
     taken = jnp.clip(k - before, 0, weight)
-    mean = jnp.sum(taken * columns(model.responses).T[:, places], axis=1) / taken.sum(axis=0)
+    mean = sum_of_few((taken * columns(model.responses).T[:, places]).swapaxes(0, 1)) / sum_of_few(taken)
     return mean.T.reshape(-1, *model.responses.shape[1:]), weight.sum(axis=0).min() < k
 
 

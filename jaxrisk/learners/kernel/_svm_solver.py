@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrisk._numerics.branching import any_in_batch, repeated
+from jaxrisk._numerics.branching import any_in_batch, out_of_place, repeated
 from jaxrisk._numerics.derivatives import with_derivative_of
 from jaxrisk._numerics.linalg import at_root, dot, inverted
 from jaxrisk._numerics.masked import ratio
@@ -86,7 +86,7 @@ def _pair_step(dual: Dual, tolerance: float, state: _Pairs) -> _Pairs:
     new_i = jnp.where(going & (length == up), _at(high, i), a_i + length)
     new_j = jnp.where(going & (length == down), _at(low, j), a_j - length)
     a = a.at[jnp.stack([i, j])].set(jnp.stack([new_i, new_j]), mode="promise_in_bounds", wrap_negative_indices=False)
-    return _Pairs(a, residual - length * (row - _at(dual.kernel, j)), going, steps + going)
+    return _Pairs(a, out_of_place(residual) - length * (row - _at(dual.kernel, j)), going, steps + going)
 
 
 def minimise(dual: Dual, start: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

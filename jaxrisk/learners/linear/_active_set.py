@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxrisk._backends import xp
-from jaxrisk._numerics.branching import any_in_batch, repeated
+from jaxrisk._numerics.branching import any_in_batch, out_of_place, repeated
 from jaxrisk._numerics.conditioning import PRECISE, STABLE
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import dot, solve_if_stable
@@ -112,10 +112,17 @@ class Momentum(NamedTuple):
     ahead: jax.Array  # Where the next gradient is taken.
     age: jax.Array  # Steps since the momentum was last dropped.
 
-    def step(self, gradient: jax.Array, penalty: jax.Array, length: jax.Array) -> "Momentum":
-        moved = self.ahead - length * gradient
+    @property
+    def share(self) -> jax.Array:
+        """Of the last move, by which `ahead` lies beyond `u`."""
+        return self.age / (self.age + 3)
+
+    def step(self, gradient: jax.Array, penalty: jax.Array, bend: jax.Array) -> "Momentum":
+        """`bend` is a bound on the curvature, or one for each unknown."""
+        length = 1 / bend
+        moved = self.ahead - length * out_of_place(gradient)
         u = moved - xp.clip(moved, -length * penalty, length * penalty)
-        age = xp.where(xp.sum((self.ahead - u) * (u - self.u) / length) > 0, 0, self.age + 1)
+        age = xp.where(xp.sum(bend * (self.ahead - u) * (u - self.u)) > 0, 0, self.age + 1)
         return Momentum(u, u + age / (age + 3) * (u - self.u), age)
 
 
@@ -128,7 +135,7 @@ def _all_at_once(features: Tall, target: jax.Array, penalty: jax.Array) -> jax.A
 
     def step(state: tuple[Momentum, jax.Array, jax.Array]) -> tuple[Momentum, jax.Array, jax.Array]:
         old, _, steps = state
-        new = old.step(-features.slope(target, old.ahead), penalty, 1 / lipschitz)
+        new = old.step(-features.slope(target, old.ahead), penalty, lipschitz)
         kkt_residual = xp.max(lipschitz * (xp.abs(new.u - old.ahead) - tolerance / 4 * xp.abs(new.u)))
         return new, kkt_residual, steps + 1
 
@@ -187,7 +194,7 @@ def _one_by_one(features: Correlations, target: jax.Array, penalty: jax.Array) -
         change = xp.where(blocked, state.inverse[leaver], direction)
         factor = xp.where(going, xp.where(blocked, -1 / change[leaver], 1 / rest), 0)
         coef = xp.where(leaves, 0, state.coef + xp.where(going, length, 0) * direction)
-        inverse = state.inverse + (factor * change)[:, None] * change
+        inverse = out_of_place(state.inverse) + (factor * change)[:, None] * change
         return _Active(place, coef, sign * ~leaves, entering & blocked, inverse, going)
 
     zero = xp.zeros(len(slots), penalty.dtype)

@@ -11,11 +11,12 @@ from jaxrisk._backends import xp
 from jaxrisk._numerics.conditioning import STABLE
 from jaxrisk._numerics.gram import plain_gram
 from jaxrisk._numerics.linalg import dot, einsum, solve_if_stable
+from jaxrisk._numerics.masked import sum_of_few
 from jaxrisk._pytree import Flag, pytree, replace, static
 from jaxrisk.learners._model import Linear
 from jaxrisk.learners._responses import as_prediction
 from jaxrisk.learners._sample import Sample
-from jaxrisk.learners.linear._family import LEAST_CURVATURE, Curvature, Family, sum_of_outputs
+from jaxrisk.learners.linear._family import LEAST_CURVATURE, Curvature, Family
 
 
 def _present(sample: Sample, classes: int) -> jax.Array:
@@ -77,14 +78,14 @@ class _Softmax(Curvature):
     is_class: jax.Array
 
     def _centred(self, change: jax.Array) -> jax.Array:
-        change -= sum_of_outputs(self.is_class * change)
-        return change - sum_of_outputs(self.probability * change)
+        change -= sum_of_few(self.is_class * change)
+        return change - sum_of_few(self.probability * change)
 
     def times(self, change: jax.Array) -> jax.Array:
         return self.probability * self._centred(change)
 
     def along(self, change: jax.Array) -> jax.Array:
-        return sum_of_outputs(self.probability * (change - sum_of_outputs(self.probability * change)) ** 2)
+        return sum_of_few(self.probability * (change - sum_of_few(self.probability * change)) ** 2)
 
     def blocks(self, gram: Callable[[jax.Array], jax.Array], weight: jax.Array) -> jax.Array:
         """In contrasts. Each pair of classes adds curvature to the difference of their scores."""
@@ -124,16 +125,16 @@ class Multinomial(_OfClasses):
 
     def loss(self, eta: jax.Array) -> jax.Array:
         eta, is_class = self._competing(eta)
-        behind = xp.where(is_class, -xp.inf, eta - sum_of_outputs(is_class * eta))
+        behind = xp.where(is_class, -xp.inf, eta - sum_of_few(is_class * eta))
         most = _largest(behind)
-        return xp.softplus(most + xp.log(sum_of_outputs(xp.exp(behind - most))))
+        return xp.softplus(most + xp.log(sum_of_few(xp.exp(behind - most))))
 
     def derivatives(self, eta: jax.Array) -> tuple[jax.Array, Curvature]:
         eta, is_class = self._competing(eta)
         odds = xp.exp(eta - xp.stop_gradient(_largest(eta)))
-        wrong = sum_of_outputs(xp.where(is_class, 0, odds))
-        slope = xp.where(is_class, -wrong, odds) * (1 / sum_of_outputs(odds))
-        mean_variance = sum_of_outputs(xp.abs(slope * (1 - xp.abs(slope)))) / (self.outputs - 1)
+        wrong = sum_of_few(xp.where(is_class, 0, odds))
+        slope = xp.where(is_class, -wrong, odds) * (1 / sum_of_few(odds))
+        mean_variance = sum_of_few(xp.abs(slope * (1 - xp.abs(slope)))) / (self.outputs - 1)
         return slope, _Softmax(mean_variance, slope + is_class, is_class)
 
     def holds_levels(self, eta: jax.Array, weight: jax.Array) -> Flag:

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxrisk._backends import xp
 from jaxrisk._numerics.linalg import dot
-from jaxrisk._numerics.masked import ratio, weighted_sum
+from jaxrisk._numerics.masked import ratio, sum_of_few, weighted_sum
 from jaxrisk._pytree import Flag, Number, Tree, pytree
 from jaxrisk.learners._model import Linear
 from jaxrisk.learners._sample import Sample
@@ -35,7 +35,7 @@ class Curvature:
 
     def along(self, change: jax.Array) -> jax.Array:
         """Each row's second derivative in this direction."""
-        return sum_of_outputs(change * self.times(change))
+        return sum_of_few(change * self.times(change))
 
     def blocks(self, gram: Callable[[jax.Array], jax.Array], weight: jax.Array) -> jax.Array:
         """The Hessian by some columns' coefficients, `(k, k, columns, columns)`, from their weighted Gram matrices."""
@@ -44,11 +44,6 @@ class Curvature:
     def coupling(self, columns: jax.Array) -> Number:
         """What those blocks overstate, if a row's loss depends on other rows. `columns` has shape `(columns, n)`."""
         return 0
-
-
-def sum_of_outputs(values: jax.Array) -> jax.Array:
-    """XLA reduces a short first axis slowly inside a batch, so a few terms are written out."""
-    return sum(values[1:], start=values[0]) if len(values) <= 16 else values.sum(axis=0)
 
 
 class Penalty(NamedTuple):

@@ -5,12 +5,13 @@ import jax
 from jaxrisk._backends import xp
 from jaxrisk._numerics.conditioning import anchor, lengths, nonzero
 from jaxrisk._numerics.linalg import dot
+from jaxrisk._numerics.masked import sum_of_few
 from jaxrisk._pytree import Number, pytree
 from jaxrisk.data._arrays import columns
 from jaxrisk.learners._model import Linear
 from jaxrisk.learners._responses import target_array
 from jaxrisk.learners._sample import Sample
-from jaxrisk.learners.linear._family import Curvature, Family, Penalty, sum_of_outputs
+from jaxrisk.learners.linear._family import Curvature, Family, Penalty
 from jaxrisk.learners.linear._features import COARSEST
 
 
@@ -30,7 +31,7 @@ class Gaussian(Family):
         return Gaussian((y - origin) / nonzero(spread), origin, spread)
 
     def loss(self, eta: jax.Array) -> jax.Array:
-        return sum_of_outputs((eta - self.y.T) ** 2) / 2
+        return sum_of_few((eta - self.y.T) ** 2) / 2
 
     def derivatives(self, eta: jax.Array) -> tuple[jax.Array, Curvature]:
         return eta - self.y.T, Curvature(xp.ones((), eta.dtype))

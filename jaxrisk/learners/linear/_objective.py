@@ -14,11 +14,11 @@ import jax
 from jaxrisk._backends import xp
 from jaxrisk._numerics.blocks import Weights
 from jaxrisk._numerics.linalg import dot
-from jaxrisk._numerics.masked import ratio
+from jaxrisk._numerics.masked import ratio, sum_of_few
 from jaxrisk._pytree import Number, Tree, pytree, replace
 from jaxrisk.data._arrays import float_type
 from jaxrisk.learners.linear._design import Design, Whitened
-from jaxrisk.learners.linear._family import Family, sum_of_outputs
+from jaxrisk.learners.linear._family import Family
 
 D = TypeVar("D", bound=Design)
 
@@ -33,7 +33,7 @@ def least_gain(size: Number, dtype: Tree = None) -> Number:
 def size_of(family: Family, eta: jax.Array, weight: jax.Array) -> jax.Array:
     """How much of the loss is left to fit. It falls with the residuals, whatever constant the loss has."""
     slope, curvature = family.derivatives(eta)
-    slopes = dot(weight, sum_of_outputs(xp.abs(slope)))
+    slopes = dot(weight, sum_of_few(xp.abs(slope)))
     curvatures = dot(weight, curvature.of_rows * xp.ones_like(weight))
     return slopes * xp.minimum(ratio(slopes, curvatures, 1), 1) + 1e-4 * curvatures
 

@@ -4,19 +4,24 @@ FISTA (Beck and Teboulle 2009) chooses the features, and a Newton step among tho
 The unknowns `v` have a row for each output: its mean `eta`, then the coefficients of the standardised features.
 """
 
+from typing import NamedTuple
+
 import jax
 
 from jaxrisk._backends import xp
+from jaxrisk._numerics.branching import any_in_batch, repeated
 from jaxrisk._numerics.conditioning import lengths
-from jaxrisk._numerics.linalg import conjugate_gradients, dot, probe
-from jaxrisk._numerics.masked import ratio, weighted_sum
+from jaxrisk._numerics.linalg import conjugate_gradients, dot
+from jaxrisk._numerics.masked import count_true, ratio, sum_of_few, weighted_sum
 from jaxrisk._pytree import choose, pytree
 from jaxrisk.learners.linear._active_set import Momentum
-from jaxrisk.learners.linear._family import Curvature, sum_of_outputs
+from jaxrisk.learners.linear._family import LEAST_CURVATURE, Curvature
 from jaxrisk.learners.linear._parabola import Moments, Proposal, SparseObjective
 
-_POWER_STEPS = 10
-_PROXIMAL_STEPS = 30
+_PROXIMAL_STEPS = 100
+_CALM_STEPS = 6
+_EASING = 0.9  # A step allows for this share of the curvature that the last one allowed for,
+_CAUTION = 1.3  # or after a miss for this multiple of what that one met.
 _CONJUGATE_STEPS = 60
 _HALVINGS = 8
 # In units of the floating type's precision: what keeps a step finite if active features are collinear,
@@ -59,16 +64,45 @@ class _Parabola:
 
     def value(self, v: jax.Array) -> jax.Array:
         change = self.predict(v - self.start)
-        rise = weighted_sum(sum_of_outputs(self.slope * change) + self.curvature.along(change) / 2, self.mass)
+        rise = weighted_sum(sum_of_few(self.slope * change) + self.curvature.along(change) / 2, self.mass)
         return self.loss + rise + xp.sum(self.l1 * xp.abs(v) + self.l2 * v**2 / 2)
 
-    def largest_eigenvalue(self) -> jax.Array:
-        """A little above that of the loss's Hessian."""
 
-        def step(_: jax.Array, v: jax.Array) -> jax.Array:
-            return self.loss_hessian_times(v / xp.norm(v))
+class _Descent(NamedTuple):
+    momentum: Momentum
+    change: jax.Array  # Of `eta` since the start, at its `u`,
+    change_ahead: jax.Array  # and at its `ahead`.
+    bend: jax.Array  # The loss's curvature that the next step allows for.
+    calm: jax.Array  # Steps since a feature last came or went.
+    steps: jax.Array
 
-        return 1.3 * xp.norm(xp.fori_loop(0, _POWER_STEPS, step, probe(self.start) + 0 * self.mass[0]))
+
+def _descended(parabola: _Parabola) -> jax.Array:
+    """FISTA, until the features in it stay the same.
+
+    Steps lengthen until one meets more curvature than it allowed for, and that one is not taken. So they suit the
+    features that move, which on wide data bend the loss far less than all together (Scheinberg, Goldfarb and Bai 2014).
+    """
+
+    def advance(now: _Descent) -> _Descent:
+        old = now.momentum
+        gradient = parabola.sums(parabola.slope + parabola.curvature.times(now.change_ahead)) + parabola.l2 * old.ahead
+        new = old.step(gradient, parabola.l1, now.bend + parabola.l2)
+        move = new.u - old.ahead
+        moved = parabola.predict(move)
+        met = ratio(dot(parabola.curvature.along(moved), parabola.mass), xp.sum(move**2), 0)
+        change = now.change_ahead + moved
+        calm = xp.where(count_true(((new.u == 0) != (old.u == 0)).ravel()) > 0, 0, now.calm + 1)
+        bend = xp.maximum(_EASING * now.bend, met)
+        taken = _Descent(new, change, change + new.share * (change - now.change), bend, calm, now.steps)
+        return choose(met <= now.bend, taken, now._replace(bend=_CAUTION * met))._replace(steps=now.steps + 1)
+
+    zero = xp.zeros_like(parabola.slope * parabola.mass)
+    bend = 2 * dot(parabola.curvature.of_rows * xp.ones_like(parabola.mass), parabola.mass) + LEAST_CURVATURE
+    first = _Descent(Momentum(parabola.start, parabola.start, 0 * bend), zero, zero, bend, 0 * bend, xp.int32(0))
+    return repeated(
+        lambda now: any_in_batch(now.calm < _CALM_STEPS) & (now.steps < _PROXIMAL_STEPS), advance, first, stride=8
+    ).momentum.u
 
 
 def _newton(parabola: _Parabola, v: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -120,10 +154,7 @@ def proximal_step(objective: SparseObjective, u: jax.Array, eta: jax.Array) -> P
     loss = objective.family.value(eta, weight) / total
     parabola = _Parabola(rows, shift, factor, mass, start, loss, slope, curvature, l1, l2)
 
-    length = 1 / (parabola.largest_eigenvalue() + l2)
-    first = Momentum(start, start, 0 * loss)
-    v = xp.fori_loop(0, _PROXIMAL_STEPS, lambda _, now: now.step(parabola.gradient(now.ahead), l1, length), first).u
-    v, gain = _newton(parabola, v)
+    v, gain = _newton(parabola, _descended(parabola))
 
     slope = parabola.slope_at(v)
     gradient = parabola.sums(slope) + l2 * v
