@@ -76,7 +76,7 @@ def batch_size(run: Run, count: int, costs: list[Cost], threads: int, traced: bo
 
 def scores_in_turn(run: Run, score: Cost) -> bool:
     """Whether one replicate's scoring fills the cache by itself. It has little to share with others."""
-    return _on_cpu(run) and not run.devices and not score.calls_out and score.largest >= _CACHE[0] // 2
+    return _on_cpu(run) and not run.devices and not score.calls_out and score.largest >= _CACHE[0]
 
 
 def size_until(run: Run, size: int, stretch: int) -> int:

@@ -234,8 +234,9 @@ def _smoothed(
             moments, predicted, observed - centre, size=block_rows()
         )
         place = ratio(first, mass, 0)
-        # Where the predictions hardly vary, the line is flat.
-        slope = ratio(cross - place * total, second - place * first + 1e-5 * mass, 0)
+        # Where the predictions hardly vary, the line is flat. Rounding must not tilt it if they lie off the centre.
+        spread = xp.maximum(second - place * first, 1e-3 * second) + 1e-5 * mass
+        slope = ratio(cross - place * total, spread, 0)
         return centre + ratio(total, mass) - place * slope
 
     return xp.vmap(of_curve)(windows, *_pairs(prediction, y, column)).ravel()

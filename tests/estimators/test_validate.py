@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -69,6 +70,38 @@ def test_the_calibration_curve_is_lowess_corrected_point_by_point(two_classes):
 
     assert_allclose(curve.corrected, corrected(logits, local_lines, DIED)[2].clip(0, 1), atol=2e-3)
     assert np.all((curve.low <= curve.corrected) & (curve.corrected <= curve.high))
+
+
+@pytest.mark.slow
+def test_thousands_of_rows_are_scored_by_blocks_and_one_replicate_at_a_time():
+    (x, y), plan = classification(5003, seed=1), plans.Bootstrap(6)
+    x, y = x[np.argsort(x[:, 0])], y[np.argsort(x[:, 0])]
+    result = validate(KEY, PLAIN, x, y, plan=plan)
+    grid = np.asarray(result.calibration.predicted, float)
+
+    def chances(weight):
+        return LogisticRegression(C=1e6, tol=1e-9).fit(x, y, sample_weight=weight).predict_proba(x)[:, 1]
+
+    radii = np.sort(abs(chances(None) - grid[:, None]))[:, 2 * len(y) // 3 - 1]
+
+    def measures(chance, rows):
+        gaps = (chance[rows] - grid[:, None]) / radii[:, None]
+        curve = [np.polyfit(gap, y[rows], 1, w=np.maximum(1 - abs(gap) ** 3, 0) ** 1.5)[1] for gap in gaps]
+        return np.r_[metrics.roc_auc_score(y[rows], chance[rows]), curve]
+
+    expected = np.mean([measures(chances(w), w == 0) for w in np.asarray(plan.splits(KEY, len(y)).train)], axis=0)
+    assert_allclose(result["auc"].out_of_bag, expected[0], atol=1e-5)
+    assert_allclose(result.calibration.out_of_bag, expected[1:].clip(0, 1), atol=5e-4)
+
+
+@pytest.mark.slow
+def test_rounding_does_not_tilt_the_curve_at_tied_predictions():
+    rng = np.random.default_rng(0)
+    x = 1.0 * (rng.random((10_000, 2)) < [0.3, 0.08])
+    y = 1 * (rng.random(10_000) < 0.008 + 0.3 * x[:, 1])
+    found = validate(KEY, learners.logistic(), x, y, plan=PLAN).calibration.corrected
+    with jax.enable_x64():
+        assert_allclose(found, validate(KEY, learners.logistic(), x, y, plan=PLAN).calibration.corrected, atol=1e-4)
 
 
 def test_net_benefit(two_classes):

@@ -126,7 +126,7 @@ def by_nodes(search: Search, depth: int) -> jax.Array:
         rows=bins.rows,
         spare=bins.rows,
         top=jnp.int32(1),
-        nodes=jnp.tile(jnp.array(_Node(1, 0, bins.count, 1), jnp.int32), (height, 1)),
+        nodes=jnp.tile(jnp.array([1, 0, bins.count, 1], jnp.int32), (height, 1)),
         totals=jnp.tile(search.terms.sum(axis=1), (height, 1)),
         left=jnp.zeros((height, 2, len(bins.preference)), search.terms.dtype),
     )
