@@ -38,7 +38,7 @@ def bayesian():
     report("Bayesian", COUNT, ours(plans.Bayesian(COUNT)), own_map(jax.random.exponential, COUNT))
 
 
-def poisson():
+def poisson_weights():
     report("Poisson", COUNT, ours(plans.Poisson(COUNT)), own_map(partial(jax.random.poisson, lam=1.0), COUNT // 20))
 
 
@@ -77,4 +77,4 @@ def meter():
         print(f"meter, {rows:,} rows: {seconds:.1f} s, peak {peak_megabytes():,.0f} MB\n{end.result()}")
 
 
-ROWS = {row.__name__: row for row in (bayesian, poisson, stationary, ordinary, meter)}
+ROWS = {row.__name__: row for row in (bayesian, poisson_weights, stationary, ordinary, meter)}

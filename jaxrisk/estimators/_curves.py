@@ -27,7 +27,6 @@ from jaxrisk.resampling._forms import Kind, averageable
 from jaxrisk.resampling._intervals import Interval
 
 _THRESHOLDS = np.arange(1, 100) / 100
-_ODDS = _THRESHOLDS / (1 - _THRESHOLDS)
 _LEVELS = tuple(np.linspace(0.02, 0.98, 25).tolist())  # The grid lies at these quantiles of the all-rows predictions.
 _SPAN = 2 / 3
 _REACH = 1.5  # A window's radius is at least this many times the distance of rows that it must hold.
@@ -276,16 +275,21 @@ def has_curves(kind: Kind, prediction: jax.Array, y: jax.Array) -> bool:
     return is_of_y and prediction.size <= _MOST_CURVES * prediction.shape[0]
 
 
+def _odds() -> np.ndarray:
+    """Made anew each time: JAX would remember an array's float32 form, and use it after x64 is turned on."""
+    return _THRESHOLDS / (1 - _THRESHOLDS)
+
+
 def _net_benefit(column: jax.Array, prediction: jax.Array, y: jax.Array, weight: jax.Array) -> jax.Array:
     (probability,), (positive,) = _pairs(prediction, y, column)
     # A share of votes that equals a threshold reaches it, however the logits round.
     step = xp.minimum(xp.floor(probability * 100 * (1 + 1e-6)), 99) + 100 * positive
     counts = xp.zeros(200, weight.dtype).at[step.astype(xp.int32)].add(weight, mode="clip").reshape(2, 100)
     false, true = running_sum(counts, reverse=True)[:, 1:] / weight.sum()
-    return true - false * _ODDS
+    return true - false * _odds()
 
 
 def net_benefit_score(y: jax.Array, weight: jax.Array, column: Any) -> tuple[Score, jax.Array]:
     """The score, and the net benefit of treating all."""
     share = weighted_mean(y == column, weight)
-    return Score(Partial(_net_benefit, column), None, _traits=_TRAITS), share - (1 - share) * _ODDS
+    return Score(Partial(_net_benefit, column), None, _traits=_TRAITS), share - (1 - share) * _odds()
