@@ -30,7 +30,7 @@ BUDGETS = {
     "risk_interval": (5, 1450),
     "select": (6, 1700),
     "compare": (8, 3000),
-    "boosting": (5, 2900),
+    "boosting": (5, 1650),
 }
 
 

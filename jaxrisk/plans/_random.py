@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrisk._numerics.branching import out_of_place
 from jaxrisk._pytree import Count, Tree
 
 _ROUNDS = 32  # Each round halves the chance that a given row has not yet moved.
@@ -63,7 +62,9 @@ def shuffled(stream: jax.Array, rank: jax.Array, size: Count, start: Count = 0) 
 
     def swap(place: jax.Array, words: Tree) -> tuple[jax.Array, None]:
         mirror, salt = words if is_one else of_round(words)
-        partner = mirror - out_of_place(place)
+        # Reading the first entry keeps XLA from updating `place` where it lies, which on CPU is eight times slower.
+        # It is -1 if that row takes no part. Any mirror gives a permutation, but a key's numbers depend on which.
+        partner = mirror - place + jnp.minimum(place.ravel()[0], 0)
         partner = jnp.where(partner < 0, partner + size, partner)
         coin = _mix(jnp.maximum(place, partner).astype(jnp.uint32) + salt) >> 31
         return jnp.where(coin == 1, partner, place), None
