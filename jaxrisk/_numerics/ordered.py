@@ -13,14 +13,14 @@ from jaxrisk._numerics.masked import ratio
 BLOCK = 32
 
 
-def running_sum(values: jax.Array, reverse: bool = False, block: int = BLOCK) -> jax.Array:
+def running_sum(values: jax.Array, reverse: bool = False) -> jax.Array:
     """`cumsum` along the last axis, as products with a triangle of ones, which on CPU are several times quicker."""
     *lead, n = values.shape
-    ones = np.tri(min(n, block), dtype=values.dtype)
+    ones = np.tri(min(n, BLOCK), dtype=values.dtype)
     ones = ones if reverse else ones.T
-    if n <= block:
+    if n <= BLOCK:
         return dot(values, ones)
-    within = dot(xp.pad(values, [(0, 0)] * len(lead) + [(0, -n % block)]).reshape(*lead, -1, block), ones)
+    within = dot(xp.pad(values, [(0, 0)] * len(lead) + [(0, -n % BLOCK)]).reshape(*lead, -1, BLOCK), ones)
     totals = running_sum(within[..., 0 if reverse else -1], reverse)
     nothing = xp.zeros((*lead, 1), values.dtype)
     others = xp.concatenate([totals[..., 1:], nothing] if reverse else [nothing, totals[..., :-1]], axis=-1)

@@ -143,7 +143,7 @@ def test_the_loops_over_rows_compile_whole(x64):
     computations = re.findall(r"^%(\S+) .*?\{\n(.*?)^\}", fit.as_text(), re.DOTALL | re.MULTILINE)
     whole = set(re.findall(r'to_apply=%([^,]+), frontend_attributes=\{xla_cpu_small_call="true"', fit.as_text()))
     in_search = [name for name, body in computations if name in whole and "_searched)/while/body/cond" in body]
-    assert len(in_search) >= 3  # One for a histogram, and two to part the rows.
+    assert len(in_search) >= 3  # For a histogram, for its running sums, and to part the rows.
 
 
 def test_text_and_great_depth_are_refused():

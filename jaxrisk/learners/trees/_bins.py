@@ -10,12 +10,13 @@ from jax import lax
 
 from jaxrisk._backends import xp
 from jaxrisk._numerics.branching import in_turn, unfused
+from jaxrisk._numerics.modes import on_cpu
 from jaxrisk._numerics.ordered import fetched, running_sum, sorted_and_ranks
+from jaxrisk._numerics.scalar_loops import entry, with_entry
 from jaxrisk._pytree import pytree, static
 from jaxrisk.data._columns import Columns
 
 _LEVELLINGS = 8  # Each finds more of the values that deserve a bin to themselves.
-_BLOCK = 8  # Of a running sum over bins. XLA would hand a larger product to other threads, at thrice the cost.
 
 
 class Splits(NamedTuple):
@@ -73,8 +74,21 @@ def _binned(column: Ranked, weight: jax.Array, bins: int) -> tuple[jax.Array, ja
     return fetched(codes, column.ranks), lax.cummin(least[1:], reverse=True)
 
 
+def _summed_down(tables: jax.Array) -> jax.Array:
+    """`cumsum` along the last axis but one. On CPU, a loop over the rows is thrice as quick as `running_sum`."""
+    if not on_cpu():
+        return jnp.cumsum(tables, axis=-2)
+    rows = tables.reshape(-1, tables.shape[-1])
+
+    def add_last(place: jax.Array, rows: jax.Array) -> jax.Array:
+        above = jnp.where(place % tables.shape[-2] > 0, entry(rows, place - 1), 0)
+        return with_entry(rows, place, entry(rows, place) + above)
+
+    return lax.fori_loop(np.uint32(1), np.uint32(len(rows)), add_last, rows).reshape(tables.shape)
+
+
 class _Group(NamedTuple):
-    """Columns that have equally many bins. Their part of a histogram has a row for each column."""
+    """Columns that have equally many bins. Their part of a histogram has a row for each bin."""
 
     columns: tuple[int, ...]
     bins: int
@@ -92,8 +106,8 @@ class Bins:
 
     columns: jax.Array  # The features, transposed.
     cells: jax.Array  # (n, columns): where a training row's values fall.
-    rows: jax.Array  # The places of the training rows come first,
-    count: jax.Array  # and are so many.
+    rows: jax.Array  # The places of the training rows come first, with room for a second such list.
+    count: jax.Array  # They are so many.
     splits: Splits  # In the order of preference among equals: by column, missing values right, falling thresholds.
     preference: jax.Array  # Each of `left_sums` has this place among them.
     positions: jax.Array  # And the reverse.
@@ -111,11 +125,11 @@ class Bins:
             places = np.array(group.columns, np.int32)
             own = Ranked(*(part[places] for part in ranked))
             codes, edges = jax.vmap(in_turn(partial(_binned, bins=group.bins)), (0, None))(own, weight)
-            first = start + group.bins * np.arange(len(places), dtype=np.int32)
-            cells.append(jnp.where(codes < group.bins, first[:, None] + codes, last).astype(np.min_scalar_type(last)).T)
+            cell = start + len(places) * codes.T + np.arange(len(places), dtype=np.int32)
+            cells.append(jnp.where(group.bins > codes.T, cell, last).astype(np.min_scalar_type(last)))
             start += group.bins * len(places)
             for missing_left in (False, True)[: 1 + group.has_missing]:
-                splits.append((np.repeat(places, group.bins), edges.ravel(), np.full(edges.size, missing_left)))
+                splits.append((np.tile(places, group.bins), edges.T.ravel(), np.full(edges.size, missing_left)))
         features, thresholds, sides = zip(*splits, strict=True)
         feature = np.concatenate(features)
         side = np.concatenate(sides)
@@ -124,7 +138,7 @@ class Bins:
         return Bins(
             columns=lax.stop_gradient(x.T),
             cells=jnp.concatenate(cells, axis=1),
-            rows=jnp.nonzero(weight, size=len(weight))[0].astype(jnp.int32),
+            rows=jnp.nonzero(weight, size=2 * len(weight))[0].astype(jnp.uint32),
             count=jnp.count_nonzero(weight),
             splits=preferred,
             preference=jnp.asarray(np.argsort(order), jnp.int32),
@@ -144,7 +158,7 @@ class Bins:
         start = 0
         for group in self.groups:
             stop = start + group.bins * len(group.columns)
-            left = running_sum(histogram[..., start:stop].reshape(*lead, -1, group.bins), block=_BLOCK)
-            parts += [left, left + (total[..., None, None] - left[..., -1:])][: 1 + group.has_missing]
+            left = _summed_down(histogram[..., start:stop].reshape(*lead, group.bins, -1))
+            parts += [left, left + (total[..., None, None] - left[..., -1:, :])][: 1 + group.has_missing]
             start = stop
         return jnp.concatenate([part.reshape(*lead, -1) for part in parts], axis=-1)

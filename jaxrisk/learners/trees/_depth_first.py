@@ -20,15 +20,14 @@ _CELLS_AT_ONCE = 6  # With ten in float64, XLA would no longer compile the loop 
 
 class _Node(NamedTuple):
     number: jax.Array
-    start: jax.Array  # Its rows lie from here to `stop` in the list.
+    start: jax.Array  # Its rows lie from here to `stop` in `_State.rows`.
     stop: jax.Array
     is_smaller: jax.Array
 
 
 class _State(NamedTuple):
     places: jax.Array  # What `Search.best` has found, by the number of a node.
-    rows: jax.Array
-    spare: jax.Array  # Room for another such list.
+    rows: jax.Array  # Two lists end to end, which the levels use in turn.
     # A stack of the nodes that are yet to be searched, with the smaller sibling above the larger:
     top: jax.Array
     nodes: jax.Array
@@ -36,20 +35,18 @@ class _State(NamedTuple):
     left: jax.Array  # The sums on the left of each split. A larger sibling starts with its parent's.
 
 
-def _parted(state: _State, node: _Node, split: Splits, columns: jax.Array) -> tuple[_State, jax.Array]:
-    """With the node's rows that go left before the others; and the place where the others begin."""
+def _parted(
+    rows: jax.Array, node: _Node, start: jax.Array, split: Splits, columns: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """With a copy of the node's rows from `start` on, those that go left first; and the place of the others."""
 
     def move(place: jax.Array, moved: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        spare, cut = moved
-        row = entry(state.rows, place)
+        rows, cut = moved
+        row = entry(rows, place)
         is_left = split.sends_left(entry(columns, split.feature, row))
-        return with_entry(spare, cut + ~is_left * (node.stop - 1 - place), row), cut + is_left
+        return with_entry(rows, cut + ~is_left * (node.stop - 1 - place), row), cut + is_left
 
-    def move_back(place: jax.Array, rows: jax.Array) -> jax.Array:
-        return with_entry(rows, place, entry(spare, place))
-
-    spare, cut = lax.fori_loop(node.start, node.stop, move, (state.spare, node.start))
-    return state._replace(rows=lax.fori_loop(node.start, node.stop, move_back, state.rows), spare=spare), cut
+    return lax.fori_loop(node.start, node.stop, move, (rows, start))
 
 
 def _histogram(cells: jax.Array, values: jax.Array, rows: jax.Array, node: _Node, size: int) -> jax.Array:
@@ -74,17 +71,21 @@ def _histogram(cells: jax.Array, values: jax.Array, rows: jax.Array, node: _Node
 
 def _with_children(state: _State, search: Search, node: _Node, place: jax.Array, totals: jax.Array) -> _State:
     """They take their parent's place on the stack."""
-    state, cut = _parted(state, node, search.bins.splits.of(place), search.bins.columns)
+    bins = search.bins
+    n = len(bins.cells)
+    start = (node.start + n) % (2 * n)
+    stop = start + node.stop - node.start
+    rows, cut = _parted(state.rows, node, start, bins.splits.of(place), bins.columns)
     width = width_at(node.number)
-    swaps = cut - node.start < node.stop - cut
-    left = _Node(node.number + width, node.start, cut, swaps)
-    right = _Node(node.number + 2 * width, cut, node.stop, ~swaps)
+    swaps = cut - start < stop - cut
+    left = _Node(node.number + width, start, cut, swaps)
+    right = _Node(node.number + 2 * width, cut, stop, ~swaps)
 
     def pushed(stack: jax.Array, pair: jax.Array) -> jax.Array:
         return lax.dynamic_update_slice_in_dim(stack, jnp.where(swaps, pair[::-1], pair), state.top, 0)
 
     nodes = pushed(state.nodes, jnp.array([left, right]))
-    return state._replace(top=state.top + 1, nodes=nodes, totals=pushed(state.totals, totals))
+    return state._replace(rows=rows, top=state.top + 1, nodes=nodes, totals=pushed(state.totals, totals))
 
 
 def by_nodes(search: Search, depth: int) -> jax.Array:
@@ -124,7 +125,6 @@ def by_nodes(search: Search, depth: int) -> jax.Array:
     first = _State(
         places=jnp.full(2**depth, -1, jnp.int32),
         rows=bins.rows,
-        spare=bins.rows,
         top=jnp.int32(1),
         nodes=jnp.tile(jnp.array([1, 0, bins.count, 1], jnp.int32), (height, 1)),
         totals=jnp.tile(search.terms.sum(axis=1), (height, 1)),
