@@ -105,6 +105,10 @@ def shapes_of(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf.shape if isinstance(leaf, _Pending) else leaf, tree)
 
 
+def _is_owed(tree: Tree) -> bool:
+    return any(isinstance(leaf, _Pending) for leaf in jax.tree.leaves(tree))
+
+
 def as_arguments(tree: T) -> T:
     """With NumPy's arrays as JAX's, which is what `jit` makes of its arguments."""
     return jax.tree.map(lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf, tree)
@@ -173,7 +177,8 @@ def program_of(traced: Traced, args: Tree, outer: Jitted | None = None, *fixed: 
 def deferred(fn: Callable[P, T], static_argnums: int | tuple[int, ...] = ()) -> Callable[P, T]:
     """`jax.jit` for a function that runs once in a call. While it compiles, its results only stand for arrays.
 
-    They can be handed to the engine and to `deferred`, `compiled` and `on_host` functions, or be `awaited`.
+    They can be handed to the engine and to `deferred`, `compiled` and `on_host` functions, or be `awaited`. A long
+    program is not run until then, so that the engine can run it beside the replicates.
     """
     jitted = Jitted(fn, static_argnums)
     fixed = np.ravel(static_argnums)
@@ -187,8 +192,8 @@ def deferred(fn: Callable[P, T], static_argnums: int | tuple[int, ...] = ()) -> 
             return jitted(*(arg if place in fixed else opaque(awaited(arg)) for place, arg in enumerate(args)))
         program = program_of(traced, abstract)
         args = tuple(arg for place, arg in enumerate(args) if place not in fixed)
-        if program.executable.done():
-            return program.run_once(*awaited(args))
+        if program.executable.done() and not program.is_long and not _is_owed(args):
+            return program.run_once(*args)
         results = cache(lambda: jax.tree.leaves(program.run_once(*awaited(args))))
         shapes, structure = jax.tree.flatten(program.shapes)
         return jax.tree.unflatten(structure, [_Pending(shape, results, index) for index, shape in enumerate(shapes)])

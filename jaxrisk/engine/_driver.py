@@ -201,7 +201,8 @@ class Driver:
         self.donated.append(buffer and fitted)
         return tally
 
-    def _next(self) -> Tally:
+    def _next(self, beside: Tree) -> Tally:
+        awaited(beside)
         if not self.refit_range.done():
             wait([self.tasks[0], cast(Any, self.refit_wanted)], return_when=FIRST_COMPLETED)
             if self.refit_wanted.done():
@@ -211,7 +212,7 @@ class Driver:
         self.tasks[0].result()  # Until it is done, it stays among those to call off.
         return self.tasks.popleft().result()
 
-    def tallies(self, first: int, done: int, stop: int, most: int) -> Iterator[Tally]:
+    def tallies(self, first: int, done: int, stop: int, most: int, beside: Tree = None) -> Iterator[Tally]:
         """Those of the ranges from `done` to `stop`, each of at most `most` batches, cut as if from `first`."""
         batches = -((first - stop) // self.layout.size)
         ranges = self.threads * -(-batches // (most * self.threads))
@@ -221,9 +222,9 @@ class Driver:
             ends = np.array([max(start, done), min(start + length, stop)], np.int32)
             tasks.append(self.pool.submit(self._tally_of, ends))
             if len(tasks) > 2 * self.threads:
-                yield self._next()
+                yield self._next(beside)
         while tasks:
-            yield self._next()
+            yield self._next(beside)
 
     @contextmanager
     def working(self) -> Iterator[None]:

@@ -61,10 +61,12 @@ def replicate(
     *,
     buckets: int = 1,
     until: Until | None = None,
+    beside: Tree = None,
 ) -> Tally:
     """The tally of `score(drawn, fit)`, or without `fitting` of `score(b)`, for replicates `b` in `0..count-1`.
 
     `score` is a callable pytree, as the stages of `fitting` are. Outside a trace the sums are NumPy arrays.
+    `beside` holds results of `deferred` functions, which are worked out while the first replicates run.
     """
     if count >= 2**31:
         raise ValueError(f"A run can have 2**31 - 1 replicates, but this one has {count:,}.")
@@ -95,6 +97,8 @@ def replicate(
         tally = scanned(Layout(size, 1, buckets, tuple(run.devices or ())), count, *awaited((score, fitting, until)))
         return tally._replace(kept=with_keys(tally.kept))
 
+    if threads == 1:  # The replicates may call back into Python, or have an accelerator to themselves.
+        awaited(beside)
     in_turn = fitting is not None and scores_in_turn(run, costs[-1])
 
     @cache
@@ -122,7 +126,7 @@ def replicate(
         advance = drivers.enter_context(progress_bar(run, count, tally.used, "replicates"))
         for first, stop in stretches(count, until):
             driver, most = driver_of(size if until is None else size_until(run, size, stop - first))
-            for part in driver.tallies(first, tally.used, stop, most):
+            for part in driver.tallies(first, tally.used, stop, most, beside):
                 check_call(tally.used + int(part.used))
                 if not for_host:
                     on_device.append(take(part.kept, slice(int(part.used))))

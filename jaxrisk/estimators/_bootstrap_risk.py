@@ -323,9 +323,8 @@ def bootstrapped(
     score, job = stages(job, problem, full=True)
     summary = summariser(job, all_rows, problem)
     until = Until.of(Partial(_errors, problem.test_weight), tolerance)
-    return summary(
-        replicate(score, problem.count, run, job, buckets=bucket_count(len(problem.test_weight)), until=until)
-    )
+    buckets = bucket_count(len(problem.test_weight))
+    return summary(replicate(score, problem.count, run, job, buckets=buckets, until=until, beside=all_rows))
 
 
 def check_samples(problem: Problem, method: str) -> None:

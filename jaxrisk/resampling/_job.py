@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import chex
 import jax
@@ -141,7 +141,7 @@ def _suits_numpy(with_fit: bool, key: jax.Array, learner: BaseLearner, problem: 
 @once(_suits_numpy, static_argnums=0)
 def _prepared(
     with_fit: bool, key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree
-) -> tuple[Job, Fit | None]:
+) -> tuple[Job, Fit | None, jax.Array]:
     sample = within(problem.sample, problem.plan)
     active = sample.weight > 0 if problem.inner else None
     splitter, (fit_key, state_key, spare_key, all_rows_key) = _keyed(key, problem.plan, len(sample.weight), active)
@@ -150,7 +150,10 @@ def _prepared(
         sample = replace(sample, lineage=None)
         state, all_rows = shared_work(learner, state_key, sample)
     job = Job(learner, state, replace(problem, sample=sample), splitter, fit_key, spare_key)
-    return job, (all_rows or plain_fit(learner, all_rows_key, sample)) if with_fit else None
+    return job, all_rows if with_fit else None, all_rows_key
+
+
+_fit_all_rows = once(lambda learner, key, sample: runs_in_numpy(learner, sample))(plain_fit)
 
 
 def job_of(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree = None) -> Job:
@@ -159,5 +162,6 @@ def job_of(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree =
 
 
 def job_and_fit(key: jax.Array, learner: BaseLearner, problem: Problem, state: Tree = None) -> tuple[Job, Fit]:
-    """Also the fit on all rows."""
-    return cast(tuple[Job, Fit], _prepared(True, key, learner, problem, state))
+    """Also the fit on all rows. Unless the shared work has made it, it has a program of its own."""
+    job, all_rows, all_rows_key = _prepared(True, key, learner, problem, state)
+    return job, all_rows or _fit_all_rows(learner, all_rows_key, job.problem.sample)
