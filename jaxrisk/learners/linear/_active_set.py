@@ -123,7 +123,7 @@ class Momentum(NamedTuple):
         moved = self.ahead - length * out_of_place(gradient)
         u = moved - xp.clip(moved, -length * penalty, length * penalty)
         age = xp.where(xp.sum(bend * (self.ahead - u) * (u - self.u)) > 0, 0, self.age + 1)
-        return Momentum(u, u + age / (age + 3) * (u - self.u), age)
+        return Momentum(u, u + self._replace(age=age).share * (u - self.u), age)
 
 
 def _all_at_once(features: Tall, target: jax.Array, penalty: jax.Array) -> jax.Array:
