@@ -140,7 +140,12 @@ x, knn = np.random.default_rng(0).normal(size=(1_000_000, 4)), jaxrisk.learners.
 
 
 @pytest.mark.parametrize(
-    "call", ["jaxrisk.cross_validate(0, knn, x, x, loss=jaxrisk.losses.squared)", "knn.predict(knn.fit(0, x, x), x)"]
+    "call",
+    [
+        "jaxrisk.cross_validate(0, knn, x, x, loss=jaxrisk.losses.squared)",
+        "knn.predict(knn.fit(0, x, x), x)",
+        "jaxrisk.bootstrap_risk(0, knn, x, x, loss=jaxrisk.losses.squared)",
+    ],
 )
 def test_ctrl_c_ends_a_search_that_would_take_hours(call):
     done = subprocess.run([sys.executable, "-c", LONG_SEARCH + call], capture_output=True, text=True, timeout=300)

@@ -8,9 +8,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.linear_model import LinearRegression, Ridge
+from sklearn.tree import DecisionTreeRegressor
 
 import jaxrisk
 from jaxrisk import learners, losses, plans, statistics
+from jaxrisk._numerics import compiling
+from jaxrisk.engine import _driver, _sizing
+from jaxrisk.learners._protocol import Fit
 from tests.helpers import KEY, compilations, regression, sklearn_fits
 
 pytestmark = pytest.mark.internals
@@ -131,3 +135,30 @@ def test_with_jit_disabled_a_run_gives_the_same_risk():
     with jax.disable_jit():
         stepwise = jaxrisk.cross_validate(KEY, RIDGE, plan=plan, **SQUARED)
     assert_allclose(stepwise.risk, jaxrisk.cross_validate(KEY, RIDGE, plan=plan, **SQUARED).risk, rtol=1e-5)
+
+
+def test_a_long_fit_on_all_rows_is_made_once_and_beside_the_replicates(monkeypatch):
+    x, y = regression(47, 2)
+    is_running, seen = [False], []
+    tallies, run_once = _driver.Driver.tallies, compiling.Program.run_once
+
+    def watched(*args):
+        is_running[0] = True
+        yield from tallies(*args)
+        is_running[0] = False
+
+    def noted(program, *args):
+        if isinstance(program.shapes, Fit):
+            seen.append(is_running[0])
+        return run_once(program, *args)
+
+    monkeypatch.setattr(_driver.Driver, "tallies", watched)
+    monkeypatch.setattr(compiling.Program, "run_once", noted)
+    monkeypatch.setattr(compiling, "_MUCH_WORK", 0)
+    monkeypatch.setattr(_sizing, "CORES", 2)
+    expected = np.mean((DecisionTreeRegressor(max_depth=1).fit(x, y).predict(x) - y) ** 2)
+    stump = learners.boosting(1, 1, 1.0, alpha=0.0)
+    for _ in ("first", "warm"):
+        result = jaxrisk.bootstrap_risk(KEY, stump, x, y, loss=losses.squared, plan=plans.Bootstrap(30))
+        assert_allclose(result.apparent, expected, rtol=1e-5)
+    assert seen == [True, True]
