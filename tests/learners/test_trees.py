@@ -134,7 +134,7 @@ def test_rows_that_do_not_train_move_no_edge(seed):
 @pytest.mark.parametrize("x64", [False, True])
 def test_the_loops_over_rows_compile_whole(x64):
     """Otherwise a fit takes twenty times as long."""
-    x, y = regression(3000, 12)
+    x, y = regression(3000, 20)
     x[::7, 0] = np.nan
     learner = learners.boosting(2, 3, 1.0)
     with jax.enable_x64(x64):

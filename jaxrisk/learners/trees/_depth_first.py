@@ -15,7 +15,7 @@ from jaxrisk._numerics.scalar_loops import entry, with_entry
 from jaxrisk.learners.trees._bins import Splits
 from jaxrisk.learners.trees._growth import Search, width_at
 
-_CELLS_AT_ONCE = 6  # With ten in float64, XLA would no longer compile the loop over rows whole.
+_CELLS_AT_ONCE = {4: 10, 8: 5}  # By the bytes of a float. With many more, XLA would no longer compile the loop whole.
 
 
 class _Node(NamedTuple):
@@ -92,7 +92,7 @@ def by_nodes(search: Search, depth: int) -> jax.Array:
     """`Search.best` for each node, by its number."""
     bins = search.bins
     n, columns = bins.cells.shape
-    turns = -(-columns // _CELLS_AT_ONCE)
+    turns = -(-columns // _CELLS_AT_ONCE[search.terms.itemsize])
     cells = jnp.pad(bins.cells, ((0, 0), (0, -columns % turns)), constant_values=bins.size - 1).reshape(n, turns, -1)
     values = lax.complex(*search.terms)
 
