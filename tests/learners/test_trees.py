@@ -142,8 +142,12 @@ def test_the_loops_over_rows_compile_whole(x64):
         assert r2_score(y, fit(x, y)) > 0.3
     computations = re.findall(r"^%(\S+) .*?\{\n(.*?)^\}", fit.as_text(), re.DOTALL | re.MULTILINE)
     whole = set(re.findall(r'to_apply=%([^,]+), frontend_attributes=\{xla_cpu_small_call="true"', fit.as_text()))
-    in_search = [name for name, body in computations if name in whole and "_searched)/while/body/cond" in body]
-    assert len(in_search) >= 3  # For a histogram, for its running sums, and to part the rows.
+    in_search = [body for name, body in computations if name in whole and "_searched)/while/body/cond" in body]
+    assert len(in_search) >= 3
+    # Of the loops over rows, one holds the complex histogram and the other the columns. Both read the list of rows.
+    over_rows = [body for body in in_search if "u32[6000]" in body]
+    assert any(re.search(r"c(64|128)\[", body) for body in over_rows)
+    assert any("[20,3000]" in body for body in over_rows)
 
 
 def test_text_and_great_depth_are_refused():
